@@ -1,0 +1,1 @@
+"""Quantize a Hugging Face model into a stock, checked and measured checkpoint."""

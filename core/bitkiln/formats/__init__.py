@@ -1,0 +1,1 @@
+"""How quantized weights are laid out in files, one module per format."""

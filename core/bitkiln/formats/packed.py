@@ -1,0 +1,77 @@
+"""Quantized checkpoints seen as dense ones: what every format's reader provides."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from bitkiln.numerics.dtypes import TORCH_DTYPES
+from bitkiln.records.tensors import Span, TensorInfo
+from bitkiln.storage.tensor_source import TensorSource
+
+
+@dataclass(frozen=True)
+class Packed:
+    """One weight that is stored as several tensors, or as one that is not its plain values."""
+
+    key: str
+    """Its key in a dense checkpoint."""
+    shape: tuple[int, ...]
+    """[outputs, inputs] for a linear layer, or [count] where the headers give no more."""
+    parts: tuple[str, ...]
+    """Every stored key that belongs to it: codes, scales, code books and so on."""
+    scheme: str
+    """Such as `nf4` or `int4, groups of 128`."""
+    decode: Callable[[], torch.Tensor]
+    """Reads the parts and gives the values as the format's own loader would."""
+
+
+Reader = Callable[[Mapping[str, Any], TensorSource], list[Packed]]
+"""Finds a format's weights from config.json and the headers; empty when it is another format."""
+
+
+class Unpacked(TensorSource):
+    """`stored` with each packed weight in place of its parts."""
+
+    def __init__(self, stored: TensorSource, packed: Sequence[Packed], dtype: str) -> None:
+        self._stored = stored
+        self._dtype = dtype
+        self._transposed: set[str] = set()
+        self.packed = {weight.key: weight for weight in packed}
+        owners = {part: weight for weight in packed for part in weight.parts}
+        self._infos: dict[str, TensorInfo] = {}
+        for key, info in stored.infos.items():
+            if weight := owners.get(key):
+                self._infos[weight.key] = TensorInfo(weight.shape, dtype)
+            else:
+                self._infos[key] = info
+        self.infos = self._infos
+
+    def reshape(self, key: str, shape: tuple[int, ...], transposed: bool) -> None:
+        """Give a packed weight the model's shape. Formats store a Conv1D as a linear layer."""
+        stored = self.packed[key].shape
+        if stored in ((math.prod(shape),), shape[::-1] if transposed else shape):
+            self._infos[key] = TensorInfo(shape, self._dtype)
+            if transposed:
+                self._transposed.add(key)
+
+    def read(self, key: str) -> torch.Tensor:
+        if key not in self.packed:
+            return self._stored.read(key)
+        values = self.packed[key].decode().to(TORCH_DTYPES[self._dtype])
+        shape = self.infos[key].shape
+        if key in self._transposed:
+            return values.reshape(shape[::-1]).T.contiguous()
+        return values.reshape(shape).contiguous()
+
+    def spans(self, key: str) -> list[Span]:
+        parts = self.packed[key].parts if key in self.packed else (key,)
+        return [span for part in parts for span in self._stored.spans(part)]
+
+    def chunks(self, key: str) -> Iterator[torch.Tensor]:
+        return super().chunks(key) if key in self.packed else self._stored.chunks(key)
+
+    def sample(self, key: str) -> bytes | None:
+        return None if key in self.packed else self._stored.sample(key)

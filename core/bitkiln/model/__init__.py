@@ -1,0 +1,1 @@
+"""What a checkpoint means: its empty skeleton, its names and the one-block walk."""

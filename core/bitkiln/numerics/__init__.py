@@ -1,0 +1,1 @@
+"""Grids, solvers, kernels and metrics: tensors in, tensors out."""

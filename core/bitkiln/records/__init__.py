@@ -1,0 +1,1 @@
+"""Plain data that every other group shares."""

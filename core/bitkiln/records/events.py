@@ -1,0 +1,27 @@
+"""Progress, as every view receives it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Event:
+    """`stage` is plan, fetch, calibrate, quantize, verify, measure, card or publish.
+
+    `done` and `total` count that stage's work; a `total` of 0 means that it is not countable.
+    `seconds_left` is for the whole job. A `notice` is worth keeping on screen.
+    """
+
+    stage: str
+    message: str
+    done: float = 0
+    total: float = 0
+    seconds_left: float | None = None
+    notice: bool = False
+
+
+Emit = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    """The `Emit` of a caller that shows no progress."""

@@ -1,0 +1,58 @@
+"""Bounds on what a request may cost. The owner sets each with BITKILN_<NAME>."""
+
+import math
+import os
+from dataclasses import dataclass, fields
+
+from bitkiln.records.errors import BitkilnError
+
+MB = 10**6
+GB = 10**9
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_header_mb: float = 64
+    max_config_mb: float = 8
+    max_side_files_mb: float = 1000
+    max_tensors: float = 500_000
+    max_layers: float = 1000
+    max_calibration_mb: float = 50
+    # Zero leaves it to the machine.
+    max_disk_gb: float = 0
+    max_memory_gb: float = 0
+    # These bind a hosted app only.
+    max_job_hours: float = 3
+    max_queue: float = 8
+    max_jobs: float = 1
+    gpu_slice_seconds: float = 75
+    keep_work_hours: float = 24
+
+    def check(self, name: str, value: float, what: str) -> None:
+        """Refuse `value` above the limit `name`. `what` states the fact, value included."""
+        limit = getattr(self, name)
+        if limit and value > limit:
+            unit = {"mb": " MB", "gb": " GB", "hours": " hours"}.get(name.rpartition("_")[2], "")
+            raise BitkilnError(
+                f"{what}, and the limit here is {limit:,g}{unit}. If that is no mistake, "
+                f"run bitkiln with a higher {variable(name)}."
+            )
+
+
+def variable(name: str) -> str:
+    return f"BITKILN_{name.upper()}"
+
+
+def limits() -> Limits:
+    """The limits as the environment sets them now."""
+    values = {}
+    for field in fields(Limits):
+        if text := os.environ.get(variable(field.name), "").strip():
+            try:
+                value = float(text)
+            except ValueError:
+                value = math.nan
+            if not 0 <= value < math.inf:
+                raise BitkilnError(f"{variable(field.name)} is {text!r}. Set it to a number.")
+            values[field.name] = value
+    return Limits(**values)

@@ -1,0 +1,172 @@
+"""What to make of a source: every choice that changes the output's weights."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict
+
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.types import TYPES
+
+DTYPES = ("auto", "bf16", "fp16", "fp32")
+METHODS = ("nearest", "calibrated")
+STORAGES = ("uint8", "bf16", "fp16", "fp32")
+
+_SPELLINGS = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "f16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "f32": "fp32",
+    "float": "fp32",
+    "fast": "nearest",
+    "best": "calibrated",
+}
+
+
+class RecipeOptions(TypedDict, total=False):
+    """The fields of `Recipe`, as the public functions take them."""
+
+    type: str
+    dtype: str
+    method: str
+    keep: str | Sequence[str]
+    adapter: str | os.PathLike[str] | None
+    revision: str | None
+    calibration: str | os.PathLike[str] | None
+    requantize: bool
+    double_quant: bool
+    quant_storage: str
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Values are checked and brought to one spelling on construction."""
+
+    type: str = "nf4"
+    dtype: str = "auto"
+    method: str = "nearest"
+    keep: tuple[str, ...] = ()
+    adapter: str | None = None
+    revision: str | None = None
+    calibration: str | None = None
+    requantize: bool = False
+    double_quant: bool = True
+    quant_storage: str = "uint8"
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        clean = {
+            "type": _choice("type", self.type, tuple(TYPES)),
+            "dtype": clean_dtype(self.dtype),
+            "method": _choice("method", self.method, METHODS),
+            "quant_storage": _choice("quant_storage", self.quant_storage, STORAGES),
+            "keep": _patterns(self.keep),
+            "adapter": clean_text("adapter", self.adapter),
+            "revision": clean_text("revision", self.revision),
+            "calibration": clean_text("calibration", self.calibration),
+        }
+        for name, value in clean.items():
+            object.__setattr__(self, name, value)
+        for name in ("requantize", "double_quant", "trust_remote_code"):
+            check_flag(name, getattr(self, name))
+        self._check_combination()
+
+    @classmethod
+    def of(cls, **options: Any) -> "Recipe":
+        """Like the constructor, but an unknown option is a refusal and not a TypeError."""
+        known = [field.name for field in fields(cls)]
+        if unknown := sorted(options.keys() - set(known)):
+            raise BitkilnError(f"There is no option {unknown[0]}. Use {', '.join(known)}.")
+        return cls(**options)
+
+    def _check_combination(self) -> None:
+        if self.method == "calibrated" and not TYPES[self.type].calibrates:
+            offered = ", ".join(kind.name for kind in TYPES.values() if kind.calibrates)
+            raise BitkilnError(
+                f"The calibrated method works for {offered}, not for {self.type}. "
+                "Choose one of those, or use --method nearest."
+            )
+        if self.calibration and self.method != "calibrated":
+            raise BitkilnError(
+                "Calibration text is only read by the calibrated method. "
+                "Add --method calibrated, or leave --calibration out."
+            )
+        if self.quant_storage != "uint8" and self.type not in ("nf4", "fp4"):
+            raise BitkilnError(
+                f"--quant-storage applies to nf4 and fp4, not to {self.type}. Leave it out."
+            )
+
+    def arguments(self) -> list[str]:
+        """The command-line options that give this recipe."""
+        words = ["--type", self.type, "--dtype", self.dtype, "--method", self.method]
+        for pattern in self.keep:
+            words += ["--keep", pattern]
+        for name in ("adapter", "revision", "calibration"):
+            if value := getattr(self, name):
+                words += [f"--{name}", value]
+        if self.quant_storage != "uint8":
+            words += ["--quant-storage", self.quant_storage]
+        flags = {
+            "--requantize": self.requantize,
+            "--no-double-quant": not self.double_quant,
+            "--trust-remote-code": self.trust_remote_code,
+        }
+        return words + [flag for flag, on in flags.items() if on]
+
+
+def clean_text(name: str, value: object) -> str | None:
+    """Typed text without the spaces and quotes that pasting adds; None when empty."""
+    if isinstance(value, os.PathLike):
+        return str(value)
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise BitkilnError(f"{name} must be text, not {type(value).__name__}.")
+    text = value.strip().strip("\ufeff\u200b")
+    while len(text) > 1 and text[0] + text[-1] in (
+        '""',
+        "''",
+        "``",
+        "\u201c\u201d",
+        "\u2018\u2019",
+    ):
+        text = text[1:-1].strip()
+    return text or None
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise BitkilnError(f"{name} must be true or false, not {type(value).__name__}.")
+    return value
+
+
+def clean_dtype(value: object) -> str:
+    if type(value).__module__ == "torch":
+        value = str(value)
+    if isinstance(value, str) and any(word in value.lower() for word in ("fp8", "float8")):
+        raise BitkilnError(
+            "fp8 is a quant type, not a dtype. Use --type fp8, and leave the dtype at auto."
+        )
+    return _choice("dtype", value, DTYPES)
+
+
+def _choice(name: str, value: object, allowed: tuple[str, ...]) -> str:
+    """One of `allowed`, whose first member is the default."""
+    text = (clean_text(name, value) or "default").lower().removeprefix("torch.")
+    text = allowed[0] if text == "default" else _SPELLINGS.get(text, text)
+    if text not in allowed:
+        raise BitkilnError(f"{name} cannot be {str(value)[:80]!r}. Use {', '.join(allowed)}.")
+    return text
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    if value is None or isinstance(value, str):
+        value = [value]
+    if isinstance(value, dict | bytes) or not isinstance(value, Iterable):
+        raise BitkilnError(f"keep must be a list of patterns, not {type(value).__name__}.")
+    texts = (clean_text("keep", item) or "" for item in value)
+    words = (word for text in texts for word in text.replace(",", " ").split())
+    return tuple(dict.fromkeys(words))

@@ -1,0 +1,1 @@
+"""Where bytes come from and go to: folders, the Hub, tensor files and work folders."""

@@ -1,0 +1,95 @@
+"""A set of named files that can be read in part: a folder here, a Hub repo in `hub_repo`."""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from bitkiln.records.errors import BitkilnError
+
+_DEEPEST = 3
+
+
+class Repo(ABC):
+    """Reads are safe from several threads."""
+
+    name: str
+    """The Hub id, or the folder's last component: fit for a card, never a path of this machine."""
+    commit: str
+    """Changes whenever the content does."""
+    files: dict[str, int]
+    """Sizes by relative name, with forward slashes."""
+    focus: str = ""
+    """The `.gguf` file or the subfolder that the user pointed at, if any."""
+    folder: Path | None = None
+    """Where the user keeps the files; None for a Hub repo and its mirrors."""
+    restricted: bool = False
+    """Private or gated on the Hub."""
+
+    @abstractmethod
+    def read_into(self, file: str, start: int, buffer: memoryview) -> None:
+        """Fill the whole buffer, or raise `BitkilnError`."""
+
+    def read(self, file: str, start: int = 0, size: int | None = None) -> bytes:
+        """`size` bytes from `start`, or as many as the file has."""
+        left = max(self.files[file] - start, 0)
+        buffer = bytearray(left if size is None else min(size, left))
+        if buffer:
+            self.read_into(file, start, memoryview(buffer))
+        return bytes(buffer)
+
+    def local_path(self, file: str) -> Path:
+        """The whole file on disk, for libraries that take nothing but a path."""
+        raise BitkilnError(f"{file} cannot be read without downloading it whole.")
+
+
+class FolderRepo(Repo):
+    def __init__(self, folder: Path, focus: str = "") -> None:
+        self.folder = self._root = folder.absolute()
+        self.focus = focus
+        self.name = _display_name(folder.resolve())
+        found = _list_files(self._root, 0 if focus.lower().endswith(".gguf") else _DEEPEST)
+        self.files = {name: status.st_size for name, status in found.items()}
+        stamps = [(name, status.st_size, status.st_mtime_ns) for name, status in found.items()]
+        self.commit = hashlib.sha256(repr(stamps).encode()).hexdigest()[:40]
+
+    def read_into(self, file: str, start: int, buffer: memoryview) -> None:
+        read_exactly(self._root / file, start, buffer)
+
+    def local_path(self, file: str) -> Path:
+        return self._root / file
+
+
+def read_exactly(path: Path, start: int, buffer: memoryview) -> None:
+    # Not mmap: mapped pages stay resident, so memory would follow the file's size.
+    try:
+        with path.open("rb", buffering=0) as stream:
+            stream.seek(start)
+            while len(buffer):
+                if not (count := stream.readinto(buffer)):
+                    raise BitkilnError(f"{path.name} is truncated. Download or copy it again.")
+                buffer = buffer[count:]
+    except OSError as error:
+        raise BitkilnError(
+            f"{path.name} cannot be read: {error.strerror}. Check the file and try again."
+        ) from None
+
+
+def _list_files(root: Path, depth: int) -> dict[str, os.stat_result]:
+    """Links to files are followed, as the Hub cache is made of them; links to folders are not."""
+    found = {}
+    for parent, folders, names in os.walk(root):
+        relative = Path(parent).relative_to(root)
+        deeper = len(relative.parts) < depth
+        folders[:] = sorted(name for name in folders if deeper and not name.startswith("."))
+        for name in sorted(names):
+            if (path := Path(parent, name)).is_file():
+                found[(relative / name).as_posix()] = path.stat()
+    return found
+
+
+def _display_name(folder: Path) -> str:
+    """A snapshot in the Hub cache goes by its model's name and not by its commit."""
+    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
+        return folder.parent.parent.name.rpartition("--")[2]
+    return folder.name

@@ -1,0 +1,1 @@
+"""Models, servers and checks that several test modules share."""

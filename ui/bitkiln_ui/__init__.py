@@ -1,0 +1,1 @@
+"""The page, the API and the command line: views of the engine in `bitkiln`."""
