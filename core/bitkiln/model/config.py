@@ -1,0 +1,152 @@
+"""From a repo's config.json to a transformers config and model class, running none of its code."""
+
+import json
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.limits import limits
+
+# These can name a Hub kernel or another file to load in place of the one that was checked.
+_REDIRECTS = re.compile(
+    r"_?(attn|experts)_implementation\w*|transformers_weights|configuration_files|_name_or_path"
+)
+_LAYER_COUNT = re.compile(r"(\w*_)?(layers|n_layer|num_layer|blocks|depths?|layers_per_block)")
+_OTHER_COUNT = re.compile(r"(\w*_)?(num|n)_\w*(experts|labels|classes|codebooks|stages)")
+_MOST_OTHERS = 1_000_000
+# Their configs fetch another repo's config when they are given only its name.
+_NAMES_A_REPO = ("backbone", "use_pretrained_backbone")
+
+_FALLBACK_CLASSES = (
+    "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
+    "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
+    "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES",
+    "MODEL_FOR_MASKED_LM_MAPPING_NAMES",
+    "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+    "MODEL_MAPPING_NAMES",
+)
+
+
+def without_redirects(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: without_redirects(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not _REDIRECTS.fullmatch(key)
+    }
+
+
+def needs_remote_code(config: Mapping[str, Any]) -> bool:
+    return "auto_map" in config and str(config.get("model_type")) not in CONFIG_MAPPING_NAMES
+
+
+def load_config(config: Mapping[str, Any], code: Mapping[str, bytes] | None) -> tuple[Any, Any]:
+    """The config object and the model class. `code` is the repo's Python, if the user trusts it."""
+    check_counts(config)
+    remote = needs_remote_code(config)
+    if remote and code is None:
+        raise BitkilnError(
+            "This model needs the Python code in its own repo. Read that code, then run bitkiln "
+            "on your own machine with --trust-remote-code. A hosted app never runs it."
+        )
+    if not remote:
+        _check_model_type(config.get("model_type"))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(without_redirects(config)))
+        for name, content in (code or {}).items():
+            Path(folder, name).write_bytes(content)
+        try:
+            loaded = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote)
+            return loaded, _remote_class(config, folder) if remote else _stock_class(loaded)
+        except BitkilnError:
+            raise
+        except Exception as error:
+            raise bad_config(error) from None
+
+
+def bad_config(error: Exception) -> BitkilnError:
+    cause = " ".join(str(error).split())[:300]
+    return BitkilnError(
+        f"transformers cannot build a model from config.json ({type(error).__name__}: {cause}). "
+        "Correct that, or restore the file from the original model."
+    )
+
+
+def check_counts(config: Mapping[str, Any]) -> None:
+    """Config classes build lists as long as these counts, so they are bounded beforehand."""
+    for key, value in _leaves(config):
+        if key in _NAMES_A_REPO and (value is True or "/" in str(value)):
+            raise BitkilnError(
+                f"config.json takes a part of the model from another repo ({key}). "
+                "Save the model again with transformers, which writes that part's config out."
+            )
+        if not isinstance(value, int | float):
+            continue
+        if _LAYER_COUNT.fullmatch(key) and "window" not in key:
+            limits().check("max_layers", value, f"config.json claims {value:,} layers ({key})")
+        elif _OTHER_COUNT.fullmatch(key) and value > _MOST_OTHERS:
+            raise BitkilnError(
+                f"config.json gives {key} as {value:,}, and bitkiln takes at most "
+                f"{_MOST_OTHERS:,}. Correct the file."
+            )
+
+
+def _leaves(value: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if depth > 32:
+        raise BitkilnError("config.json is nested too deeply. Restore it from the original model.")
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            if name != "label2id":
+                yield from _leaves(inner, str(name), depth + 1)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _leaves(inner, key, depth + 1)
+    else:
+        yield key, value
+
+
+def _check_model_type(model_type: object) -> None:
+    if not isinstance(model_type, str):
+        raise BitkilnError(
+            "config.json has no model_type, so this is not a transformers model. "
+            "Give a repo that transformers or diffusers can load."
+        )
+    if model_type not in CONFIG_MAPPING_NAMES:
+        raise BitkilnError(
+            f"transformers {transformers.__version__} does not know the model type "
+            f"{model_type[:80]!r}; the model may be newer than it. Upgrade bitkiln, which brings "
+            "a newer transformers, or check model_type in config.json."
+        )
+
+
+def _stock_class(config: Any) -> Any:
+    for name in config.architectures or ():
+        found = getattr(transformers, str(name), None)
+        if isinstance(found, type) and isinstance(config, getattr(found, "config_class", ())):
+            return found
+    for mapping in _FALLBACK_CLASSES:
+        if names := getattr(modeling_auto, mapping).get(config.model_type):
+            return getattr(transformers, names if isinstance(names, str) else names[0])
+    raise BitkilnError(
+        f"transformers has no model class for the type {config.model_type}. "
+        "Name one under `architectures` in config.json."
+    )
+
+
+def _remote_class(config: Mapping[str, Any], folder: str) -> Any:
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    return get_class_from_dynamic_module(config["auto_map"][remote_auto_class(config)], folder)
+
+
+def remote_auto_class(config: Mapping[str, Any]) -> str:
+    """The Auto class under which the repo's code offers its architecture."""
+    offered = {auto: str(ref) for auto, ref in config["auto_map"].items() if "Model" in auto}
+    named = config.get("architectures") or ()
+    return max(offered, key=lambda auto: (offered[auto].rpartition(".")[2] in named, len(auto)))

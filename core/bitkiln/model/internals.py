@@ -1,0 +1,112 @@
+"""Everything that leans on private parts of transformers, and so on its narrow version range."""
+
+import re
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    convert_and_load_state_dict_in_model,
+    rename_source_key,
+)
+from transformers.modeling_utils import LoadStateDictConfig
+from transformers.quantizers.quantizers_utils import should_convert_module
+from transformers.utils import logging
+
+from bitkiln.records.errors import BitkilnError
+
+# Building a model sets torch's default dtype for the whole process.
+_BUILDING = threading.Lock()
+_MOST_MODULES = 200_000
+
+
+def build_empty(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    built, builder = 0, threading.get_ident()
+
+    def count(*_: object) -> None:
+        nonlocal built
+        built += threading.get_ident() == builder
+        if built > _MOST_MODULES:
+            raise BitkilnError(
+                f"config.json describes over {_MOST_MODULES:,} modules, more than any real model "
+                "has. Correct the file."
+            )
+
+    hook = torch.nn.modules.module.register_module_module_registration_hook(count)
+    try:
+        with _BUILDING, torch.device("meta"):
+            model = model_class._from_config(config, dtype=dtype, experts_implementation="eager")
+    finally:
+        hook.remove()
+    return model.eval().requires_grad_(False)
+
+
+def fill_buffers(model: Any, device: torch.device) -> None:
+    """Compute the buffers that no file holds, such as rotary tables, as the stock loader does."""
+    for module in model.modules():
+        module._is_hf_initialized = False
+        for name, buffer in module._buffers.items():
+            if buffer is not None:
+                module._buffers[name] = torch.zeros_like(buffer, device=device)
+    with torch.device("cpu"):
+        model.initialize_weights()
+
+
+def tied_paths(model: Any) -> dict[str, str]:
+    return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
+
+
+def fp32_patterns(model: Any, dtype: torch.dtype | None = None) -> list[str]:
+    """Modules that the loader widens under `dtype`; without one, all that it never quantizes."""
+    return list(model._get_dtype_plan(dtype or torch.float16))
+
+
+def may_be_missing(model: Any, path: str) -> bool:
+    return any(re.search(pattern, path) for pattern in model._keys_to_ignore_on_load_missing or ())
+
+
+def is_skipped(module_path: str, skip_list: list[str]) -> bool:
+    """How transformers reads a bitsandbytes skip list."""
+    return not should_convert_module(module_path, skip_list)
+
+
+def key_converter(
+    model: Any, tensors: Mapping[str, torch.Tensor]
+) -> Callable[[str], tuple[str, bool]]:
+    """A function from a file key to its parameter path, and whether loading reshapes it."""
+    mapping = get_model_conversion_mapping(model)
+    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+    prefix = model.base_model_prefix
+
+    def convert(key: str) -> tuple[str, bool]:
+        path, pattern = rename_source_key(key, renamings, converters, prefix, tensors)
+        if path not in tensors and key in tensors:
+            path, pattern = rename_source_key(key, [], [], prefix, tensors)
+        return path, pattern is not None
+
+    return convert
+
+
+def load_into(model: Any, state: Mapping[str, torch.Tensor], device: torch.device) -> set[str]:
+    """Load tensors by file key, with renames and expert fusion. Gives the paths that were set."""
+    settings = LoadStateDictConfig(
+        device_map={"": device}, weight_mapping=get_model_conversion_mapping(model)
+    )
+    bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        info, _ = convert_and_load_state_dict_in_model(model, dict(state), settings)
+    finally:
+        if bars:
+            logging.enable_progress_bar()
+    if faults := [*info.conversion_errors, *(path for path, *_ in info.mismatched_keys)]:
+        raise BitkilnError(
+            f"The tensors of {faults[0]} do not fit config.json. "
+            "Use the config that was saved with these weights."
+        )
+    return set(model.state_dict()) - set(info.missing_keys)
