@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from bitkiln.numerics.dtypes import TORCH_DTYPES
+from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import Span, TensorInfo
 from bitkiln.storage.tensor_source import TensorSource
 
@@ -23,13 +24,22 @@ class Packed:
     parts: tuple[str, ...]
     """Every stored key that belongs to it: codes, scales, code books and so on."""
     scheme: str
-    """Such as `nf4` or `int4, groups of 128`."""
+    """Such as `nf4` or `int4, groups of 128`; empty where the values are stored plainly."""
     decode: Callable[[], torch.Tensor]
     """Reads the parts and gives the values as the format's own loader would."""
+    padding: int = 0
+    """By how much `shape` may overstate its last dimension, where rows are padded to words."""
+
+
+class Unreadable(BitkilnError):
+    """A variant or a damaged layout that a reader cannot decode rightly."""
+
+    def __init__(self, fact: str) -> None:
+        super().__init__(f"{fact}, so bitkiln cannot decode it. Use the model's dense original.")
 
 
 Reader = Callable[[Mapping[str, Any], TensorSource], list[Packed]]
-"""Finds a format's weights from config.json and the headers; empty when it is another format."""
+"""Finds a format's weights from its quantization config and the headers, or is `Unreadable`."""
 
 
 class Unpacked(TensorSource):
@@ -51,8 +61,14 @@ class Unpacked(TensorSource):
 
     def reshape(self, key: str, shape: tuple[int, ...], transposed: bool) -> None:
         """Give a packed weight the model's shape. Formats store a Conv1D as a linear layer."""
-        stored = self.packed[key].shape
-        if stored in ((math.prod(shape),), shape[::-1] if transposed else shape):
+        weight = self.packed[key]
+        wanted = shape[::-1] if transposed else shape
+        if len(weight.shape) == 1:
+            wanted = (math.prod(shape),)
+        if (
+            weight.shape[:-1] == wanted[:-1]
+            and 0 <= weight.shape[-1] - wanted[-1] <= weight.padding
+        ):
             self._infos[key] = TensorInfo(shape, self._dtype)
             if transposed:
                 self._transposed.add(key)
@@ -63,7 +79,12 @@ class Unpacked(TensorSource):
         values = self.packed[key].decode().to(TORCH_DTYPES[self._dtype])
         shape = self.infos[key].shape
         if key in self._transposed:
-            return values.reshape(shape[::-1]).T.contiguous()
+            values = values.T
+        if shape not in (values.shape, (values.numel(),)):
+            raise BitkilnError(
+                f"{key} decodes to the shape {list(values.shape)}, where {list(shape)} is "
+                "expected. Download the model again, or use its dense original."
+            )
         return values.reshape(shape).contiguous()
 
     def spans(self, key: str) -> list[Span]:

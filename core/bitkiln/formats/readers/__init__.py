@@ -1,0 +1,1 @@
+"""Readers of quantized checkpoints, whoever wrote them. `known` lists them."""

@@ -1,0 +1,78 @@
+"""What a checkpoint's config files and tensor names say about its quantization."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from bitkiln.formats.readers.layer import section
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.tensors import FLOATS, TensorInfo
+from bitkiln.storage.repo import Repo
+from bitkiln.storage.text_files import read_json
+
+_KEYS = ("quantization_config", "compression_config")
+_SIDE_CONFIGS = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+SIDE_CONFIGS = tuple(_SIDE_CONFIGS)
+"""Files that describe the quantization, and so must not follow a model that is restored."""
+
+_CODES = re.compile(r"\w*weight\w*|W_q|codes|qzeros|trellis|Qidxs|bitmask|\w+_(blocks|proj)|_data")
+_SCALES = re.compile(r"weight_scale\w*|scale_weight|weight_g_idx|absmax|SCB")
+_DEEPEST = 16
+
+
+def split_config(
+    config: Mapping[str, Any], depth: int = 0
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config of the dense model, and the outermost quantization config that was in it."""
+    if depth > _DEEPEST:
+        raise BitkilnError("config.json is nested too deeply. Restore it from the original model.")
+    dense = {key: value for key, value in config.items() if key not in _KEYS}
+    found = [config.get(key) for key in _KEYS]
+    for key, value in dense.items():
+        if isinstance(value, dict):
+            dense[key], inner = split_config(value, depth + 1)
+            found.append(inner)
+    first = next((value for value in found if value), {})
+    return dense, first if isinstance(first, dict) else {"quant_method": str(first)}
+
+
+def side_config(repo: Repo, prefix: str) -> dict[str, Any]:
+    """Before transformers took these formats in, their settings lay in a file of their own."""
+    for name, method in _SIDE_CONFIGS.items():
+        if prefix + name in repo.files:
+            return {"quant_method": method} | read_json(repo, prefix + name)
+    return {}
+
+
+def method_of(quantization: Mapping[str, Any]) -> str:
+    if method := quantization.get("quant_method"):
+        return re.sub(r"[^\w.:+ -]", "", str(method))[:40].lower()
+    if quantization.get("load_in_4bit") or quantization.get("load_in_8bit"):
+        return "bitsandbytes"
+    if "config_groups" in quantization or section(quantization, "sparsity_config"):
+        return "compressed-tensors"
+    return ""
+
+
+def first_undecoded(infos: Mapping[str, TensorInfo]) -> str | None:
+    """A tensor that only a quantized model has. Dense ones do hold integer masks and positions."""
+    for key, info in infos.items():
+        name = key.rpartition(".")[2]
+        if (
+            info.dtype.startswith("F8")
+            or _SCALES.fullmatch(name)
+            or (info.dtype not in (*FLOATS, "C64") and _CODES.fullmatch(name))
+            or (
+                info.dtype in ("I8", "U8")
+                and len(info.shape) == 2
+                and min(info.shape) > 1
+                and "mask" not in name
+                and name != "bias"
+            )
+        ):
+            return key
+    return None
