@@ -3,3 +3,4 @@
 VERSION = "0.1.0"
 REPORT_VERSION = 1
 WORK_VERSION = 1
+REPORT_FILE = "bitkiln-report.json"

@@ -1,0 +1,51 @@
+"""Questions about the local filesystem that work folders and targets share."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from bitkiln.records.errors import Interrupted
+
+
+@contextmanager
+def full_disk_interrupts() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise Interrupted(
+            "The disk is full. Free some space and run it again: finished work is kept."
+        ) from None
+
+
+def nearest_existing(path: Path) -> Path:
+    path = path.absolute()
+    return next(place for place in (path, *path.parents) if os.path.lexists(place))
+
+
+def is_writable(folder: Path) -> bool:
+    return folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)
+
+
+def is_inner_name(name: str) -> bool:
+    """Whether a name that others chose stays inside the folder that it is joined to."""
+    path = PurePosixPath(name)
+    outside = path.is_absolute() or ".." in path.parts or PureWindowsPath(name).drive
+    return bool(path.parts) and str(path) == name and not outside and not {"\\", "\0"} & set(name)
+
+
+def files_under(folder: Path) -> list[str]:
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def find_whole(folders: Iterable[Path], file: str, size: int) -> Path | None:
+    """The file in the first of `folders` that has it at its full size."""
+    for folder in folders:
+        with suppress(OSError):
+            if (path := folder / file).stat().st_size == size:
+                return path
+    return None

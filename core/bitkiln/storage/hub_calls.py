@@ -1,0 +1,222 @@
+"""One policy for every Hub call: time-outs, bounded retries, and errors that hold no token."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+import httpx2
+from huggingface_hub import HfApi, constants, set_client_factory
+from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.utils import _http
+
+from bitkiln.records.errors import BitkilnError, Interrupted, redact
+from bitkiln.storage.disk import full_disk_interrupts
+
+PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0)
+LONGEST_PAUSE = 60.0
+CONNECT_SECONDS = 10.0
+SILENCE_SECONDS = 60.0
+TOKENS_PAGE = "https://huggingface.co/settings/tokens"
+
+_AGAIN = "Run it again later: finished work is kept."
+_ours = ContextVar("in_bitkiln_call", default=False)
+_installing = threading.Lock()
+_installed = threading.Event()
+
+T = TypeVar("T")
+
+
+class Refused(BitkilnError):
+    """An answer that asking again will not change. Callers that know more say it better."""
+
+    status = 0
+    code = ""
+    reason = ""
+
+
+class TokenRefused(Interrupted):
+    """The Hub does not know the token, or no longer does."""
+
+
+class BadReply(Exception):
+    """A reply that is not what was asked for, as proxies and failing links give."""
+
+
+def client(token: str | None) -> HfApi:
+    return HfApi(token=token or False)
+
+
+def call(action: str, token: str | None, work: Callable[[], T], *, quick: bool = False) -> T:
+    """The result of `work`, which must be safe to repeat. `action` follows "could not"."""
+    attempts = Attempts(action, token, quick=quick)
+    while True:
+        with attempts.attempt(), guarded():
+            return work()
+        time.sleep(attempts.pause())
+
+
+@contextmanager
+def new_token() -> Iterator[None]:
+    """Around a token's first use, where a refusal is the user's mistake and no interruption."""
+    try:
+        yield
+    except TokenRefused:
+        raise BitkilnError(
+            "The Hub does not accept the token: it is mistyped, expired or revoked. "
+            f"Sign in again, or make a new one at {TOKENS_PAGE}."
+        ) from None
+
+
+class Attempts:
+    """Run the work in `attempt`. If that swallowed a failure, wait for `pause` and repeat."""
+
+    def __init__(self, action: str, token: str | None, *, quick: bool = False) -> None:
+        self._action = action
+        self._token = token
+        self._pauses = PAUSES[:3] if quick else PAUSES
+        self._longest = LONGEST_PAUSE / 6 if quick else LONGEST_PAUSE
+        self._failures = 0
+        self._error: BaseException = BadReply()
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        try:
+            with full_disk_interrupts():
+                yield
+        except BitkilnError:
+            raise
+        except Exception as error:
+            if (cause := _hub_cause(error)) is None:
+                raise
+            self._error = cause
+
+    def progressed(self) -> None:
+        self._failures = 0
+
+    def pause(self) -> float:
+        """Raises here, outside any handler, so that the client's error is never chained."""
+        error, asked = self._error, None
+        if isinstance(error, OfflineModeIsEnabled):
+            raise BitkilnError(f"Could not {self._action}: HF_HUB_OFFLINE is set. Unset it.")
+        response: httpx2.Response | None = getattr(error, "response", None)
+        if response is None:
+            detail = self._clean(str(error)) or type(error).__name__
+            why = f"the connection to the Hub failed ({detail}). Check the network"
+        else:
+            self._raise_if_final(response)
+            asked = _asked_pause(response)
+            why = f"the Hub answered with error {response.status_code}"
+            if response.status_code == 429:
+                why = "the Hub's rate limit was reached (429)"
+                why += f", and it asks for a pause of {asked:.0f} s" if asked else ""
+        if self._failures >= len(self._pauses) or (asked or 0) > self._longest:
+            raise Interrupted(f"Could not {self._action}: {why}. {_AGAIN}")
+        self._failures += 1
+        return self._pauses[self._failures - 1] if asked is None else asked
+
+    def _raise_if_final(self, response: httpx2.Response) -> None:
+        status, code = response.status_code, response.headers.get("X-Error-Code", "")
+        if code == "EgressLimitReached":
+            raise Interrupted(f"Could not {self._action}: the download limit is used up. {_AGAIN}")
+        if _is_passing(response):
+            return
+        if status == 401 and self._token:
+            raise TokenRefused(
+                f"Could not {self._action}: the token has expired or was revoked. Sign in again "
+                "or give a new token, then run it again: finished work is kept."
+            )
+        reason = self._clean(_reason(response))
+        refusal = Refused(
+            f"Could not {self._action}: the Hub refused ({status} {reason}). "
+            "Check the repo and the token's permissions."
+        )
+        refusal.status, refusal.code, refusal.reason = status, code, reason
+        raise refusal
+
+    def _clean(self, text: str) -> str:
+        return " ".join(redact(text, self._token).split())[:300].rstrip(".")
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    """Requests sent in here time out, and leave retrying by status to `Attempts`."""
+    if not _installed.is_set():
+        _install_hooks()
+    mark = _ours.set(True)
+    try:
+        yield
+    finally:
+        _ours.reset(mark)
+
+
+def _install_hooks() -> None:
+    with _installing:
+        if _installed.is_set():
+            return
+        # Wrapped and not replaced, as a user may have set one up for a proxy.
+        inner = _http._GLOBAL_CLIENT_FACTORY
+
+        def factory() -> httpx2.Client:
+            session = inner()
+            session.event_hooks["request"].append(_add_timeouts)
+            session.event_hooks["response"].append(_raise_passing)
+            return session
+
+        set_client_factory(factory)
+        _installed.set()
+
+
+def _add_timeouts(request: httpx2.Request) -> None:
+    # The client passes `timeout=None` itself, and sends uploads from threads of its own.
+    if _ours.get() or request.method == "PUT":
+        silence = max(SILENCE_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        request.extensions["timeout"] = httpx2.Timeout(silence, connect=CONNECT_SECONDS).as_dict()
+
+
+def _raise_passing(response: httpx2.Response) -> None:
+    # The client would sleep through a rate limit of any length, and repeat one 409 for ever.
+    if _ours.get() and response.is_error:
+        response.read()
+        if _is_passing(response):
+            _http.hf_raise_for_status(response)
+
+
+def _is_passing(response: httpx2.Response) -> bool:
+    status = response.status_code
+    busy = status == 409 and "conflicting operation" in response.text
+    return status in (408, 429) or status >= 500 or busy
+
+
+def _asked_pause(response: httpx2.Response) -> float | None:
+    if (text := response.headers.get("Retry-After", "").strip()).isdecimal():
+        return float(text)
+    limit = _http.parse_ratelimit_headers(response.headers)
+    return float(limit.reset_in_seconds) if limit and not limit.remaining else None
+
+
+def _reason(response: httpx2.Response) -> str:
+    if message := response.headers.get("X-Error-Message"):
+        return message
+    try:
+        body = response.json()
+        return str(body.get("error") or "; ".join(item["message"] for item in body["errors"]))
+    except (ValueError, LookupError, TypeError, AttributeError, httpx2.StreamError):
+        return response.reason_phrase
+
+
+def _hub_cause(error: BaseException | None) -> BaseException | None:
+    """The client wraps what went wrong in RuntimeError, ValueError and FileNotFoundError."""
+    network = (httpx2.HTTPError, ConnectionError, TimeoutError, BadReply, json.JSONDecodeError)
+    while error is not None:
+        from_xet = "xet" in type(error).__module__ + type(error).__name__.lower()
+        # A connection error in one thread closes the session that all of them share.
+        closed = isinstance(error, RuntimeError) and "client has been closed" in str(error)
+        cut_short = isinstance(error, OSError) and "Consistency check failed" in str(error)
+        if isinstance(error, network) or from_xet or closed or cut_short:
+            return error
+        error = error.__cause__
+    return None

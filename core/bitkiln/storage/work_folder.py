@@ -1,0 +1,167 @@
+"""Each job's locked folder, which outlives an interruption and nothing else."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from bitkiln.records.errors import BitkilnError, Interrupted
+from bitkiln.records.limits import GB, limits
+from bitkiln.records.version import WORK_VERSION
+from bitkiln.storage.disk import full_disk_interrupts, is_writable, nearest_existing
+from bitkiln.storage.text_files import write_json
+
+_RECORD = "claim.json"
+_OURS = re.compile(r"\.?bitkiln-[0-9a-f]{32}")
+_SPACE_DISK_GB = 50
+
+
+@dataclass(frozen=True)
+class Claim:
+    path: Path
+    resumed: bool
+    notice: str | None
+
+
+def work_root() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    chosen = os.environ.get("BITKILN_WORK_DIR", "").strip() or f"{cache}/bitkiln/work"
+    root = Path(chosen).expanduser().absolute()
+    # An existing folder keeps its mode: it may be /tmp. The job folders inside are private too.
+    with suppress(OSError), full_disk_interrupts():
+        root.mkdir(0o700, parents=True, exist_ok=True)
+    if not is_writable(root):
+        raise BitkilnError(
+            f"The work folder {root} cannot be written to. Set BITKILN_WORK_DIR to another."
+        )
+    return root
+
+
+@contextmanager
+def claim(identity: str, settings: Mapping[str, str], near: Path | None = None) -> Iterator[Claim]:
+    """The folder of the job called `identity`, with what an equal earlier run left in it."""
+    path, owner = _place(identity, near), os.getpid()
+    with full_disk_interrupts(), _locked(path) as held:
+        if not held:
+            raise BitkilnError(
+                "The same job is already running. Wait for it to finish, or cancel it first."
+            )
+        keep = True
+        try:
+            yield _prepare(path, dict(settings))
+            keep = False
+        except BitkilnError as error:
+            keep = isinstance(error, Interrupted)
+            raise
+        finally:
+            if not keep and os.getpid() == owner:
+                _remove(path)
+            # The time until a sweep counts from the end of the last try.
+            with suppress(OSError):
+                os.utime(path)
+
+
+def discard(path: Path) -> bool:
+    """Remove a work folder unless a job holds it. Returns whether it is gone."""
+    if not _OURS.fullmatch(path.name) or path.is_symlink() or not path.parent.is_dir():
+        return False
+    with _locked(path) as held:
+        if held:
+            _remove(path)
+        return held
+
+
+def sweep(max_age_seconds: float) -> None:
+    """Remove the folders under `work_root` that no job has used for that long."""
+    root = work_root()
+    for name in {path.name.removesuffix(".lock") for path in root.iterdir()}:
+        with suppress(OSError):
+            if _OURS.fullmatch(name) and time.time() - _last_use(root / name) >= max_age_seconds:
+                discard(root / name)
+
+
+def disk_budget(path: Path | None = None) -> int:
+    """How many bytes a job may put on the disk that holds `path`."""
+    free = shutil.disk_usage(nearest_existing(path or work_root())).free
+    budget = free - min(free // 10, 2 * GB)
+    # A Space sees its host's free space, and is evicted long before it has used that.
+    cap = limits().max_disk_gb or (_SPACE_DISK_GB if os.environ.get("SPACE_ID") else 0)
+    return min(budget, round(cap * GB)) if cap else budget
+
+
+def _place(identity: str, near: Path | None) -> Path:
+    name = "bitkiln-" + hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:32]
+    root = work_root()
+    if near is not None:
+        # On the output's own filesystem, publishing is a rename and needs no second copy.
+        near = near.expanduser().resolve()
+        parent = nearest_existing(near.parent)
+        device = nearest_existing(near).stat().st_dev
+        if device != root.stat().st_dev and device == parent.stat().st_dev and is_writable(parent):
+            return parent / f".{name}"
+    return root / name
+
+
+def _lock_file(path: Path) -> Path:
+    return path.with_name(path.name + ".lock")
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[bool]:
+    lock, owner = FileLock(_lock_file(path), mode=0o600, thread_local=False), os.getpid()
+    with suppress(Timeout):
+        lock.acquire(blocking=False)
+    if not lock.is_locked:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        if os.getpid() == owner:
+            # Removed while held: afterwards, the file might be the next owner's.
+            with suppress(OSError):
+                _lock_file(path).unlink()
+            lock.release()
+
+
+def _prepare(path: Path, settings: dict[str, str]) -> Claim:
+    notice = None
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        old = json.loads((path / _RECORD).read_bytes())
+        if old["version"] != WORK_VERSION:
+            notice = "Starting afresh: another version of bitkiln began this job."
+        elif changes := _changes(dict(old["settings"]), settings):
+            notice = f"Starting afresh, because the interrupted run differs: {changes}."
+        else:
+            return Claim(path, True, "Resuming an interrupted run of this job.")
+    _remove(path)
+    path.mkdir(0o700)
+    write_json(path / _RECORD, {"version": WORK_VERSION, "settings": settings})
+    return Claim(path, False, notice)
+
+
+def _changes(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    return "; ".join(
+        f"{name} was {old.get(name) or 'not set'} and is now {new.get(name) or 'not set'}"
+        for name in {**new, **old}
+        if old.get(name) != new.get(name)
+    )
+
+
+def _remove(path: Path) -> None:
+    # The record goes first, so that a half-removed folder is never resumed.
+    (path / _RECORD).unlink(missing_ok=True)
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def _last_use(path: Path) -> float:
+    places = (path, _lock_file(path), *path.rglob("*"))
+    return max((place.lstat().st_mtime for place in places if place.exists()), default=0.0)
