@@ -32,3 +32,12 @@ def tiny_folder(tmp_path_factory):
         return made[name]
 
     return folder
+
+
+@pytest.fixture
+def hub(tmp_path_factory):
+    """An empty loopback Hub that this process and its children use, with no token or cache."""
+    from support.hub import Hub
+
+    with Hub(tmp_path_factory.mktemp("hub")) as server, server.connected():
+        yield server

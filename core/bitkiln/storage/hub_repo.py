@@ -11,8 +11,9 @@ from typing import Any
 from urllib.parse import quote
 
 import httpx2
-from huggingface_hub import get_session
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
+from huggingface_hub import get_session, hf_raise_for_status
+from huggingface_hub.utils._headers import build_hf_headers
+from huggingface_hub.utils.tqdm import tqdm
 
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
