@@ -106,19 +106,21 @@ class Adapter:
     def _add_tied(self, layout: Layout, changes: Changes, group: list[str], now: Skeleton) -> None:
         """Lay out a group that the base ties, and take its members out of `changes`."""
         spread(changes, group, vocabulary_paths(now)[0])
-        twins = self._twins(changes, group)
         stored = [key for path in group for key in layout.keys(path)]
         if not stored:
             return
+        twins = {path: self._twins(changes, [group[0], path]) for path in group}
+        still_tied = {*now.ties, *now.ties.values()}
+        parting = None in twins.values()
         for path in group:
             change = changes.pop(Place(path), Change())
             if layout.keys(path):
                 if change.keys:
                     layout.add(Place(path), change)
-            elif twins is None or path not in {*now.ties, *now.ties.values()}:
+            elif path not in still_tied or twins[path] is None or (parting and path == group[0]):
                 layout.supply(path, change, stored[0])
-        if twins and stored[0] in layout.edits:
-            layout.edits[stored[0]].twins = twins
+        if not parting and (edit := layout.edits.get(stored[0])):
+            edit.twins = [pair for got in twins.values() for pair in got or ()]
 
 
 def _really_tied(group: list[str], base: TensorSource, names: Names) -> list[str]:

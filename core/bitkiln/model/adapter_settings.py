@@ -36,7 +36,7 @@ _HARMLESS = frozenset(
         *(f"{init}_config" for init in ("loftq", "eva", "corda", "astra", "lora_ga")),
     )
 )
-_PATTERN_SECONDS = 2
+_PATTERN_SECONDS = 0.5
 
 
 def _is_index(value: Any) -> bool:

@@ -51,7 +51,7 @@ def spread(changes: Changes, group: list[str], embedding: str | None) -> None:
         change = replace(change, keys=dict(change.keys))
         if shared and not change.whole:
             change.keys[SAVED] = shared
-        if leader.tokens and not {TOKENS, TRAINED} & change.keys.keys():
+        if leader.tokens and change.tokens in ([], leader.tokens) and TRAINED not in change.keys:
             change.keys[TOKENS], change.tokens = leader.keys[TOKENS], leader.tokens
         if change.keys:
             changes[Place(path)] = change
