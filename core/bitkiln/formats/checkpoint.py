@@ -12,7 +12,8 @@ from bitkiln.formats.readers import bitsandbytes, declared
 from bitkiln.formats.readers.known import FORMATS, Format
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import CONFIG_NAMES, Span
-from bitkiln.records.types import BITSANDBYTES, DENSE
+from bitkiln.records.types import BITSANDBYTES, DENSE, GGUF
+from bitkiln.storage.gguf_files import find_gguf, read_gguf
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensor_source import TensorSource
 from bitkiln.storage.text_files import read_json
@@ -59,7 +60,9 @@ class Checkpoint:
 
 def open_checkpoint(repo: Repo, *, pickles: bool) -> Checkpoint:
     """Reads configs and headers, and no weights."""
-    prefix = model_prefix(repo)
+    if file := find_gguf(repo):
+        return _open_gguf(repo, file)
+    prefix = _model_prefix(repo)
     if f"{prefix}config.json" not in repo.files:
         raise _no_config(repo)
     config, quantization = declared.split_config(read_json(repo, f"{prefix}config.json"))
@@ -70,17 +73,37 @@ def open_checkpoint(repo: Repo, *, pickles: bool) -> Checkpoint:
         quantization = declared.side_config(repo, prefix)
     if not undecoded and not quantization:
         return Checkpoint(repo, config, stored, stored, DENSE, {}, prefix)
-    method = declared.method_of(quantization)
+    settings = declared.standard(quantization)
+    method = declared.method_of(settings)
     try:
         kind = _format(method, stored, undecoded)
-        tensors = _unpack(kind, config, quantization, stored)
+        tensors = _unpack(kind, config, settings, stored)
     except Unreadable as error:
         name, refusing = f"unknown ({method or 'undeclared'})", _Refusing(stored, str(error))
         return Checkpoint(repo, config, refusing, stored, name, quantization, prefix, str(error))
     return Checkpoint(repo, config, tensors, stored, kind.name, quantization, prefix)
 
 
-def model_prefix(repo: Repo) -> str:
+def _open_gguf(repo: Repo, file: str) -> Checkpoint:
+    from bitkiln.formats.readers import gguf
+
+    opened, prefix = read_gguf(repo, file), file[: file.rfind("/") + 1]
+    view = gguf.dense_view(repo, opened, prefix)
+    quantization = {"quant_method": GGUF, "file": file}
+    return Checkpoint(
+        repo,
+        view.config,
+        view.tensors,
+        view.stored,
+        GGUF,
+        quantization,
+        prefix,
+        "",
+        view.side_files,
+    )
+
+
+def _model_prefix(repo: Repo) -> str:
     folder = repo.focus.strip("/")
     return f"{folder}/" if f"{folder}/config.json" in repo.files else ""
 

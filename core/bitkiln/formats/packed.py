@@ -43,9 +43,15 @@ Reader = Callable[[Mapping[str, Any], TensorSource], list[Packed]]
 
 
 class Unpacked(TensorSource):
-    """`stored` with each packed weight in place of its parts."""
+    """`stored` with each packed weight in place of its parts.
 
-    def __init__(self, stored: TensorSource, packed: Sequence[Packed], dtype: str) -> None:
+    Values are rounded to `dtype`, or with `wide` left in float32 as their format's loader has them.
+    """
+
+    def __init__(
+        self, stored: TensorSource, packed: Sequence[Packed], dtype: str, wide: bool = False
+    ) -> None:
+        self._read_as = torch.float32 if wide else TORCH_DTYPES[dtype]
         self._stored = stored
         self._dtype = dtype
         self._transposed: set[str] = set()
@@ -76,7 +82,7 @@ class Unpacked(TensorSource):
     def read(self, key: str) -> torch.Tensor:
         if key not in self.packed:
             return self._stored.read(key)
-        values = self.packed[key].decode().to(TORCH_DTYPES[self._dtype])
+        values = self.packed[key].decode().to(self._read_as)
         shape = self.infos[key].shape
         if key in self._transposed:
             values = values.T

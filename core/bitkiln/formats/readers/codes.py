@@ -29,7 +29,7 @@ def unpack_stream(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
         for byte in range(1, math.ceil((shift + bits) / 8)):
             value |= data[..., first + byte].to(wide) << 8 * byte
         codes[..., place] = (value >> shift) & (2**bits - 1)
-    return codes.flatten(-2)[..., :count]
+    return torch.flatten(codes, -2)[..., :count]
 
 
 def look_up_nibbles(data: torch.Tensor, values: torch.Tensor, high_first: bool) -> torch.Tensor:

@@ -22,6 +22,12 @@ SIDE_CONFIGS = tuple(_SIDE_CONFIGS)
 _CODES = re.compile(r"\w*weight\w*|W_q|codes|qzeros|trellis|Qidxs|bitmask|\w+_(blocks|proj)|_data")
 _SCALES = re.compile(r"weight_scale\w*|scale_weight|weight_g_idx|absmax|SCB")
 _DEEPEST = 16
+_AUTO_ROUND = {
+    "auto_round:auto_gptq": {"quant_method": "gptq", "checkpoint_format": "gptq"},
+    "auto_round:gptqmodel": {"quant_method": "gptq", "checkpoint_format": "gptq_v2"},
+    "auto_round": {"quant_method": "gptq", "checkpoint_format": "gptq_v2"},
+    "auto_round:auto_awq": {"quant_method": "awq", "version": "gemm"},
+}
 
 
 def split_config(
@@ -36,7 +42,7 @@ def split_config(
         if isinstance(value, dict):
             dense[key], inner = split_config(value, depth + 1)
             found.append(inner)
-    first = next((value for value in found if value), {})
+    first: object = next((value for value in found if value), {})
     return dense, first if isinstance(first, dict) else {"quant_method": str(first)}
 
 
@@ -46,6 +52,18 @@ def side_config(repo: Repo, prefix: str) -> dict[str, Any]:
         if prefix + name in repo.files:
             return {"quant_method": method} | read_json(repo, prefix + name)
     return {}
+
+
+def standard(quantization: Mapping[str, Any]) -> Mapping[str, Any]:
+    """auto-round's integer checkpoints are GPTQ or AWQ under another name."""
+    if (
+        quantization.get("quant_method") not in ("auto-round", "auto_round", "intel/auto-round")
+        or quantization.get("data_type", "int") != "int"
+        or quantization.get("act_bits", 16) not in (16, 32, None)
+        or quantization.get("rotation_config")
+    ):
+        return quantization
+    return {**quantization, **_AUTO_ROUND.get(str(quantization.get("packing_format")), {})}
 
 
 def method_of(quantization: Mapping[str, Any]) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bitkiln.formats.packed import Reader
-from bitkiln.formats.readers import bitsandbytes, compressed_tensors
+from bitkiln.formats.readers import aqlm, awq, bitsandbytes, compressed_tensors, fp8, gptq, vptq
 from bitkiln.records.types import BITSANDBYTES, COMPRESSED
 
 Question = Callable[[Mapping[str, Any]], bool]
@@ -35,4 +35,9 @@ FORMATS = (
         compressed_tensors.rounds_activations,
         compressed_tensors.packs_weights,
     ),
+    Format("fp8", ("fp8",), fp8.find, rounds_activations=lambda config: True),
+    Format("awq", ("awq",), awq.find),
+    Format("gptq", ("gptq",), gptq.find),
+    Format("aqlm", ("aqlm",), aqlm.find),
+    Format("vptq", ("vptq",), vptq.find),
 )
