@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,7 +12,7 @@ from typing import TypeVar
 import httpx2
 from huggingface_hub import HfApi, constants, set_client_factory
 from huggingface_hub.errors import OfflineModeIsEnabled
-from huggingface_hub.utils import _http
+from huggingface_hub.utils import _headers, _http
 
 from bitkiln.records.errors import BitkilnError, Interrupted, redact
 from bitkiln.storage.disk import full_disk_interrupts
@@ -48,6 +49,10 @@ class BadReply(Exception):
 
 def client(token: str | None) -> HfApi:
     return HfApi(token=token or False)
+
+
+def headers(token: str | None) -> dict[str, str]:
+    return _headers.build_hf_headers(token=token or False)
 
 
 def call(action: str, token: str | None, work: Callable[[], T], *, quick: bool = False) -> T:
@@ -130,9 +135,9 @@ class Attempts:
                 "or give a new token, then run it again: finished work is kept."
             )
         reason = self._clean(_reason(response))
+        step = "Correct that" if status in (400, 413, 422) else "Check the repo and the token"
         refusal = Refused(
-            f"Could not {self._action}: the Hub refused ({status} {reason}). "
-            "Check the repo and the token's permissions."
+            f"Could not {self._action}: the Hub refused ({status} {reason}). {step}, and try again."
         )
         refusal.status, refusal.code, refusal.reason = status, code, reason
         raise refusal
@@ -212,7 +217,9 @@ def _hub_cause(error: BaseException | None) -> BaseException | None:
     """The client wraps what went wrong in RuntimeError, ValueError and FileNotFoundError."""
     network = (httpx2.HTTPError, ConnectionError, TimeoutError, BadReply, json.JSONDecodeError)
     while error is not None:
-        from_xet = "xet" in type(error).__module__ + type(error).__name__.lower()
+        # xet's native code raises built-in errors, so only their origin tells them apart.
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        from_xet = bool(frames) and "xet" in frames[-1].f_code.co_name
         # A connection error in one thread closes the session that all of them share.
         closed = isinstance(error, RuntimeError) and "client has been closed" in str(error)
         cut_short = isinstance(error, OSError) and "Consistency check failed" in str(error)

@@ -31,7 +31,13 @@ def additions(staging: Path, uploaded: Sequence[Uploaded]) -> list[CommitOperati
 
 def send_blobs(api: HfApi, repo_id: str, files: Sequence[CommitOperationAdd]) -> None:
     # Without the empty rules, a .gitignore in the repo would drop files without a word.
-    api.preupload_lfs_files(repo_id, files, free_memory=False, gitignore_content="")
+    try:
+        api.preupload_lfs_files(repo_id, files, free_memory=False, gitignore_content="")
+    except ValueError as error:
+        if not str(error).startswith("LFS batch"):
+            raise
+        reason = " ".join(str(error).split())
+        raise BitkilnError(f"{repo_id} took no upload. {reason} Correct that first.") from None
     if ignored := [file.path_in_repo for file in files if file._should_ignore]:
         raise BitkilnError(f"The .gitignore of {repo_id} excludes {ignored[0]}. Remove that rule.")
 

@@ -12,14 +12,13 @@ from urllib.parse import quote
 
 import httpx2
 from huggingface_hub import get_session, hf_raise_for_status
-from huggingface_hub.utils._headers import build_hf_headers
 from huggingface_hub.utils.tqdm import tqdm
 
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import Span
 from bitkiln.storage.disk import find_whole
-from bitkiln.storage.hub_calls import Attempts, BadReply, call, client, guarded
+from bitkiln.storage.hub_calls import Attempts, BadReply, call, client, guarded, headers
 from bitkiln.storage.hub_listing import cache_folder, list_source, page_of
 from bitkiln.storage.repo import Repo, read_exactly
 
@@ -119,11 +118,10 @@ class HubRepo(Repo):
     def _request(self, file: str, start: int, end: int) -> httpx2.Response:
         url = f"{page_of(self.name, self._kind)}/resolve/{self.commit}/{quote(file)}"
         with guarded():
-            headers = build_hf_headers(token=self._access.token or False)
-            headers |= {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+            part = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
             session = get_session()
             # The session drops Authorization when a redirect leaves the Hub's origin.
-            request = session.build_request("GET", url, headers=headers)
+            request = session.build_request("GET", url, headers=headers(self._access.token) | part)
             return session.send(request, stream=True, follow_redirects=True)
 
     def _body(self, response: httpx2.Response, file: str, start: int, end: int) -> Iterator[bytes]:
@@ -147,16 +145,16 @@ class HubRepo(Repo):
     @staticmethod
     def _extent(response: httpx2.Response, size: int) -> tuple[int, int]:
         """Which bytes of the file the body holds."""
-        headers = response.headers
-        found = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", headers.get("Content-Range", ""))
+        said = response.headers
+        found = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", said.get("Content-Range", ""))
         if response.status_code == 206 and found and found[3] in (str(size), "*"):
             first, last = int(found[1]), int(found[2]) + 1
         elif response.status_code == 200 and not found:
             first, last = 0, size
         else:
             raise BadReply("the reply does not fit the file")
-        length = headers.get("Content-Length")
-        if "Content-Encoding" not in headers and length not in (None, str(last - first)):
+        length = said.get("Content-Length")
+        if "Content-Encoding" not in said and length not in (None, str(last - first)):
             raise BadReply("the reply does not fit the file")
         return first, last
 

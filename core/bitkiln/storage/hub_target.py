@@ -7,7 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, RepoFile
+from huggingface_hub import (
+    CommitOperationAdd,
+    CommitOperationDelete,
+    RepoFile,
+    get_session,
+    hf_raise_for_status,
+)
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from bitkiln.records.access import Access
@@ -16,10 +22,9 @@ from bitkiln.records.recipe import clean_text
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.storage.hub_account import Account
 from bitkiln.storage.hub_address import is_repo_id, parse_address
-from bitkiln.storage.hub_calls import TOKENS_PAGE, BadReply, Refused, call, client
+from bitkiln.storage.hub_calls import TOKENS_PAGE, BadReply, Refused, call, client, headers
 from bitkiln.storage.hub_commit import Uploaded, additions, blob_of, holds, send_blobs
 from bitkiln.storage.hub_listing import list_files
-from bitkiln.storage.hub_repo import HubRepo
 from bitkiln.storage.locate import hub_url
 from bitkiln.storage.output_files import LARGEST_REPORT, listed_in, stale_weights
 from bitkiln.storage.repo import Repo
@@ -109,7 +114,7 @@ class HubTarget:
         try:
             return self._call("commit to", lambda: self._try_commit(files, message, parents))
         except Refused as refusal:
-            if uploaded and re.search("lfs|xet|blob", refusal.reason, re.IGNORECASE):
+            if uploaded and re.search(r"\b(lfs|xet)\b", refusal.reason, re.IGNORECASE):
                 raise BitkilnError(
                     f"The Hub no longer has a file that was uploaded to {self.repo_id} earlier. "
                     "Nothing was published. Run the job again: it will start afresh."
@@ -149,10 +154,12 @@ class HubTarget:
             raise
 
     def _written_before(self, head: _Head) -> set[str]:
-        if REPORT_FILE not in head.files:
+        if REPORT_FILE not in head.files or head.files[REPORT_FILE].size > LARGEST_REPORT:
             return set()
-        repo = HubRepo(self.repo_id, Access(self._token, hosted=True), head.commit)
-        return listed_in(repo.read(REPORT_FILE, 0, LARGEST_REPORT))
+        url = f"{self.url}/resolve/{head.commit}/{REPORT_FILE}"
+        response = get_session().get(url, headers=headers(self._token))
+        hf_raise_for_status(response)
+        return listed_in(response.content)
 
     def _create_repo(self) -> None:
         def create() -> None:
@@ -161,7 +168,9 @@ class HubTarget:
             try:
                 self._api.create_repo(self.repo_id, private=self._private)
             except HfHubHTTPError as error:
-                taken = error.response.status_code == 409 and "conflicting" not in str(error)
+                taken = (
+                    error.response.status_code == 409 and "conflicting" not in error.response.text
+                )
                 self._created = ours or error.response.status_code >= 500
                 if not taken:
                     raise

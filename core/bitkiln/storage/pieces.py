@@ -121,7 +121,8 @@ class Pieces:
     def cut(self, unwanted: list[Extent]) -> None:
         """Remove exactly these merged extents. A piece's other bytes become pieces of their own."""
         with self._lock:
-            if any(self.gaps(extent) for extent in unwanted):
+            gone = any(not self._path(piece).exists() for piece in self._touched(unwanted))
+            if gone or any(self.gaps(extent) for extent in unwanted):
                 self.rescan()
             for piece in self._touched(unwanted):
                 rest = subtract(piece, unwanted)
