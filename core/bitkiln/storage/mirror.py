@@ -135,10 +135,6 @@ class Mirror(Repo):
         """What `fetch` would download: with `use_cache`, whole files."""
         return sum(gap.size for gaps in self._missing(spans).values() for gap in gaps)
 
-    @staticmethod
-    def bytes_to_fetch(repo: Repo, spans: Sequence[Span]) -> int:
-        return bytes_to_fetch(repo, spans)
-
     def _missing(self, spans: Iterable[Span]) -> dict[str, list[Extent]]:
         missing = {}
         for file, extents in _by_file(spans).items():
