@@ -36,7 +36,7 @@ class Checkpoint:
     prefix: str = ""
     """The model's subfolder in the repo with its slash, or nothing."""
     problem: str = ""
-    """Why the format is unknown, as a refusal would put it."""
+    """Why the format is unknown, as a clause with no full stop."""
     make_side_files: Callable[[], dict[str, bytes]] = field(default=dict, repr=False)
 
     @property
@@ -79,8 +79,8 @@ def open_checkpoint(repo: Repo, *, pickles: bool) -> Checkpoint:
         kind = _format(method, stored, undecoded)
         tensors = _unpack(kind, config, settings, stored)
     except Unreadable as error:
-        name, refusing = f"unknown ({method or 'undeclared'})", _Refusing(stored, str(error))
-        return Checkpoint(repo, config, refusing, stored, name, quantization, prefix, str(error))
+        name, refusing = f"unknown ({method or 'undeclared'})", _Refusing(stored, error.fact)
+        return Checkpoint(repo, config, refusing, stored, name, quantization, prefix, error.fact)
     return Checkpoint(repo, config, tensors, stored, kind.name, quantization, prefix)
 
 
@@ -181,7 +181,7 @@ class _Refusing(TensorSource):
         self.infos = stored.infos
 
     def read(self, key: str) -> torch.Tensor:
-        raise BitkilnError(self._problem)
+        raise Unreadable(self._problem)
 
     def spans(self, key: str) -> list[Span]:
         return self._stored.spans(key)

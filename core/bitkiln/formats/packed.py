@@ -36,6 +36,7 @@ class Unreadable(BitkilnError):
 
     def __init__(self, fact: str) -> None:
         super().__init__(f"{fact}, so bitkiln cannot decode it. Use the model's dense original.")
+        self.fact = fact
 
 
 Reader = Callable[[Mapping[str, Any], TensorSource], list[Packed]]

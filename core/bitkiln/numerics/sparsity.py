@@ -1,6 +1,6 @@
 """Whether weights are pruned, and to which n:m pattern."""
 
-from collections import Counter
+from dataclasses import dataclass, field
 
 import torch
 
@@ -14,33 +14,48 @@ _RUN = 32
 _SAMPLED_RUNS = 1 << 14
 
 
+@dataclass
 class SparsityTally:
     """Takes a model's linear weights one by one, and keeps only counts."""
 
-    def __init__(self) -> None:
-        self._weights = 0
-        self._zeros = 0
-        self._pruned: Counter[str | None] = Counter()
+    weights: int = 0
+    zeros: int = 0
+    pruned: dict[str, int] = field(default_factory=dict)
+    """Weights of pruned layers by their pattern, which is empty for none."""
+
+    def merge(self, other: "SparsityTally") -> None:
+        self.weights += other.weights
+        self.zeros += other.zeros
+        for found, count in other.pruned.items():
+            self.pruned[found] = self.pruned.get(found, 0) + count
+
+    def add_if_sparse(self, matrix: torch.Tensor) -> None:
+        """Like `add`, but takes a matrix for unpruned if a few spread-out rows say so."""
+        rows = matrix[:: max(len(matrix) // 8, 1)]
+        if rows.count_nonzero() > (1 - _FEWEST_ZEROS / 2) * rows.numel():
+            self.weights += matrix.numel()
+        else:
+            self.add(matrix)
 
     def add(self, matrix: torch.Tensor) -> bool:
         """Count a weight whose last dimension is its inputs, and say whether it is pruned."""
         zeros = matrix.numel() - int(torch.count_nonzero(matrix))
-        self._weights += matrix.numel()
-        self._zeros += zeros
+        self.weights += matrix.numel()
+        self.zeros += zeros
         if not _FEWEST_ZEROS * matrix.numel() <= zeros < matrix.numel():
             return False
         found = pattern(matrix)
         if not found and zeros / matrix.numel() - _rounded_to_zero(matrix) < _FEWEST_ZEROS:
             return False
-        self._pruned[found] += matrix.numel()
+        self.merge(SparsityTally(pruned={found or "": matrix.numel()}))
         return True
 
     def result(self) -> Sparsity:
-        zeros = self._zeros / max(self._weights, 1)
-        share = self._pruned.total() / max(self._weights, 1)
+        zeros = self.zeros / max(self.weights, 1)
+        share = sum(self.pruned.values()) / max(self.weights, 1)
         if share < _FEWEST_PRUNED:
             return Sparsity(zeros, False, None, None)
-        found = next(iter(self._pruned)) if len(self._pruned) == 1 else None
+        found = (next(iter(self.pruned)) or None) if len(self.pruned) == 1 else None
         shape = f"in a {found} pattern" if found else "in no single n:m pattern"
         extent = "" if share > 0.99 else f" The pruned layers hold {share:.0%} of those weights."
         summary = f"The model is pruned: {zeros:.1%} of its linear weights are zero, {shape}."

@@ -73,7 +73,7 @@ def _safetensors(repo: Repo, pickles: bool) -> _Subject:
     checkpoint = open_checkpoint(repo, pickles=pickles)
     config, notes = checkpoint.config, []
     if checkpoint.unknown:
-        notes.append(f"{checkpoint.problem} Only its sizes are given.")
+        notes.append(f"{checkpoint.problem}, so only its sizes are given.")
     if checkpoint.format == COMPRESSED:
         notes.append(
             "The memory figures hold in vLLM. transformers unpacks this format as it runs."

@@ -43,11 +43,14 @@ class GgufTensor:
             return TensorInfo(self.shape, self.kind)
         return TensorInfo((*self.shape[:-1], self.span.size // math.prod(self.shape[:-1])), "U8")
 
-    def unstack(self) -> list["GgufTensor"]:
+    def rows(self, start: int, stop: int) -> "GgufTensor":
+        """A run of a matrix's rows, or of a stack's matrices. Blocks never cross rows."""
         size = self.span.size // self.shape[0]
-        starts = range(self.span.start, self.span.start + self.span.size, size)
-        spans = (replace(self.span, start=start, size=size) for start in starts)
-        return [GgufTensor(self.shape[1:], self.kind, span) for span in spans]
+        span = Span(self.span.file, self.span.start + start * size, (stop - start) * size)
+        return GgufTensor((stop - start, *self.shape[1:]), self.kind, span)
+
+    def unstack(self) -> list["GgufTensor"]:
+        return [replace(self.rows(n, n + 1), shape=self.shape[1:]) for n in range(self.shape[0])]
 
 
 class Gguf(TensorSource):

@@ -77,7 +77,7 @@ def _matches(target: str, name: str) -> bool:
     if not target.startswith("re:"):
         return target == name
     # Unlike `re`, it can give up on a stranger's pattern that would run for hours.
-    import regex  # type: ignore[import-untyped, unused-ignore]
+    import regex
 
     try:
         return regex.match(target.removeprefix("re:"), name, timeout=0.2) is not None

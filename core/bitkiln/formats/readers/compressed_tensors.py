@@ -40,6 +40,9 @@ def find(config: Mapping[str, Any], stored: TensorSource) -> list[Packed]:
             scheme = f"{weight.scheme}, {sparse.scheme}"
             weight = replace(weight, parts=parts, scheme=scheme, padding=sparse.padding)
         found[weight.key] = weight
+    for key, sparse in expanded.packed.items():
+        if found[key] is sparse and expanded.infos[key].dtype not in FLOATS:
+            raise Unreadable(f"{key} is quantized but has no weight_scale")
     return with_runtime_scales(list(found.values()), stored)
 
 

@@ -20,7 +20,7 @@ SIDE_CONFIGS = tuple(_SIDE_CONFIGS)
 """Files that describe the quantization, and so must not follow a model that is restored."""
 
 _CODES = re.compile(r"\w*weight\w*|W_q|codes|qzeros|trellis|Qidxs|bitmask|\w+_(blocks|proj)|_data")
-_SCALES = re.compile(r"weight_scale\w*|scale_weight|weight_g_idx|absmax|SCB")
+_SCALES = re.compile(r"weight_scale\w*|scale_weight|weight_g_idx|absmax|SCB|compressed|codebooks")
 _DEEPEST = 16
 _AUTO_ROUND = {
     "auto_round:auto_gptq": {"quant_method": "gptq", "checkpoint_format": "gptq"},
@@ -77,20 +77,19 @@ def method_of(quantization: Mapping[str, Any]) -> str:
 
 
 def first_undecoded(infos: Mapping[str, TensorInfo]) -> str | None:
-    """A tensor that only a quantized model has. Dense ones do hold integer masks and positions."""
-    for key, info in infos.items():
-        name = key.rpartition(".")[2]
-        if (
-            info.dtype.startswith("F8")
-            or _SCALES.fullmatch(name)
-            or (info.dtype not in (*FLOATS, "C64") and _CODES.fullmatch(name))
-            or (
-                info.dtype in ("I8", "U8")
-                and len(info.shape) == 2
-                and min(info.shape) > 1
-                and "mask" not in name
-                and name != "bias"
-            )
-        ):
-            return key
-    return None
+    """A tensor that only a quantized model has."""
+    return next(
+        (key for key, info in infos.items() if _is_part(key.rpartition(".")[2], info)), None
+    )
+
+
+def _is_part(name: str, info: TensorInfo) -> bool:
+    if info.dtype.startswith("F8") or _SCALES.fullmatch(name):
+        return True
+    # Dense models do hold integers: masks, positions and look-up tables.
+    if info.dtype in FLOATS or info.dtype == "C64":
+        return False
+    if name == "indices":
+        return len(info.shape) == 3
+    matrix = info.dtype in ("I8", "U8") and len(info.shape) == 2 and min(info.shape) > 1
+    return bool(_CODES.fullmatch(name)) or (matrix and "mask" not in name and name != "bias")

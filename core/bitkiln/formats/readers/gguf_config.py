@@ -218,7 +218,8 @@ def _bloom(settings: _Settings) -> Config:
 
 
 def _described(settings: _Settings) -> Config:
-    """transformers reads these architectures' settings in full, but for a draft block's."""
+    """transformers reads these settings in full, but for two that the tensors' names repeat."""
+    settings.maybe("attention.recurrent_layers")
     settings.maybe("nextn_predict_layers")
     return {}
 

@@ -1,7 +1,7 @@
 """llama.cpp's tensors under transformers' names and in its layouts, by transformers' own rules."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,11 +13,17 @@ from transformers.integrations.gguf.gguf_conversion_mapping import GGUF_ARCHS
 
 from bitkiln.formats.packed import Packed, Unpacked, Unreadable
 from bitkiln.formats.readers.gguf_config import ROPE_TENSORS
+from bitkiln.formats.readers.layer import positive
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.limits import limits
 from bitkiln.storage.gguf_reader import Gguf, GgufTensor
 
 _EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|down)_exps\.weight")
+# The two parts, and the setting that gives the second one's rows.
+_JOINED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ def rename(file: Gguf, config: Mapping[str, Any], dtype: str) -> tuple[Gguf, Unp
     wanted = _wanted(skeleton)
     tensors: dict[str, GgufTensor] = {}
     targets: dict[str, _Target] = {}
-    for name, tensor in file.tensors.items():
+    for name, tensor in _unjoined(file):
         if name in ROPE_TENSORS or _in_draft_block(name, file):
             continue
         if (stack := _EXPERTS.fullmatch(name)) and len(tensor.shape) == 3:
@@ -55,6 +61,21 @@ def rename(file: Gguf, config: Mapping[str, Any], dtype: str) -> tuple[Gguf, Unp
     for key in view.packed:
         view.reshape(key, wanted[key], _transposed(skeleton, key))
     return stored, view
+
+
+def _unjoined(file: Gguf) -> Iterator[tuple[str, GgufTensor]]:
+    """Recent converters join two of Qwen 3.5's matrices that share an input."""
+    for name, tensor in file.tensors.items():
+        joined = next((part for part in _JOINED if f".{part}." in name), None)
+        if joined is None or len(tensor.shape) != 2:
+            yield name, tensor
+            continue
+        first, second, setting = _JOINED[joined]
+        rows, last = tensor.shape[0], positive(file.settings.get(setting))
+        if not 0 < last < rows:
+            raise Unreadable(f"{name} has {rows} rows, which do not fit the file's {setting}")
+        yield name.replace(joined, first), tensor.rows(0, rows - last)
+        yield name.replace(joined, second), tensor.rows(rows - last, rows)
 
 
 def _in_draft_block(name: str, file: Gguf) -> bool:
