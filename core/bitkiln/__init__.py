@@ -1,1 +1,31 @@
 """Quantize a Hugging Face model into a stock, checked and measured checkpoint."""
+
+from bitkiln.job.public import compare, inspect, load, plan, quantize
+from bitkiln.records.comparison import Compared, Comparison
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.events import Event
+from bitkiln.records.inspection import Inspection
+from bitkiln.records.plan import Plan, Weight
+from bitkiln.records.quality import Quality
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.report import Report
+from bitkiln.records.version import VERSION as __version__
+
+__all__ = [
+    "BitkilnError",
+    "Compared",
+    "Comparison",
+    "Event",
+    "Inspection",
+    "Plan",
+    "Quality",
+    "Recipe",
+    "Report",
+    "Weight",
+    "__version__",
+    "compare",
+    "inspect",
+    "load",
+    "plan",
+    "quantize",
+]

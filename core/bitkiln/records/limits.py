@@ -15,6 +15,7 @@ class Limits:
     max_header_mb: float = 64
     max_config_mb: float = 8
     max_side_files_mb: float = 1000
+    max_side_files: float = 500
     max_tensors: float = 500_000
     max_layers: float = 1000
     max_calibration_mb: float = 50

@@ -1,7 +1,8 @@
 """PyTorch `.bin` weights, opened with `weights_only` and only on the user's own machine."""
 
 import zipfile
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 
@@ -12,36 +13,32 @@ from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensor_source import TensorSource
 from bitkiln.storage.text_files import refuse_lfs_pointer
 
-Places = dict[str, tuple[str, str]]
+
+@dataclass(frozen=True)
+class Pickled:
+    info: TensorInfo
+    file: str
+    key: str
 
 
-class Pickles(TensorSource):
-    """A pickle has no header, so opening one takes the whole file."""
+class PickleLoader:
+    """A pickle has no header, so listing its tensors takes the whole file."""
 
-    def __init__(self, repo: Repo, files: list[str], clean: Callable[[Places], Places]) -> None:
-        self._repo = repo
+    def __init__(self, repo: Repo) -> None:
+        self.repo = repo
         self._unmapped: dict[str, dict[str, torch.Tensor]] = {}
-        found = {}
-        for file in files:
-            for key, tensor in self._load(file).items():
-                found[file, key] = TensorInfo(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype])
-        self._places = clean({key: (file, key) for file, key in found})
-        self.infos = {key: found[place] for key, place in self._places.items()}
 
-    def read(self, key: str) -> torch.Tensor:
-        # Mapping the file anew for each tensor lets go of the pages that the last one touched.
-        file, stored = self._places[key]
-        return self._load(file)[stored].detach().clone(memory_format=torch.contiguous_format)
+    def entries(self, file: str) -> dict[str, Pickled]:
+        return {
+            key: Pickled(TensorInfo(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype]), file, key)
+            for key, tensor in self.load(file).items()
+        }
 
-    def spans(self, key: str) -> list[Span]:
-        file = self._places[key][0]
-        return [Span(file, 0, self._repo.files[file])]
-
-    def _load(self, file: str) -> dict[str, torch.Tensor]:
+    def load(self, file: str) -> dict[str, torch.Tensor]:
         if (held := self._unmapped.get(file)) is not None:
             return held
-        path = self._repo.local_path(file)
-        refuse_lfs_pointer(self._repo.read(file, 0, 64), file)
+        path = self.repo.local_path(file)
+        refuse_lfs_pointer(self.repo.read(file, 0, 64), file)
         mappable = zipfile.is_zipfile(path)
         try:
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
@@ -51,10 +48,31 @@ class Pickles(TensorSource):
                 "safe to load. Download it again, or save the model as safetensors."
             ) from None
         if not isinstance(state, dict) or not all(
-            isinstance(value, torch.Tensor) and value.dtype in DTYPE_NAMES
-            for value in state.values()
+            isinstance(key, str) and _is_plain(value) for key, value in state.items()
         ):
             raise BitkilnError(f"{file} is not a plain state dict. Save it with save_pretrained.")
         if not mappable:
             self._unmapped = {file: state}
         return state
+
+
+class Pickles(TensorSource):
+    def __init__(self, loader: PickleLoader, entries: Mapping[str, Pickled]) -> None:
+        self._loader = loader
+        self._entries = entries
+        self.infos = {key: entry.info for key, entry in entries.items()}
+
+    def read(self, key: str) -> torch.Tensor:
+        # Mapping the file anew for each tensor lets go of the pages that the last one touched.
+        entry = self._entries[key]
+        mapped = self._loader.load(entry.file)[entry.key]
+        return mapped.detach().clone(memory_format=torch.contiguous_format)
+
+    def spans(self, key: str) -> list[Span]:
+        file = self._entries[key].file
+        return [Span(file, 0, self._loader.repo.files[file])]
+
+
+def _is_plain(value: object) -> bool:
+    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return dense and getattr(value, "dtype", None) in DTYPE_NAMES

@@ -100,7 +100,7 @@ def _entry(file: str, key: str, fields: Any, data_start: int) -> Entry:
     try:
         info = TensorInfo(tuple(fields["shape"]), str(fields["dtype"]))
         start, stop = fields["data_offsets"]
-        sound = all(type(n) is int and n >= 0 for n in (*info.shape, start, stop))
+        sound = all(type(n) is int and 0 <= n < 2**62 for n in (*info.shape, start, stop))
     except (KeyError, TypeError, ValueError):
         sound = False
     if not sound or len(info.shape) > 16:

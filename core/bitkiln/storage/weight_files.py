@@ -1,15 +1,17 @@
 """Which of a repo's files hold its weights, and the tensors in them."""
 
 import re
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import PurePosixPath
 from typing import TypeVar
 
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import limits
-from bitkiln.storage.pickle_reader import Pickles
+from bitkiln.storage.pickle_reader import PickleLoader, Pickles
 from bitkiln.storage.repo import Repo
-from bitkiln.storage.safetensors_reader import Entry, Safetensors, read_header
+from bitkiln.storage.safetensors_reader import Safetensors, read_header
 from bitkiln.storage.tensor_source import TensorSource
 from bitkiln.storage.text_files import read_json
 
@@ -34,7 +36,8 @@ def open_weights(repo: Repo, *, pickles: bool, stem: str = "model") -> TensorSou
                 f"{repo.name} has only pickled weights ({old}), which a hosted app does not open. "
                 "Convert them to safetensors, or run bitkiln on your own machine."
             )
-        return Pickles(repo, list(_files_of(repo, old)), clean_keys)
+        files, loader = _files_of(repo, old), PickleLoader(repo)
+        return Pickles(loader, _gather(files, map(loader.entries, files)))
     shard = re.compile(rf"{re.escape(stem)}-\d+-of-\d+\.safetensors")
     if any(shard.fullmatch(name) for name in repo.files):
         raise BitkilnError(
@@ -93,20 +96,20 @@ def _files_of(repo: Repo, single: str) -> dict[str, list[str]]:
 
 
 def _open_safetensors(repo: Repo, files: dict[str, list[str]]) -> Safetensors:
-    entries: dict[str, Entry] = {}
     pool = ThreadPoolExecutor(8)
     try:
-        for file, header in zip(
-            files, pool.map(lambda f: read_header(repo, f), files), strict=True
-        ):
-            indexed = set(files[file])
-            for key, entry in header.items():
-                # Where shards repeat a key, the index says which copy counts.
-                if key in indexed or key not in entries:
-                    entries[key] = entry
-            limits().check("max_tensors", len(entries), f"There are over {len(entries):,} tensors")
+        return Safetensors(repo, _gather(files, pool.map(partial(read_header, repo), files)))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _gather(files: dict[str, list[str]], contents: Iterable[dict[str, T]]) -> dict[str, T]:
+    entries: dict[str, T] = {}
+    for keys, content in zip(files.values(), contents, strict=True):
+        indexed = set(keys)
+        # Where shards repeat a key, the index says which copy counts.
+        entries |= {k: entry for k, entry in content.items() if k in indexed or k not in entries}
+        limits().check("max_tensors", len(entries), f"There are over {len(entries):,} tensors")
     cleaned = clean_keys(entries)
     for file, keys in files.items():
         if missing := [key for key in keys if key not in entries and key not in cleaned]:
@@ -116,4 +119,4 @@ def _open_safetensors(repo: Repo, files: dict[str, list[str]]) -> Safetensors:
             )
     if not cleaned:
         raise BitkilnError(f"{next(iter(files))} holds no tensors. Give a model with weights.")
-    return Safetensors(repo, cleaned)
+    return cleaned

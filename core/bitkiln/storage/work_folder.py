@@ -88,9 +88,18 @@ def sweep(max_age_seconds: float) -> None:
                 discard(root / name)
 
 
-def disk_budget(path: Path | None = None) -> int:
-    """How many bytes a job may put on the disk that holds `path`."""
-    free = shutil.disk_usage(nearest_existing(path or work_root())).free
+def held_bytes(identity: str, near: Path | None = None) -> int:
+    """What an earlier run of the job has left on the disk."""
+    total = 0
+    for path in _place(identity, near).rglob("*"):
+        with suppress(OSError):
+            total += path.lstat().st_size
+    return total
+
+
+def disk_budget(path: Path | None = None, held: int = 0) -> int:
+    """How many bytes a job may have on the disk of `path`, where it already has `held`."""
+    free = shutil.disk_usage(nearest_existing(path or work_root())).free + held
     budget = free - min(free // 10, 2 * GB)
     # A Space sees its host's free space, and is evicted long before it has used that.
     cap = limits().max_disk_gb or (_SPACE_DISK_GB if os.environ.get("SPACE_ID") else 0)

@@ -1,0 +1,18 @@
+"""The output formats. A new one is a module, a line here, and its types in `records.types`."""
+
+from bitkiln.formats.bitsandbytes import Bitsandbytes
+from bitkiln.formats.compressed import CompressedTensors
+from bitkiln.formats.format import Format
+from bitkiln.records import types
+from bitkiln.records.recipe import Recipe
+
+FORMATS: dict[str, type[Format]] = {
+    types.BITSANDBYTES: Bitsandbytes,
+    types.COMPRESSED: CompressedTensors,
+}
+
+
+def format_for(recipe: Recipe, dtype: str) -> Format | None:
+    """None for a dense output."""
+    family = types.TYPES[recipe.type].family
+    return None if family == types.DENSE else FORMATS[family](recipe, dtype)

@@ -1,0 +1,36 @@
+"""How vLLM names and fuses layers, which every skip list has to respect."""
+
+from collections.abc import Sequence
+
+from bitkiln.model.skeleton import Skeleton
+from bitkiln.records.plan import Weight
+
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj", "query", "key", "value"),
+    "gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+_FUSED_NAMES = {part: fused for fused, parts in _FUSED.items() for part in parts}
+
+
+def fused_name(module: str) -> str:
+    """The layer that vLLM loads this one into: itself, unless it is fused with its siblings."""
+    parent, dot, name = module.rpartition(".")
+    return parent + dot + _FUSED_NAMES.get(name, name)
+
+
+def dense_layers(weights: Sequence[Weight], skeleton: Skeleton) -> tuple[list[str], list[str]]:
+    """Every dense linear layer by its module path, and by the other names that vLLM may use.
+
+    vLLM mostly names modules as the file does, and has routers and extra layers as linear layers.
+    """
+    quantized = {weight.module for weight in weights if weight.action == "quantize"}
+    paths = [path for path in skeleton.linears if path not in quantized]
+    others = []
+    for weight in weights:
+        if weight.action == "keep" and (weight.linear or weight.module in skeleton.linears):
+            others += [weight.module, weight.key.removesuffix(".weight")]
+    known = set(paths)
+    return paths, [name for name in dict.fromkeys(others) if name not in known]

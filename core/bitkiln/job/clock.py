@@ -1,0 +1,56 @@
+"""Adding the time left to a job's events."""
+
+import threading
+import time
+from dataclasses import replace
+
+from bitkiln.records.events import Emit, Event
+from bitkiln.records.plan import Plan
+
+_QUIET_SECONDS = 0.1
+
+
+class Clock:
+    """An `Emit` that may be called from any thread. It passes on ten events a second at most."""
+
+    def __init__(self, plan: Plan, emit: Emit) -> None:
+        self._plan, self._emit = plan, emit
+        self._lock = threading.Lock()
+        self._left = plan.stages()
+        self._starts: dict[str, tuple[float, float]] = {}
+        self._sent = 0.0
+
+    def switch(self, plan: Plan) -> None:
+        """Go by another plan's estimates from here on."""
+        with self._lock:
+            self._plan = plan
+            self._starts.clear()
+            self._left = {s: min(t, self._left[s] and t) for s, t in plan.stages().items()}
+
+    @property
+    def seconds_left(self) -> float:
+        return sum(self._left.values())
+
+    def __call__(self, event: Event) -> None:
+        with self._lock:
+            now, new = time.monotonic(), event.stage not in self._starts
+            self._update(event, now)
+            if (
+                new
+                or event.notice
+                or event.done >= event.total
+                or now - self._sent > _QUIET_SECONDS
+            ):
+                self._sent = now
+                self._emit(replace(event, seconds_left=self.seconds_left))
+
+    def _update(self, event: Event, now: float) -> None:
+        share = min(event.done / event.total, 1) if event.total else 0
+        began, first = self._starts.setdefault(event.stage, (now, share))
+        if not event.total or event.stage not in self._left:
+            return
+        planned = self._plan.stages()[event.stage]
+        # The plan's word counts for a twentieth of the stage; what has been seen counts in full.
+        self._left[event.stage] = (
+            (1 - share) * (now - began + 0.05 * planned) / (share - first + 0.05)
+        )

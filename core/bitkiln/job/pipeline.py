@@ -1,0 +1,92 @@
+"""One job, from a request to a published model."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from bitkiln.job import flow
+from bitkiln.job.clock import Clock
+from bitkiln.job.compute import Gpu, lend_out
+from bitkiln.job.locate import calibration_corpus, choose_device, open_repos, plan_request
+from bitkiln.job.opening import usable_disk, workspace
+from bitkiln.job.targets import Targets
+from bitkiln.records.events import Emit, Event, ignore
+from bitkiln.records.plan import Plan
+from bitkiln.records.report import Report
+from bitkiln.records.request import Request
+from bitkiln.records.units import human_seconds
+from bitkiln.steps.budget import AUTO_MEASURE_SECONDS
+from bitkiln.steps.calibrate import calibrate
+from bitkiln.steps.measure import measure
+from bitkiln.steps.prepare import prepare
+from bitkiln.steps.report import planned_files, write_report
+from bitkiln.steps.verify import verify
+from bitkiln.steps.workspace import Deadline, Workspace
+
+
+def run(
+    request: Request,
+    emit: Emit = ignore,
+    gpu: Gpu | None = None,
+    claimed: Callable[[Path], None] = lambda folder: None,
+) -> Report:
+    """Each step skips what the job's folder shows to be finished, by an earlier run or by `gpu`."""
+    emit(Event("plan", "reading the config and the headers"))
+    recipe, device = request.recipe, torch.device("cpu" if gpu else choose_device(request.device))
+    repos = open_repos(request.source, request.access, recipe.revision, recipe.adapter)
+    targets = Targets(request, repos)
+    plan = plan_request(
+        request, repos, "cuda" if gpu else device.type, usable_disk(request, targets)
+    )
+    corpus = calibration_corpus(request)
+    if targets.folder:
+        targets.folder.check_names(planned_files(plan))
+    with (
+        workspace(request, repos, targets, plan, corpus, emit, claimed) as space,
+        targets.reserved(),
+    ):
+        clock = Clock(space.plan, emit)
+        gpu = None if space.plan.streamed else gpu
+        prepare(space, corpus)
+        flow.fetch(space, clock, everything=bool(gpu or corpus))
+        if gpu and (refusal := lend_out(space, gpu, clock)):
+            _go_on_with_cpu(space, request, clock, refusal)
+        _relay(calibrate(space, device, Deadline()), clock)
+        flow.write_parts(space, device, targets.hub, clock)
+        clock(Event("verify", "checking every tensor against the config"))
+        verify(space)
+        _relay(measure(space, device), clock)
+        clock(Event("card", "writing the model card"))
+        report = write_report(space, targets.location)
+        clock(Event("publish", "saving" if targets.hub is None else "committing", 1, 1))
+        return targets.publish(space, report)
+
+
+def preview(request: Request, device: str | None = None) -> Plan:
+    """The plan that `run` would follow. `device` names one that this process cannot see."""
+    recipe = request.recipe
+    repos = open_repos(request.source, request.access, recipe.revision, recipe.adapter)
+    plan = plan_request(
+        request, repos, device or choose_device(request.device), usable_disk(request, None)
+    )
+    calibration_corpus(request)
+    return plan
+
+
+def _relay(events: Iterable[Event], emit: Emit) -> None:
+    for event in events:
+        emit(event)
+
+
+def _go_on_with_cpu(space: Workspace, request: Request, clock: Clock, refusal: str) -> None:
+    plan = replace(space.plan, device="cpu")
+    slow = request.measure is None and plan.measure and plan.cpu.measure > AUTO_MEASURE_SECONDS
+    space.plan = replace(plan, measure=False) if slow else plan
+    clock.switch(space.plan)
+    message = (
+        f"{refusal} The job goes on from the same point on the CPU, with the same method: about "
+        f"{human_seconds(clock.seconds_left)} more."
+    )
+    clock(Event("plan", message + " Quality will not be measured." * slow, notice=True))

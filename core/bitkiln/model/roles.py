@@ -1,0 +1,96 @@
+"""Which layers must stay dense whatever the format, and why."""
+
+import inspect
+import re
+from functools import cache
+
+from torch import nn
+
+from bitkiln.model import internals
+from bitkiln.model.skeleton import Skeleton, within
+
+HEAD = "output head"
+ROUTER = "router"
+_TOWER = re.compile(r"(^|\.)(vision|visual|image|audio|speech)\w*\.|projector|connector|merger")
+_ROUTER_NAMES = ("gate", "router", "shared_expert_gate", "wg")
+_DIRECT_READ = re.compile(
+    r"(?<!isinstance\()self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape|is_cuda|requires_grad))"
+)
+
+
+class Roles:
+    def __init__(self, skeleton: Skeleton) -> None:
+        self._skeleton = skeleton
+        self._fp32 = internals.fp32_patterns(skeleton.module)
+        self._tied = {*skeleton.ties, *skeleton.ties.values()}
+        self._modules: dict[str, nn.Module] = dict(
+            skeleton.module.named_modules(remove_duplicate=False)
+        )
+
+    def is_embedding(self, module: str) -> bool:
+        return isinstance(self._modules.get(module), nn.Embedding)
+
+    def is_router(self, module: str) -> bool:
+        parts = module.split(".")
+        return any(
+            name in _ROUTER_NAMES
+            and (name == "router" or ".".join([*parts[:depth], "experts"]) in self._modules)
+            for depth, name in enumerate(parts)
+        )
+
+    def in_tower(self, module: str) -> bool:
+        """Whether it belongs to the part of a multimodal model that reads images or sound."""
+        skeleton = self._skeleton
+        if skeleton.language_model:
+            return not within(module, skeleton.language_model) and not self.is_head(module)
+        return bool(skeleton.module.can_generate() and _TOWER.search(module))
+
+    def is_head(self, module: str) -> bool:
+        """Heads are the linear layers that a task adds around the base model."""
+        model = self._skeleton.module
+        if module not in self._skeleton.linears:
+            return False
+        if self._modules[module] is model.get_output_embeddings():
+            return True
+        outside = model.base_model is not model and not within(module, model.base_model_prefix)
+        return outside and not self._in_stack(module) and not _TOWER.search(module)
+
+    def reason_to_keep(self, module: str) -> str | None:
+        """Why this linear layer cannot be quantized; None when it can."""
+        parent, _, name = module.rpartition(".")
+        if self.is_head(module):
+            return HEAD
+        if self.in_tower(module):
+            return "vision or audio tower, or its projector"
+        if self.is_router(module):
+            return ROUTER
+        if not self._in_stack(module):
+            return "linear layer outside the repeated blocks"
+        if internals.is_skipped(module, self._fp32):
+            return "the model needs it in high precision"
+        if f"{module}.weight" in self._tied:
+            return "shares its weight with another layer"
+        if name in _read_directly(type(self._modules[parent])):
+            return "the model's code reads this weight directly"
+        return None
+
+    def _in_stack(self, module: str) -> bool:
+        return any(within(module, stack) for stack in self._skeleton.stacks)
+
+
+@cache
+def _read_directly(owner: type) -> frozenset[str]:
+    """Children whose `.weight` the class computes with, as Mamba does. Packed bytes would be junk."""
+    names: set[str] = set()
+    for base in owner.__mro__[: owner.__mro__.index(nn.Module)]:
+        for name, method in vars(base).items():
+            if not inspect.isfunction(method) or "init" in name or "reset" in name:
+                continue
+            try:
+                source = inspect.getsource(method)
+            except OSError:
+                continue
+            # Bloom slices its weights only in a tensor-parallel emulation that is off by default.
+            if "pretraining_tp" not in source:
+                names.update(_DIRECT_READ.findall(source))
+    return frozenset(names)

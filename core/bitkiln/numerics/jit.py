@@ -1,0 +1,57 @@
+"""Compiling CPU kernels with numba, and running them on several threads."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba.extending import intrinsic
+
+Kernel = Callable[..., Any]
+
+
+def kernel(function: Kernel, **options: object) -> Kernel:
+    # Threads and nogil, not numba's parallel mode: its OpenMP layer does not survive a fork.
+    options |= {"nogil": True, "error_model": "numpy"}
+    try:
+        compiled: Kernel = numba.njit(cache=True, **options)(function)
+    except RuntimeError:
+        # Neither the install nor the user's cache folder is writable.
+        compiled = numba.njit(**options)(function)
+    return compiled
+
+
+def summing_kernel(function: Kernel) -> Kernel:
+    """A kernel whose sums may be reordered, which lets them vectorize."""
+    return kernel(function, fastmath={"reassoc", "contract"})
+
+
+def _float_of(context: Any, bits: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], ir.FloatType())
+
+    return numba.float32(numba.uint32), lower
+
+
+def _bits_of(context: Any, value: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], ir.IntType(32))
+
+    return numba.uint32(numba.float32), lower
+
+
+float_of: Kernel = intrinsic(_float_of)
+bits_of: Kernel = intrinsic(_bits_of)
+
+
+def in_slices(count: int, step: int, run: Callable[[slice], None]) -> None:
+    """Call `run` on consecutive slices of `range(count)`, on as many threads as torch uses."""
+    slices = [slice(start, start + step) for start in range(0, count, step)]
+    if len(slices) == 1 or torch.get_num_threads() == 1:
+        for piece in slices:
+            run(piece)
+        return
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(run, slices))

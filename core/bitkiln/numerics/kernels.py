@@ -1,0 +1,96 @@
+"""CPU loops that round weights at about the speed of copying them.
+
+Weights come as raw bits, one group to a row: uint16 with a `shift` of 16 for bf16, or uint32 with
+0 for fp32. `rounding` holds the torch twin of each.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from bitkiln.numerics.jit import bits_of, float_of, kernel, summing_kernel
+
+Array = Any
+MIDPOINTS = 15
+
+
+@kernel
+def absmax(bits: Array, shift: int, out: Array) -> None:
+    # Magnitudes order like their bit patterns, and NaN above all, so none is missed.
+    for group in range(bits.shape[0]):
+        top = np.uint32(0)
+        for i in range(bits.shape[1]):
+            top = max(top, np.uint32(np.uint32(bits[group, i] << shift) & np.uint32(0x7FFFFFFF)))
+        out[group] = float_of(top)
+
+
+@kernel
+def table_codes(bits: Array, shift: int, out: Array, factors: Array, midpoints: Any) -> None:
+    for group in range(bits.shape[0]):
+        factor = factors[group]
+        for i in range(bits.shape[1]):
+            value = float_of(np.uint32(bits[group, i] << shift)) * factor
+            code = np.uint8(0)
+            for step in range(MIDPOINTS):
+                code = np.uint8(code + np.uint8(value > midpoints[step]))
+            out[group, i] = code
+
+
+@kernel
+def integer_codes(bits: Array, shift: int, out: Array, factors: Array, half: Any) -> None:
+    for group in range(bits.shape[0]):
+        factor = factors[group]
+        for i in range(bits.shape[1]):
+            value = np.rint(float_of(np.uint32(bits[group, i] << shift)) * factor)
+            out[group, i] = np.uint8(np.int32(min(max(value, -half), half - np.float32(1)) + half))
+
+
+@kernel
+def e4m3_codes(bits: Array, shift: int, out: Array, factors: Array) -> None:
+    for group in range(bits.shape[0]):
+        factor = factors[group]
+        for i in range(bits.shape[1]):
+            value = float_of(np.uint32(bits[group, i] << shift)) * factor
+            size = min(abs(value), np.float32(448))
+            raw = bits_of(size)
+            # Round the mantissa to three bits, ties to even, and move the exponent's bias to 7.
+            normal = np.uint32(np.uint32(raw + 0x7FFFF + ((raw >> 20) & 1)) >> 20) - np.uint32(960)
+            small = np.uint32(np.int32(np.rint(size * np.float32(512))))
+            code = small if size < np.float32(2**-6) else np.uint32(normal)
+            out[group, i] = np.uint8(code | ((bits_of(value) >> 24) & 0x80))
+
+
+@kernel
+def pack_nibbles(pairs: Array, table: Any, first_high: bool, out: Array) -> None:
+    """`pairs` is the codes viewed as uint16; `table` holds 16 stored nibbles, lowest first."""
+    first, second = (np.uint64(4), np.uint64(0)) if first_high else (np.uint64(0), np.uint64(4))
+    for i in range(out.shape[0]):
+        one = (table >> np.uint64((pairs[i] & 15) << 2)) & np.uint64(15)
+        two = (table >> np.uint64((pairs[i] >> 8 & 15) << 2)) & np.uint64(15)
+        out[i] = np.uint8(one << first | two << second)
+
+
+@summing_kernel
+def search_scales(
+    weights: Array, importance: Array, levels: Any, midpoints: Any, ratios: Array, scales: Array
+) -> None:
+    """Replace each of `scales` [rows, groups] by the best refit among its multiples."""
+    size = weights.shape[1] // scales.shape[1]
+    for row in range(scales.shape[0]):
+        for group in range(scales.shape[1]):
+            values = weights[row, group * size : (group + 1) * size]
+            weigh = importance[group * size : (group + 1) * size]
+            start, best = scales[row, group], np.float32(0)
+            for ratio in ratios:
+                factor = np.float32(1) / max(start * ratio, np.float32(1e-30))
+                along = across = np.float32(0)
+                for i in range(size):
+                    scaled, level = values[i] * factor, levels[0]
+                    for step in range(MIDPOINTS):
+                        level = levels[step + 1] if scaled > midpoints[step] else level
+                    along += weigh[i] * level * values[i]
+                    across += weigh[i] * level * level
+                # With the least-squares scale, the error falls by along squared over across.
+                if across > 0 and along * (along / across) > best:
+                    best = along * (along / across)
+                    scales[row, group] = along / across

@@ -1,0 +1,72 @@
+"""How far one model's outputs or weights are from another's."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+_ROWS = 64
+
+
+@dataclass
+class RelativeError:
+    """Relative L2 error, summed over any number of tensors."""
+
+    error: float = 0
+    size: float = 0
+
+    def add(self, found: Tensor, expected: Tensor) -> None:
+        expected = expected.float()
+        self.error += torch.dist(found.float(), expected).item() ** 2
+        self.size += expected.norm().item() ** 2
+
+    def add_tokens(self, found: Tensor, expected: Tensor) -> None:
+        """Every token counts alike. A few have states so large that they would hide the rest."""
+        size = expected.norm(dim=-1, keepdim=True).clamp(min=1e-12)
+        self.add(found / size, expected / size)
+
+    @property
+    def value(self) -> float:
+        return math.sqrt(self.error / self.size) if self.size else 0.0
+
+
+@dataclass
+class Divergence:
+    """Next-token statistics, gathered window by window."""
+
+    windows: list[Tensor] = field(default_factory=list)
+    """KL(original || other) at each position."""
+    agreed: int = 0
+    losses: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    predicted: int = 0
+
+    def add(self, original: Tensor, other: Tensor, tokens: Tensor) -> None:
+        """Logits are [positions, vocabulary]; `tokens` are the ones at those positions."""
+        divergences = []
+        for start in range(0, len(original), _ROWS):
+            p, q = (logits[start : start + _ROWS].log_softmax(-1) for logits in (original, other))
+            # A token that both models rule out would give infinity minus infinity.
+            divergences.append(torch.where(p > -math.inf, p.exp() * (p - q), 0).sum(-1).cpu())
+            self.agreed += int((p.argmax(-1) == q.argmax(-1)).sum())
+            following = tokens[start + 1 : start + _ROWS + 1, None]
+            for side, scores in enumerate((p, q)):
+                self.losses[side] -= scores.gather(1, following).sum().item()
+            self.predicted += len(following)
+        self.windows.append(torch.cat(divergences).clamp(min=0))
+
+    @property
+    def per_token(self) -> Tensor:
+        return torch.cat(self.windows).double()
+
+    @property
+    def standard_error(self) -> float | None:
+        """From the windows' means, since neighbouring tokens are not independent."""
+        if len(self.windows) < 2:
+            return None
+        means = torch.stack([window.double().mean() for window in self.windows])
+        return means.std().item() / math.sqrt(len(means))
+
+    def perplexity(self, side: int) -> float:
+        """Of the original (0) or the other model (1)."""
+        return math.exp(min(self.losses[side] / self.predicted, 700))

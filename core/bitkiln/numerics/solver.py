@@ -1,0 +1,183 @@
+"""Codes and scales that keep a layer's output close to the original's. It knows no format.
+
+With H the inputs' Gram matrix, it minimises tr((W - Q) H (W - Q)ᵀ) over the grid's values Q:
+
+1. Refit W toward the original's output, which cancels earlier layers' error (as QEP and GPTAQ do).
+2. Search each group's scale, and round the scales to what the file stores.
+3. Round column by column, feeding each column's error to those still to come (GPTQ).
+4. In turn, refit the scales to the codes and revisit every code.
+
+Inside, matrices are [inputs, outputs], so that one column of the weight is one contiguous row.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bitkiln.numerics import rounding
+from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
+from bitkiln.numerics.matmul import linear
+from bitkiln.numerics.scale_search import search_scales
+from bitkiln.numerics.statistics import Statistics
+
+_DAMPINGS = (0.02, 0.2, 2.0)
+_REFIT = 0.5
+_SWEEPS = 2
+_PANEL = 128
+
+
+class UnusableStatistics(ArithmeticError):
+    """The inputs were not finite, or all zero."""
+
+
+@dataclass(frozen=True)
+class _Factored:
+    hessian: Tensor
+    """Damped, and scaled to a mean diagonal of one."""
+    unit: Tensor
+    """What it was divided by."""
+    order: Tensor
+    """Columns from the least to the most used."""
+    lower: Tensor
+    """The Cholesky factor of the Hessian in that order."""
+
+
+def solve(weights: Sequence[Tensor], grids: Sequence[Grid], seen: Statistics) -> list[Rounded]:
+    """For fp32 weights that share their input. Uses up `seen`. Exact zeros stay zeros."""
+    factored = _factor(seen.hessian())
+    original = torch.cat(list(weights))
+    target = _refit(original, seen.correction(original), factored)
+    pruned = (original == 0).T.contiguous()
+    del original
+    importance = torch.empty_like(factored.lower[0])
+    importance[factored.order] = factored.lower.diagonal() ** 2
+    sizes = [len(weight) for weight in weights]
+    searched = target.masked_fill(pruned, 0).T.split(sizes)
+    scales = [
+        grid.store(search_scales(piece.contiguous(), importance, grid))
+        for grid, piece in zip(grids, searched, strict=True)
+    ]
+    del searched
+    state = _State(grids[0], scales, pruned)
+    _round_with_feedback(state, target, factored)
+    hessian, order = factored.hessian, factored.order
+    del factored
+    for _ in range(_SWEEPS):
+        gradient = linear(hessian, (target - state.values()).T)
+        ideal = _refit_scales(state, gradient, hessian).T.split(sizes)
+        scales = [grid.store(piece.contiguous()) for grid, piece in zip(grids, ideal, strict=True)]
+        state.rescale(scales)
+        del gradient
+        _revisit_codes(state, target, hessian, order)
+    if not all(scale.values.isfinite().all() for scale in scales):
+        raise UnusableStatistics
+    codes = state.codes.T.split(sizes)
+    return [Rounded(c.contiguous(), scale) for c, scale in zip(codes, scales, strict=True)]
+
+
+class _State:
+    """The current codes and scales of all the weights, side by side."""
+
+    def __init__(self, grid: Grid, scales: Sequence[Scales], pruned: Tensor) -> None:
+        self.group = grid.group
+        self.codes = torch.zeros_like(pruned, dtype=torch.uint8)
+        self.rescale(scales)
+        self.levels = self.scales.new_tensor(grid.levels)
+        self._bounds = self.scales.new_tensor(rounding.midpoints(grid.levels))
+        self._pruned = pruned
+        self._any_pruned: list[bool] = pruned.any(1).tolist()
+
+    def rescale(self, scales: Sequence[Scales]) -> None:
+        self.scales = torch.cat([scale.values for scale in scales]).T.contiguous()
+        self._factors = reciprocal(self.scales)
+
+    def round(self, column: int, wanted: Tensor) -> Tensor:
+        """Set a column's codes to the nearest to `wanted`, and give their values."""
+        group = column // self.group
+        scaled = wanted * self._factors[group]
+        if self._any_pruned[column]:
+            scaled.masked_fill_(self._pruned[column], 0)
+        codes = torch.bucketize(scaled, self._bounds, out_int32=True)
+        self.codes[column] = codes
+        return self.levels.index_select(0, codes).mul_(self.scales[group])
+
+    def unscaled(self, columns: slice | Tensor) -> Tensor:
+        codes = self.codes[columns]
+        return self.levels.index_select(0, codes.int().view(-1)).view(codes.shape)
+
+    def values(self) -> Tensor:
+        levels = self.unscaled(slice(None)).view(len(self.scales), self.group, -1)
+        return levels.mul_(self.scales[:, None]).view(self.codes.shape)
+
+
+def _factor(hessian: Tensor) -> _Factored:
+    unit = hessian.diagonal().mean()
+    if not (unit.isfinite() and unit > 0):
+        raise UnusableStatistics
+    hessian /= unit
+    order = hessian.diagonal().argsort(stable=True)
+    damped = 0.0
+    for damping in _DAMPINGS:
+        hessian.diagonal().add_(damping - damped)
+        damped = damping
+        lower, failed = torch.linalg.cholesky_ex(hessian[order[:, None], order])
+        if not failed and lower.diagonal().isfinite().all():
+            return _Factored(hessian, unit, order, lower)
+    raise UnusableStatistics
+
+
+def _refit(weight: Tensor, correction: Tensor, factored: _Factored) -> Tensor:
+    order = factored.order
+    target = weight.T.contiguous()
+    shift = torch.cholesky_solve(correction.T[order] / factored.unit, factored.lower)
+    if not shift.isfinite().all():
+        raise UnusableStatistics
+    return target.index_add_(0, order, shift, alpha=_REFIT)
+
+
+def _round_with_feedback(state: _State, target: Tensor, factored: _Factored) -> None:
+    """GPTQ's rounding, from the most used column down, written on H's own Cholesky factor."""
+    lower, order = factored.lower, factored.order
+    errors = torch.zeros_like(target)
+    for stop in range(len(target), 0, -_PANEL):
+        start = max(stop - _PANEL, 0)
+        feedback = (lower[start:, start:stop] / lower.diagonal()[start:stop]).T.contiguous()
+        exact = target[order[start:stop]]
+        wanted = torch.addmm(exact, feedback[:, stop - start :], errors[stop:])
+        panel = errors[start:stop]
+        for row, column in reversed(list(enumerate(order[start:stop].tolist()))):
+            # Rows of the panel that are still to come hold zeros.
+            aim = torch.addmv(wanted[row], panel[row:].T, feedback[row, row : stop - start])
+            torch.sub(exact[row], state.round(column, aim), out=panel[row])
+
+
+def _refit_scales(state: _State, gradient: Tensor, hessian: Tensor) -> Tensor:
+    """One least-squares step on each group's scales in turn. `gradient` is H (W - Q)."""
+    scales = state.scales.clone()
+    for group in range(len(scales)):
+        span = slice(group * state.group, (group + 1) * state.group)
+        levels = state.unscaled(span)
+        curvature = (levels * (hessian[span, span] @ levels)).sum(0)
+        step = (levels * gradient[span]).sum(0) * reciprocal(curvature)
+        # Scales stay positive, which is all that the formats document.
+        step = torch.maximum(step, -0.5 * scales[group].abs())
+        scales[group] += step
+        gradient[span.stop :].addmm_(hessian[span.stop :, span], levels * step, alpha=-1)
+    return scales
+
+
+def _revisit_codes(state: _State, target: Tensor, hessian: Tensor, order: Tensor) -> None:
+    """Coordinate descent: each column takes its best codes, given all the others."""
+    errors = target - state.values()
+    for columns in order.flip(0).split(_PANEL):
+        coupling = hessian[columns] / hessian.diagonal()[columns, None]
+        current = target[columns] - errors[columns]
+        wanted = torch.addmm(current, coupling, errors)
+        inner = coupling[:, columns]
+        moves = torch.zeros_like(current)
+        for row, column in enumerate(columns.tolist()):
+            aim = torch.addmv(wanted[row], moves[: row + 1].T, inner[row, : row + 1], alpha=-1)
+            torch.sub(state.round(column, aim), current[row], out=moves[row])
+        errors[columns] -= moves

@@ -1,0 +1,58 @@
+"""What a solver needs to know of a layer's inputs, gathered batch by batch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bitkiln.numerics.matmul import linear
+
+_TILE = 512
+
+
+@dataclass
+class Statistics:
+    """X is the layer's input in the model quantized so far, one token to a row."""
+
+    gram: Tensor
+    """XᵀX. Only the lower triangle is kept up; `hessian` completes it."""
+    cross: Tensor | None = None
+    """(Y - X)ᵀX, where Y is the same input in the original model."""
+    pull: Tensor | None = None
+    """DᵀX, where D is how far the output falls short of the original's."""
+    tokens: int = 0
+
+    @classmethod
+    def empty(cls, like: Tensor, width: int) -> "Statistics":
+        return cls(like.new_zeros(width, width))
+
+    def add_inputs(self, inputs: Tensor, originals: Tensor) -> None:
+        columns = self._add(inputs)
+        product = linear((originals - inputs).T, columns)
+        self.cross = product if self.cross is None else self.cross.add_(product)
+
+    def add_outputs(self, inputs: Tensor, shortfall: Tensor) -> None:
+        columns = self._add(inputs)
+        product = linear(shortfall.T, columns)
+        self.pull = product if self.pull is None else self.pull.add_(product)
+
+    def hessian(self) -> Tensor:
+        """Completes the sum in place, so nothing may be added afterwards."""
+        for start in range(_TILE, len(self.gram), _TILE):
+            self.gram[:start, start : start + _TILE] = self.gram[start : start + _TILE, :start].T
+        return self.gram
+
+    def correction(self, weight: Tensor) -> Tensor:
+        """DᵀX for this weight, as [outputs, inputs]."""
+        if self.cross is not None:
+            return linear(weight, self.cross.T)
+        return torch.zeros_like(weight) if self.pull is None else self.pull
+
+    def _add(self, inputs: Tensor) -> Tensor:
+        columns = inputs.T.contiguous()
+        tile = _TILE if len(columns) > 2 * _TILE else max(len(columns), 1)
+        for start in range(0, len(columns), tile):
+            stop = start + tile
+            self.gram[start:stop, :stop] += linear(columns[start:stop], columns[:stop])
+        self.tokens += len(inputs)
+        return columns

@@ -1,0 +1,186 @@
+"""What a job will do, worked out from configs and headers alone."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from bitkiln.records.recipe import Recipe
+
+Action = Literal["quantize", "keep", "tie", "drop"]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One source tensor and its fate. `key` names it in files, `module` in skip lists."""
+
+    key: str
+    module: str
+    shape: tuple[int, ...]
+    dtype: str
+    """What it is cast to before it is stored or rounded."""
+    action: Action
+    reason: str = ""
+    linear: bool = False
+    """A linear layer other than the head, so it counts towards bits per weight."""
+    transposed: bool = False
+    expert: bool = False
+    group: int = 0
+    """How many weights share a scale."""
+    bundle: str = ""
+    """Weights of one bundle share their fate and their file: a fused layer, or a tied pair."""
+    output_bytes: int = 0
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        """Outputs and inputs, however the file lays them out."""
+        rows, columns = self.shape
+        return (columns, rows) if self.transposed else (rows, columns)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One output weight file: the unit of resuming and uploading."""
+
+    file: str
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Tensors that are not quantized for one reason. Layer numbers in `names` become `*`."""
+
+    reason: str
+    names: tuple[str, ...]
+    tensors: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Seconds for each stage on one device, whether or not the job has that stage."""
+
+    fetch: float
+    calibrate: float
+    quantize: float
+    measure: float
+    publish: float
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A source or adapter. A folder goes by its last component, and has no commit."""
+
+    name: str
+    commit: str | None
+    focus: str = ""
+    restricted: bool = False
+
+    @property
+    def on_hub(self) -> bool:
+        return self.commit is not None
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: Origin
+    adapter: Origin | None
+    recipe: Recipe
+    kind: str
+    architecture: str
+    loader: str
+    """The class whose `from_pretrained` loads the output."""
+    source_format: str
+    dtype: str
+    parameters: int
+    source_bytes: int
+    weights: tuple[Weight, ...]
+    types: tuple[str, ...]
+    """Every quant type of a family that fits this source."""
+    loads_in: str
+    can_calibrate: bool
+    measures_text: bool
+    """Whether measuring gives KL on text; otherwise it gives weight error."""
+    side_files: tuple[str, ...] = ()
+    parts: tuple[Part, ...] = ()
+    device: str = "cpu"
+    measure: bool = False
+    streamed: bool = False
+    """Too large for the disk, so each part is fetched, uploaded and deleted in turn."""
+    cpu: Estimate = Estimate(0, 0, 0, 0, 0)
+    cuda: Estimate = Estimate(0, 0, 0, 0, 0)
+    disk_bytes: int = 0
+    memory_bytes: int = 0
+    notes: tuple[str, ...] = ()
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(weight.output_bytes for weight in self.weights)
+
+    @property
+    def quantized(self) -> list[Weight]:
+        return [weight for weight in self.weights if weight.action == "quantize"]
+
+    @property
+    def bits_per_weight(self) -> float | None:
+        """Over the linear layers without the head, scales included."""
+        linear = [weight for weight in self.weights if weight.linear and weight.output_bytes]
+        count = sum(weight.numel for weight in linear)
+        return 8 * sum(weight.output_bytes for weight in linear) / count if count else None
+
+    @property
+    def groups(self) -> list[int]:
+        """The numbers of weights to a scale; empty where a whole row shares one."""
+        return sorted({weight.group for weight in self.quantized if weight.group})
+
+    @property
+    def kept(self) -> tuple[Kept, ...]:
+        return summarize_kept(self.weights)
+
+    def stages(self, device: str | None = None, method: str | None = None) -> dict[str, float]:
+        """Estimated seconds for each stage that the job has, in order."""
+        estimate = self.cuda if (device or self.device) == "cuda" else self.cpu
+        absent = {
+            "calibrate": (method or self.recipe.method) != "calibrated",
+            "measure": not self.measure,
+        }
+        return {stage: time for stage, time in asdict(estimate).items() if not absent.get(stage)}
+
+    def seconds(self, device: str | None = None, method: str | None = None) -> float:
+        return sum(self.stages(device, method).values())
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {
+            "output_bytes": self.output_bytes,
+            "bits_per_weight": self.bits_per_weight,
+            "groups": self.groups,
+            "kept": [asdict(kept) for kept in self.kept],
+            "estimated_seconds": self.seconds(),
+        }
+
+
+def summarize_kept(weights: Iterable[Weight]) -> tuple[Kept, ...]:
+    by_reason: dict[str, list[Weight]] = {}
+    for weight in weights:
+        if weight.action != "quantize":
+            by_reason.setdefault(weight.reason, []).append(weight)
+    rows = [
+        Kept(reason, _patterns(same), len(same), sum(weight.output_bytes for weight in same))
+        for reason, same in by_reason.items()
+    ]
+    return tuple(sorted(rows, key=lambda row: -row.bytes))
+
+
+def _patterns(weights: list[Weight]) -> tuple[str, ...]:
+    alike: dict[str, dict[str, None]] = {}
+    for weight in weights:
+        name = re.sub(r"\.(weight|bias)$", "", weight.key)
+        alike.setdefault(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name), {})[name] = None
+    return tuple(
+        pattern if len(names) > 1 else next(iter(names)) for pattern, names in alike.items()
+    )

@@ -1,0 +1,54 @@
+"""What a finished job gives back, and stores beside the weights."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from bitkiln.records.plan import Kept, Origin
+from bitkiln.records.quality import Quality
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.version import REPORT_VERSION, VERSION
+
+
+@dataclass(frozen=True)
+class Calibration:
+    text: str
+    tokens: int
+    starved_experts: int = 0
+    """Experts that too few tokens were routed to. They got a scale search alone."""
+    fallback_layers: tuple[str, ...] = ()
+    """Layers whose statistics were unusable. They were rounded to nearest."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """`url`, `path` and `commit` say where the output went; the stored copy leaves them out."""
+
+    source: Origin
+    adapter: Origin | None
+    recipe: Recipe
+    kind: str
+    dtype: str
+    parameters: int
+    source_bytes: int
+    output_bytes: int
+    bits_per_weight: float | None
+    groups: tuple[int, ...]
+    kept: tuple[Kept, ...]
+    loads_in: str
+    calibration: Calibration | None
+    quality: Quality | None
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    snippet: str
+    command: str
+    files: tuple[str, ...]
+    url: str | None = None
+    path: str | None = None
+    commit: str | None = None
+    version: int = REPORT_VERSION
+    bitkiln: str = VERSION
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = asdict(self)
+        absent = [name for name in ("url", "path", "commit") if fields[name] is None]
+        return {name: value for name, value in fields.items() if name not in absent}

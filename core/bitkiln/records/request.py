@@ -1,0 +1,51 @@
+"""Everything that a caller asks of one job."""
+
+from dataclasses import dataclass, field
+
+from bitkiln.records.access import Access
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.recipe import Recipe, check_flag, clean_text
+
+DEVICES = ("auto", "cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Request:
+    """`push=""` asks for the default repo, `<user>/<model>-<type>`; None uploads nothing."""
+
+    source: str
+    recipe: Recipe = field(default_factory=Recipe)
+    access: Access = field(default_factory=Access)
+    out: str | None = None
+    push: str | None = None
+    private: bool = True
+    overwrite: bool = False
+    measure: bool | None = None
+    device: str = "auto"
+    calibration_uploaded: bool = False
+    """The app vouches that `recipe.calibration` is a file that this visitor uploaded."""
+
+    def __post_init__(self) -> None:
+        if not (source := clean_text("source", self.source)):
+            raise BitkilnError("No model was given. Give a Hub id such as openai-community/gpt2.")
+        object.__setattr__(self, "source", source)
+        object.__setattr__(self, "out", clean_text("out", self.out))
+        if self.push is not None:
+            object.__setattr__(self, "push", clean_text("push", self.push) or "")
+        check_flag("private", self.private)
+        check_flag("overwrite", self.overwrite)
+        if self.measure is not None:
+            check_flag("measure", self.measure)
+        check_device(self.device)
+        if self.access.hosted and self.recipe.trust_remote_code:
+            raise BitkilnError(
+                "A hosted app never runs a repo's code. Run bitkiln on your own machine with "
+                "--trust-remote-code."
+            )
+        if self.access.hosted and self.out:
+            raise BitkilnError("A hosted app saves to no folder. Give a new repo id instead.")
+
+
+def check_device(device: object) -> None:
+    if device not in DEVICES:
+        raise BitkilnError(f"device cannot be {str(device)[:40]!r}. Use {', '.join(DEVICES)}.")

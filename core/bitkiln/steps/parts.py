@@ -1,0 +1,37 @@
+"""Sharing the weights out among output files."""
+
+from collections.abc import Mapping, Sequence
+
+from bitkiln.records.limits import GB
+from bitkiln.records.plan import Part, Weight
+
+SHARD_BYTES = 2 * GB
+# The Hub takes about a hundred files in one commit.
+_MOST_SHARDS = 80
+
+
+def split(
+    weights: Sequence[Weight], source_bytes: Mapping[str, int], disk: float | None = None
+) -> tuple[Part, ...]:
+    """With `disk`, a part's source and output together stay under that, where its bundles allow."""
+    bundles: dict[str, list[Weight]] = {}
+    for weight in weights:
+        if weight.action != "drop":
+            bundles.setdefault(weight.bundle or weight.key, []).append(weight)
+    largest = max(SHARD_BYTES, sum(weight.output_bytes for weight in weights) / _MOST_SHARDS)
+    groups: list[list[str]] = []
+    written = needed = 0
+    for bundle in bundles.values():
+        writes = sum(weight.output_bytes for weight in bundle)
+        needs = writes + sum(source_bytes[weight.key] for weight in bundle)
+        if not groups or written + writes > largest or (disk and needed + needs > disk):
+            groups.append([])
+            written = needed = 0
+        groups[-1] += [weight.key for weight in bundle]
+        written, needed = written + writes, needed + needs
+    if len(groups) == 1:
+        return (Part("model.safetensors", tuple(groups[0])),)
+    return tuple(
+        Part(f"model-{number:05}-of-{len(groups):05}.safetensors", tuple(keys))
+        for number, keys in enumerate(groups, 1)
+    )

@@ -1,0 +1,48 @@
+"""The two plots: error by layer, and KL against bits per weight."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from bitkiln.records.comparison import Compared
+from bitkiln.records.quality import Quality
+
+_COLOUR = "#c2410c"
+
+
+def plot_layers(quality: Quality, path: Path) -> None:
+    figure, axes = _figure(3)
+    axes.bar(range(len(quality.layers)), [100 * row.error for row in quality.layers], color=_COLOUR)
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    what = (
+        "Error of each block's output" if quality.kind == "text" else "Weight error of each block"
+    )
+    axes.set(title=what, xlabel="Block", ylabel="Relative error (%)")
+    figure.savefig(path)
+
+
+def plot_comparison(results: Sequence[Compared], path: Path) -> None:
+    figure, axes = _figure(4.5)
+    for row, marker in zip(results, "osD^vP*X" * len(results), strict=False):
+        label = row.name if len(row.name) < 60 else "..." + row.name[-57:]
+        # A dollar sign would start a formula, and a leading underscore would hide the entry.
+        label = " " + label.replace("$", r"\$")
+        axes.errorbar(row.bits_per_weight, row.kl, row.kl_error, fmt=marker, capsize=3, label=label)
+    axes.set(xlabel="Bits per weight", ylabel="KL divergence (nats per token)")
+    axes.set_title("Distance from the original: lower left is better")
+    axes.set_ylim(bottom=0)
+    axes.margins(x=0.15)
+    axes.legend(frameon=False, fontsize="small")
+    figure.savefig(path)
+
+
+def _figure(height: float) -> tuple[Any, Any]:
+    # Not pyplot, which keeps every figure alive and may open a window.
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, height), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.25)
+    axes.set_axisbelow(True)
+    return figure, axes

@@ -1,0 +1,89 @@
+"""A source opened for work: its dense tensors, with any adapter merged, and what they mean."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from bitkiln.formats.checkpoint import Checkpoint, open_checkpoint
+from bitkiln.formats.packed import Unpacked
+from bitkiln.model.adapter import Adapter
+from bitkiln.model.config import check_counts, needs_remote_code
+from bitkiln.model.names import Names
+from bitkiln.model.skeleton import Skeleton
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.tensors import FLOATS, FROM_RECIPE
+from bitkiln.storage.repo import Repo
+from bitkiln.storage.tensor_source import TensorSource
+
+
+@dataclass(frozen=True)
+class Repos:
+    model: Repo
+    adapter: Repo | None = None
+
+    @property
+    def all(self) -> list[Repo]:
+        return [self.model, self.adapter] if self.adapter else [self.model]
+
+
+@dataclass(frozen=True)
+class Source:
+    checkpoint: Checkpoint
+    adapter: Adapter | None
+    config: dict[str, Any]
+    code: dict[str, bytes] | None
+    """The repo's Python files, when the model needs them and the user trusts them."""
+    tensors: TensorSource
+    skeleton: Skeleton
+    names: Names
+
+
+def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source:
+    """Reads configs and headers only. The skeleton has the dtype that the recipe asks for."""
+    checkpoint = open_checkpoint(repos.model, pickles=pickles)
+    if checkpoint.unknown:
+        raise BitkilnError(
+            f"{checkpoint.problem.rstrip('.')}, so bitkiln cannot read its weights. "
+            "Use the unquantized original."
+        )
+    config, tensors = checkpoint.config, checkpoint.tensors
+    check_counts(config)
+    code = _code(checkpoint) if recipe.trust_remote_code and needs_remote_code(config) else None
+    adapter = Adapter(repos.adapter, pickles=pickles) if repos.adapter else None
+    if adapter:
+        config = adapter.adapt_config(config)
+    skeleton = Skeleton(config, FROM_RECIPE.get(recipe.dtype) or main_dtype(tensors), code)
+    names = Names(skeleton, tensors.infos)
+    if isinstance(tensors, Unpacked):
+        _give_shapes(tensors, names)
+    if adapter:
+        tensors = adapter.merge(tensors, names)
+        names = Names(skeleton, tensors.infos)
+    return Source(checkpoint, adapter, config, code, tensors, skeleton, names)
+
+
+def main_dtype(tensors: TensorSource) -> str:
+    """The dtype of most weights. A config's word on this is often stale."""
+    counts: Counter[str] = Counter()
+    for info in tensors.infos.values():
+        if info.dtype in FLOATS:
+            counts["F32" if info.dtype == "F64" else info.dtype] += info.numel
+    return counts.most_common(1)[0][0] if counts else "F32"
+
+
+def _code(checkpoint: Checkpoint) -> dict[str, bytes]:
+    repo, prefix = checkpoint.repo, checkpoint.prefix
+    beside = (name.removeprefix(prefix) for name in repo.files if name.startswith(prefix))
+    return {
+        name: repo.read(prefix + name)
+        for name in beside
+        if name.endswith(".py") and "/" not in name
+    }
+
+
+def _give_shapes(tensors: Unpacked, names: Names) -> None:
+    for key in tensors.packed:
+        if key in names.paths and key not in names.converted:
+            shape = tuple(names.skeleton.tensors[names.paths[key]].shape)
+            tensors.reshape(key, shape, names.skeleton.is_transposed(names.module_of(key)))

@@ -1,0 +1,116 @@
+"""Plans and results as Markdown, for the page and for the terminal."""
+
+from bitkiln.records.comparison import Comparison
+from bitkiln.records.inspection import Inspection
+from bitkiln.records.markdown import code, fenced, plain, table
+from bitkiln.records.plan import Plan
+from bitkiln.records.report import Report
+from bitkiln.records.report_text import kept_table, quality_table, size_change
+from bitkiln.records.units import human_bytes, human_seconds
+
+_DEVICES = {"cpu": "the CPU", "cuda": "a GPU"}
+
+
+def plan_view(plan: Plan) -> str:
+    groups = ", ".join(map(str, plan.groups))
+    facts = {
+        "Model": f"{code(plan.source.name)}, {plan.kind}, {plan.parameters:,} parameters",
+        "Output": f"{plan.recipe.type} with {plan.dtype}"
+        + f", in groups of {groups}" * bool(groups),
+        "Size": size_change(plan.source_bytes, plan.output_bytes),
+        "Bits per weight": _bits(plan.bits_per_weight),
+        "Loads in": plan.loads_in,
+        "Time": f"about {human_seconds(plan.seconds())} on {_DEVICES[plan.device]}",
+        "Quality": "will be measured" if plan.measure else "will not be measured",
+    }
+    kept = kept_table(plan.kept) if plan.quantized else ""
+    return _join(_facts(facts), _notes(plan.notes), kept)
+
+
+def report_view(report: Report) -> str:
+    """Leads with where the output is, what it saves and how good it is."""
+    link = report.url and f"**[{plain(report.url.split('://')[-1])}]({report.url})**"
+    quality = report.quality
+    return _join(
+        link or "",
+        f"Saved to {code(report.path)}" if report.path else "",
+        *(f"> **Warning: {plain(warning)}**" for warning in report.warnings),
+        f"**{size_change(report.source_bytes, report.output_bytes)}.** "
+        + (quality.summary if quality else "Quality was not measured."),
+        quality_table(quality) if quality else "",
+        _notes(report.notes),
+    )
+
+
+def snippet_view(report: Report) -> str:
+    return fenced(report.snippet, "python")
+
+
+def inspection_view(seen: Inspection) -> str:
+    gpus = ", ".join(map(str, seen.fits_gpus_gb))
+    facts = {
+        "Format": plain(seen.format),
+        "Architecture": seen.architecture and code(seen.architecture),
+        "Parameters": seen.parameters and f"{seen.parameters:,}",
+        "Weights": human_bytes(seen.weight_bytes),
+        "Bits per weight": _bits(seen.bits_per_weight),
+        "Bits per weight of the head": seen.head_bits_per_weight
+        and _bits(seen.head_bits_per_weight),
+        f"KV cache for {seen.context:,} tokens": seen.kv_cache_bytes
+        and human_bytes(seen.kv_cache_bytes),
+        "Memory to run": f"about {human_bytes(seen.memory_bytes)}",
+        "Fits GPUs of": f"{gpus} GB" if gpus else "no common size on its own",
+        "Sparsity": seen.sparsity
+        and (seen.sparsity.summary or f"not pruned ({seen.sparsity.zeros:.1%} zeros)"),
+    }
+    rows = [
+        (
+            code(row.name),
+            plain(row.scheme),
+            f"{row.count:,}",
+            human_bytes(row.bytes),
+            _bits(row.bits_per_weight),
+        )
+        for row in seen.layers
+    ]
+    layers = table(("Layer type", "Stored as", "Count", "Size", "Bits"), rows)
+    return _join(_facts(facts), _notes(seen.notes), layers)
+
+
+def comparison_view(comparison: Comparison) -> str:
+    rows = [
+        (
+            code(row.name),
+            plain(row.format),
+            _bits(row.bits_per_weight),
+            human_bytes(row.weight_bytes),
+            f"{row.kl:.3g}" + (f" \u00b1 {row.kl_error:.2g}" if row.kl_error else ""),
+            f"{row.top1:.1%}",
+            f"{row.perplexity:.4g}",
+        )
+        for row in comparison.results
+    ]
+    notes = [f"{row.name}: {note}" for row in comparison.results for note in row.notes]
+    return _join(
+        table(("Quant", "Format", "Bits", "Memory", "KL", "Top-1", "Perplexity"), rows),
+        f"The original takes {human_bytes(comparison.original_weight_bytes)} and has a perplexity of "
+        f"{comparison.original_perplexity:.4g}, on {comparison.tokens:,} tokens of "
+        f"{plain(comparison.text)}. Lower KL is closer to it.",
+        _notes(tuple(notes)),
+    )
+
+
+def _bits(bits: float | None) -> str:
+    return "unknown" if bits is None else f"{bits:.2f}"
+
+
+def _facts(facts: dict[str, object] | dict[str, str]) -> str:
+    return "\n".join(f"- **{name}:** {value}" for name, value in facts.items() if value)
+
+
+def _notes(notes: tuple[str, ...]) -> str:
+    return "\n\n".join(map(plain, notes))
+
+
+def _join(*sections: str) -> str:
+    return "\n\n".join(filter(None, sections))
