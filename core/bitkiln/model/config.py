@@ -12,17 +12,17 @@ from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.limits import limits
+from bitkiln.records.limits import GB, limits
+from bitkiln.records.units import human_bytes
 
 # These can name a Hub kernel or another file to load in place of the one that was checked.
 _REDIRECTS = re.compile(
     r"_?(attn|experts)_implementation\w*|transformers_weights|configuration_files|_name_or_path"
 )
 _LAYER_COUNT = re.compile(r"(\w*_)?(layers|n_layer|num_layer|blocks|depths?|layers_per_block)")
-_OTHER_COUNT = re.compile(r"(\w*_)?(num|n)_\w*(experts|labels|classes|codebooks|stages)")
-_MOST_OTHERS = 1_000_000
-# Their configs fetch another repo's config when they are given only its name.
-_NAMES_A_REPO = ("backbone", "use_pretrained_backbone")
+_OTHER_COUNT = re.compile(r"(\w*_)?(num|n)_\w*(experts|labels|classes|codebooks|stages|heads)")
+_MOST_OTHERS = 100_000
+_MOST_TABLE_BYTES = 2 * GB
 
 _FALLBACK_CLASSES = (
     "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
@@ -80,35 +80,62 @@ def bad_config(error: Exception) -> BitkilnError:
 
 def check_counts(config: Mapping[str, Any]) -> None:
     """Config classes build lists as long as these counts, so they are bounded beforehand."""
-    for key, value in _leaves(config):
-        if key in _NAMES_A_REPO and (value is True or "/" in str(value)):
-            raise BitkilnError(
-                f"config.json takes a part of the model from another repo ({key}). "
-                "Save the model again with transformers, which writes that part's config out."
-            )
-        if not isinstance(value, int | float):
-            continue
-        if _LAYER_COUNT.fullmatch(key) and "window" not in key:
-            limits().check("max_layers", value, f"config.json claims {value:,} layers ({key})")
-        elif _OTHER_COUNT.fullmatch(key) and value > _MOST_OTHERS:
-            raise BitkilnError(
-                f"config.json gives {key} as {value:,}, and bitkiln takes at most "
-                f"{_MOST_OTHERS:,}. Correct the file."
-            )
+    for section in _sections(config):
+        _check_backbone(section)
+        for key, value in section.items():
+            if _LAYER_COUNT.fullmatch(key) and "window" not in key:
+                # Stages each have a depth; other lists, such as layer numbers, are no counts.
+                count = sum(_numbers(value)) if "depth" in key else max(_numbers(value), default=0)
+                limits().check("max_layers", count, f"config.json claims {count:,} layers ({key})")
+            elif _OTHER_COUNT.fullmatch(key) and max(_numbers(value), default=0) > _MOST_OTHERS:
+                raise BitkilnError(
+                    f"config.json gives {key} as {max(_numbers(value)):,}, and bitkiln takes at "
+                    f"most {_MOST_OTHERS:,}. Correct the file."
+                )
 
 
-def _leaves(value: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def check_tables(module: Any) -> None:
+    """Position tables and masks are computed from the config, so no header bounds their size."""
+    stored = module.state_dict().keys()
+    tables = {name: table.nbytes for name, table in module.named_buffers() if name not in stored}
+    if (size := sum(tables.values())) > _MOST_TABLE_BYTES:
+        raise BitkilnError(
+            f"config.json describes {human_bytes(size)} of computed tables, such as "
+            f"{max(tables, key=lambda name: tables[name])}, more than any real model has. "
+            "Correct the file."
+        )
+
+
+def _check_backbone(section: Mapping[str, Any]) -> None:
+    """Given only a backbone's name, transformers asks the Hub for it, with the saved login."""
+    name, timm = section.get("backbone"), section.get("model_type") == "timm_backbone"
+    named = isinstance(name, str) and ("/" in name or not (timm or section.get("backbone_config")))
+    if named or section.get("use_pretrained_backbone") is True:
+        raise BitkilnError(
+            "config.json takes a part of the model from another repo (backbone). "
+            "Save the model again with transformers, which writes that part's config out."
+        )
+
+
+def _sections(value: Any, depth: int = 0) -> Iterator[Mapping[str, Any]]:
+    """The config, and every mapping inside it."""
     if depth > 32:
         raise BitkilnError("config.json is nested too deeply. Restore it from the original model.")
     if isinstance(value, Mapping):
-        for name, inner in value.items():
-            if name != "label2id":
-                yield from _leaves(inner, str(name), depth + 1)
-    elif isinstance(value, list):
-        for inner in value:
-            yield from _leaves(inner, key, depth + 1)
-    else:
-        yield key, value
+        yield {str(name): inner for name, inner in value.items()}
+        value = [inner for name, inner in value.items() if name != "label2id"]
+    for inner in value if isinstance(value, list | tuple) else ():
+        yield from _sections(inner, depth + 1)
+
+
+def _numbers(value: Any) -> list[float]:
+    waiting, found = [value], []
+    while waiting:
+        if isinstance(item := waiting.pop(), list | tuple):
+            waiting += item
+        elif isinstance(item, int | float):
+            found.append(item)
+    return found
 
 
 def _check_model_type(model_type: object) -> None:

@@ -10,7 +10,13 @@ from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
 from bitkiln.model import internals
-from bitkiln.model.config import bad_config, load_config, needs_remote_code, remote_auto_class
+from bitkiln.model.config import (
+    bad_config,
+    check_tables,
+    load_config,
+    needs_remote_code,
+    remote_auto_class,
+)
 from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.records.errors import BitkilnError
 
@@ -53,6 +59,7 @@ class Skeleton:
             raise
         except Exception as error:
             raise bad_config(error) from None
+        check_tables(self.module)
         self.dtype = dtype
         self.model_type: str = self.config.model_type
         self.architecture: str = model_class.__name__
