@@ -42,14 +42,14 @@ def write_llama(folder, layers, hidden=2048, intermediate=8192, vocabulary=49152
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         with write_shard(folder / file, infos.items()) as shard:
             for key, info in infos.items():
-                shard.add_chunks(key, info, _chunks(noise, info.numel, seeded))
+                shard.add_chunks(key, info, noise_chunks(noise, info.numel, seeded))
                 weight_map[key] = file
     index = {"metadata": {}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
 
 
-def _chunks(noise, count, seeded):
+def noise_chunks(noise, count, seeded):
     """Slices of one pool at random offsets: as varied as fresh numbers, and far quicker."""
     step = len(noise) // 2
     for done in range(0, count, step):

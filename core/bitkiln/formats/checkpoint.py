@@ -13,13 +13,13 @@ from bitkiln.formats.readers.known import FORMATS, Format
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import CONFIG_NAMES, Span
 from bitkiln.records.types import BITSANDBYTES, DENSE, GGUF
+from bitkiln.storage import diffusers_files
 from bitkiln.storage.gguf_files import find_gguf, read_gguf
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensor_source import TensorSource
 from bitkiln.storage.text_files import read_json
 from bitkiln.storage.weight_files import open_weights
 
-_DIFFUSERS_STEM = "diffusion_pytorch_model"
 _MODEL_DTYPES = ("BF16", "F16", "F32")
 
 
@@ -62,7 +62,7 @@ def open_checkpoint(repo: Repo, *, pickles: bool) -> Checkpoint:
     """Reads configs and headers, and no weights."""
     if file := find_gguf(repo):
         return _open_gguf(repo, file)
-    prefix = _model_prefix(repo)
+    prefix = diffusers_files.denoiser_prefix(repo) or _model_prefix(repo)
     if f"{prefix}config.json" not in repo.files:
         raise _no_config(repo)
     config, quantization = declared.split_config(read_json(repo, f"{prefix}config.json"))
@@ -126,8 +126,10 @@ def _stem(repo: Repo, prefix: str) -> str:
 
     if present("model", (".safetensors",)):
         return f"{prefix}model"
-    if present(_DIFFUSERS_STEM):
-        return prefix + _DIFFUSERS_STEM
+    stem = prefix + diffusers_files.STEM
+    if any(name.startswith(stem) for name in repo.files):
+        variant = diffusers_files.needed_variant(repo.files, prefix)
+        return f"{stem}.{variant}" if variant else stem
     if present("pytorch_model"):
         return f"{prefix}pytorch_model" if prefix else "model"
     # AutoGPTQ names its one file for its settings, such as gptq_model-4bit-128g.

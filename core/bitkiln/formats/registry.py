@@ -13,6 +13,6 @@ FORMATS: dict[str, type[Format]] = {
 
 
 def format_for(recipe: Recipe, dtype: str) -> Format | None:
-    """None for a dense output."""
+    """None for a dense output, and for GGUF, which is a file of its own kind: see `gguf`."""
     family = types.TYPES[recipe.type].family
-    return None if family == types.DENSE else FORMATS[family](recipe, dtype)
+    return None if family in (types.DENSE, types.GGUF) else FORMATS[family](recipe, dtype)

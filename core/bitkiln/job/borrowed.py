@@ -9,7 +9,6 @@ from typing import Any
 
 from bitkiln.job.flow import fetch_whole
 from bitkiln.job.locate import open_repos
-from bitkiln.model.fit import first_misfit
 from bitkiln.model.replay import text_blocks
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
@@ -77,7 +76,12 @@ def borrow(name: str, access: Access, recipe: Recipe | None = None) -> Iterator[
             ]
             repos = Repos(*mirrors)
             source = open_source(repos, recipe, pickles=not access.hosted)
-            if misfit := first_misfit(source.names, source.tensors.infos):
+            if not isinstance(source, Source):
+                raise BitkilnError(
+                    f"{remote.model.name} is a diffusion model, and bitkiln runs only transformers "
+                    "models. Load it with diffusers; the card of an output shows how."
+                )
+            if misfit := source.first_misfit():
                 raise BitkilnError(
                     f"The weights of {remote.model.name} do not fit its config.json: {misfit}. "
                     "Download both again."

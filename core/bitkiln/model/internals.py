@@ -2,7 +2,8 @@
 
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,7 +25,9 @@ _BUILDING = threading.Lock()
 _MOST_MODULES = 200_000
 
 
-def build_empty(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+@contextmanager
+def building_empty() -> Iterator[None]:
+    """Modules that are made in here have no weights, and there is a limit to their number."""
     built, builder = 0, threading.get_ident()
 
     def count(*_: object) -> None:
@@ -39,9 +42,14 @@ def build_empty(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     hook = torch.nn.modules.module.register_module_module_registration_hook(count)
     try:
         with _BUILDING, torch.device("meta"):
-            model = model_class._from_config(config, dtype=dtype, experts_implementation="eager")
+            yield
     finally:
         hook.remove()
+
+
+def build_empty(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    with building_empty():
+        model = model_class._from_config(config, dtype=dtype, experts_implementation="eager")
     return model.eval().requires_grad_(False)
 
 
@@ -54,6 +62,21 @@ def fill_buffers(model: Any, device: torch.device) -> None:
                 module._buffers[name] = torch.zeros_like(buffer, device=device)
     with torch.device("cpu"):
         model.initialize_weights()
+
+
+def initializes_without(model: Any, layers: Iterable[torch.nn.Module]) -> bool:
+    """Whether loading survives these layers having no `weight`. T5's own set-up reaches for it."""
+    removed = {layer: layer._parameters.pop("weight") for layer in layers}
+    for module in model.modules():
+        module._is_hf_initialized = False
+    try:
+        model.initialize_weights()
+    except AttributeError:
+        return False
+    finally:
+        for layer, weight in removed.items():
+            layer._parameters["weight"] = weight
+    return True
 
 
 def tied_paths(model: Any) -> dict[str, str]:

@@ -87,6 +87,17 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Pipeline:
+    """Where a diffusion model belongs. It has no `name` if the source is the component alone."""
+
+    component: str
+    name: str | None = None
+    folder: str | None = None
+    variant: str | None = None
+    """What the other components have to be loaded as, such as `fp16`."""
+
+
+@dataclass(frozen=True)
 class Plan:
     source: Origin
     adapter: Origin | None
@@ -106,6 +117,7 @@ class Plan:
     can_calibrate: bool
     measures_text: bool
     """Whether measuring gives KL on text; otherwise it gives weight error."""
+    pipeline: Pipeline | None = None
     side_files: tuple[str, ...] = ()
     parts: tuple[Part, ...] = ()
     device: str = "cpu"

@@ -11,6 +11,7 @@ from bitkiln.records.plan import Origin
 from bitkiln.records.report import Report
 from bitkiln.records.report_text import kept_table, quality_table, size_change
 from bitkiln.records.version import REPORT_FILE
+from bitkiln.steps.libraries import library_of
 from bitkiln.steps.side_files import PLOT_FILE
 from bitkiln.steps.source_card import SourceCard
 
@@ -47,7 +48,7 @@ def _metadata(report: Report, source: SourceCard) -> dict[str, Any]:
         if family != types.DENSE:
             metadata["base_model_relation"] = "quantized"
     metadata |= source.metadata
-    metadata["library_name"] = "diffusers" if report.kind == "diffusion" else "transformers"
+    metadata["library_name"] = library_of(report.kind).name
     metadata["tags"] = ["bitkiln"] + [family, report.recipe.type] * (family != types.DENSE)
     return metadata
 
@@ -77,7 +78,8 @@ def _quality(report: Report) -> list[str]:
         return [f"Quality was not measured. {checked}"]
     method = (
         "The original and these files were run in fp32 on model-written prose, chat, code, maths "
-        "and several languages that no calibration saw. Lower KL is closer; \u00b1 is one standard error."
+        "and several languages that no calibration saw. Lower KL is closer; \u00b1 is one "
+        "standard error."
     )
     return [
         quality.summary,

@@ -10,7 +10,7 @@ from bitkiln.records.quality import Quality
 from bitkiln.records.recipe import Recipe
 from bitkiln.steps.prepare import measuring_windows
 from bitkiln.steps.score import score_text, score_weights
-from bitkiln.steps.source import Repos, Source, open_source
+from bitkiln.steps.source import Component, Repos, Source, open_source
 from bitkiln.steps.workspace import Workspace
 from bitkiln.storage.repo import FolderRepo
 
@@ -34,13 +34,13 @@ def measure(space: Workspace, device: torch.device) -> Iterator[Event]:
 
 
 def _best_measure(
-    space: Workspace, written: Source, device: torch.device
+    space: Workspace, written: Source | Component, device: torch.device
 ) -> Generator[Event, None, Quality]:
     notes: tuple[str, ...] = ()
-    if space.plan.measures_text:
+    if space.plan.measures_text and isinstance(written, Source):
         try:
             (quality,) = yield from score_text(
-                space.source, [written], measuring_windows(space), device
+                space.transformers_source, [written], measuring_windows(space), device
             )
             return quality
         except Exception as error:

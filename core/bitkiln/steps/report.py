@@ -10,14 +10,14 @@ from bitkiln.steps.measure import Measured
 from bitkiln.steps.plots import plot_layers
 from bitkiln.steps.side_files import CARD_FILE, PLOT_FILE
 from bitkiln.steps.source_card import read_card
-from bitkiln.steps.verify import INDEX_FILE, Verified
+from bitkiln.steps.verify import Verified, index_file
 from bitkiln.steps.workspace import Workspace
 from bitkiln.storage.text_files import write_json
 
 
 def planned_files(plan: Plan) -> list[str]:
     """Every file of the output but the plot, which only a measured one has."""
-    index = [INDEX_FILE] if len(plan.parts) > 1 else []
+    index = [name] if (name := index_file(plan)) else []
     weights = [part.file for part in plan.parts]
     return sorted({*plan.side_files, *weights, *index, "config.json", CARD_FILE, REPORT_FILE})
 
@@ -45,7 +45,7 @@ def write_report(space: Workspace, location: str) -> Report:
         loads_in=plan.loads_in,
         calibration=calibration,
         quality=measured.quality,
-        notes=_notes(space, measured, calibration),
+        notes=_notes(space, measured, calibration) + verified.notes,
         warnings=_warnings(plan, measured),
         snippet=snippet.loading_snippet(plan, location),
         command=snippet.command(plan.source, recipe),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from bitkiln.records.limits import MB, limits
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.steps.source import Repos
+from bitkiln.storage.diffusers_files import with_its_pipeline
 from bitkiln.storage.repo import Repo
 
 CARD_FILE = "README.md"
@@ -21,7 +22,7 @@ _FOLDERS = re.compile(r"additional_chat_templates|licenses?|\d+_\w+|\w*tokenizer
 _WEIGHTS = re.compile(r"(?i).+\.(safetensors|bin|pth?|ckpt|onnx\w*|gguf|h5|msgpack|ot|npz|pkl)")
 # Our own files, and what would tell a loader something that is no longer true.
 _STALE = re.compile(
-    r"(?i)config\.json|readme\.md|adapter_config\.json|.*\.index\.json|params\.json|recipe\.yaml"
+    r"(?i)config\.json|readme\.md|adapter_config\.json|.*\.index\.(\w+\.)?json|params\.json|recipe\.yaml"
     r"|(hf_)?quant(ize|ization)?_config\.json|trainer_state\.json|\..*|bitkiln-.*"
     r"|(stored_)?tokens?(\.txt)?|.*(secret|credential).*"
 )
@@ -36,9 +37,10 @@ class SideFile:
 
 def side_files(repos: Repos, prefix: str) -> dict[str, SideFile]:
     """By their names in the output. `prefix` is the model's subfolder in its repo."""
+    home, _ = with_its_pipeline(repos.model, prefix)
     found = {
-        name: SideFile(repos.model, name)
-        for name in repos.model.files
+        name: SideFile(home, name)
+        for name in home.files
         if is_legal(name) and not _STALE.fullmatch(name)
     }
     found |= _wanted(repos.model, prefix)

@@ -8,6 +8,8 @@ from bitkiln.formats.checkpoint import Checkpoint, open_checkpoint
 from bitkiln.formats.packed import Unpacked
 from bitkiln.model.adapter import Adapter
 from bitkiln.model.config import check_counts, needs_remote_code
+from bitkiln.model.diffusion import DIFFUSION, DiffusionSkeleton, is_diffusers_config
+from bitkiln.model.fit import first_misfit
 from bitkiln.model.names import Names
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.errors import BitkilnError
@@ -38,8 +40,36 @@ class Source:
     skeleton: Skeleton
     names: Names
 
+    @property
+    def kind(self) -> str:
+        return self.skeleton.kind
 
-def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source:
+    @property
+    def dtype(self) -> str:
+        return self.skeleton.dtype
+
+    def first_misfit(self) -> str | None:
+        return first_misfit(self.names, self.tensors.infos)
+
+
+@dataclass(frozen=True)
+class Component:
+    """One model of a diffusers pipeline."""
+
+    checkpoint: Checkpoint
+    config: dict[str, Any]
+    tensors: TensorSource
+    skeleton: DiffusionSkeleton
+    dtype: str
+    kind: str = DIFFUSION
+    adapter: None = None
+    code: None = None
+
+    def first_misfit(self) -> str | None:
+        return self.skeleton.first_misfit(self.tensors.infos)
+
+
+def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source | Component:
     """Reads configs and headers only. The skeleton has the dtype that the recipe asks for."""
     checkpoint = open_checkpoint(repos.model, pickles=pickles)
     if checkpoint.unknown:
@@ -47,6 +77,25 @@ def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source:
             f"{checkpoint.problem.rstrip('.')}, so bitkiln cannot read its weights. "
             "Use the unquantized original."
         )
+    if not is_diffusers_config(checkpoint.config):
+        return _transformers_source(checkpoint, repos, recipe, pickles)
+    if repos.adapter:
+        raise BitkilnError(
+            "bitkiln merges no adapters into diffusion models. Leave --adapter out, and call the "
+            "pipeline's load_lora_weights, or save the pipeline after its fuse_lora."
+        )
+    config, tensors = checkpoint.config, checkpoint.tensors
+    dtype = FROM_RECIPE.get(recipe.dtype) or main_dtype(tensors)
+    skeleton = DiffusionSkeleton(config)
+    if isinstance(tensors, Unpacked):
+        for key in tensors.packed.keys() & skeleton.tensors.keys():
+            tensors.reshape(key, tuple(skeleton.tensors[key].shape), transposed=False)
+    return Component(checkpoint, config, tensors, skeleton, dtype)
+
+
+def _transformers_source(
+    checkpoint: Checkpoint, repos: Repos, recipe: Recipe, pickles: bool
+) -> Source:
     config, tensors = checkpoint.config, checkpoint.tensors
     check_counts(config)
     code = _code(checkpoint) if recipe.trust_remote_code and needs_remote_code(config) else None

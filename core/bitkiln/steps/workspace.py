@@ -1,4 +1,4 @@
-"""A job's folder: all that a worker without network or token needs, and all that it has finished."""
+"""A job's folder: what a worker without network or token needs, and what it has finished."""
 
 import json
 import time
@@ -12,7 +12,7 @@ from bitkiln.formats.registry import format_for
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.records.plan import Part, Plan, Weight
 from bitkiln.records.tensors import FROM_RECIPE, TensorInfo
-from bitkiln.steps.source import Repos, Source, open_source
+from bitkiln.steps.source import Component, Repos, Source, open_source
 from bitkiln.storage.mirror import Mirror
 from bitkiln.storage.text_files import write_json
 
@@ -64,8 +64,14 @@ class Workspace:
         write_json(self.folder / "job.json", {"plan": asdict(self.plan), "hosted": self.hosted})
 
     @cached_property
-    def source(self) -> Source:
+    def source(self) -> Source | Component:
         return open_source(self.repos, self.plan.recipe, pickles=not self.hosted)
+
+    @property
+    def transformers_source(self) -> Source:
+        """For work that the plan only gives to such a model."""
+        assert isinstance(self.source, Source)
+        return self.source
 
     @cached_property
     def format(self) -> Format | None:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import limits
+from bitkiln.storage.diffusers_files import index_name
 from bitkiln.storage.pickle_reader import PickleLoader, Pickles
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.safetensors_reader import Safetensors, read_header
@@ -30,7 +31,7 @@ def open_weights(repo: Repo, *, pickles: bool, stem: str = "model") -> TensorSou
     if names := _files_of(repo, f"{stem}.safetensors"):
         return _open_safetensors(repo, names)
     old = "pytorch_model.bin" if stem == "model" else f"{stem}.bin"
-    if old in repo.files or f"{old}.index.json" in repo.files:
+    if old in repo.files or index_name(repo, old) in repo.files:
         if not pickles:
             raise BitkilnError(
                 f"{repo.name} has only pickled weights ({old}), which a hosted app does not open. "
@@ -70,7 +71,7 @@ def _files_of(repo: Repo, single: str) -> dict[str, list[str]]:
     """Each weight file, with the keys that the index expects in it."""
     if single in repo.files:
         return {single: []}
-    index = f"{single}.index.json"
+    index = index_name(repo, single)
     if index not in repo.files:
         return {}
     weight_map = read_json(repo, index, "max_header_mb").get("weight_map")

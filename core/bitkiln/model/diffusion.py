@@ -1,0 +1,135 @@
+"""A diffusers model's modules and shapes, with no weights behind them."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from bitkiln.model import internals
+from bitkiln.model.config import check_counts
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.tensors import FLOATS, TensorInfo
+
+DIFFUSION = "diffusion"
+
+_DIRECT_READ = re.compile(r"\bself((?:\.\w+|\[\d+\])*?)\.(weight\b|parameters\(\)\)+\.dtype)")
+_NOT_INFERENCE = re.compile(r"init|reset|fuse|load|^_?set_|^from_")
+
+
+def is_diffusers_config(config: Mapping[str, Any]) -> bool:
+    return "_class_name" in config and "architectures" not in config
+
+
+class DiffusionSkeleton:
+    """`module` is on the meta device. Its parameter paths are also the keys in its files."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        check_counts(config)
+        model_class = _stock_class(config["_class_name"])
+        try:
+            with internals.building_empty():
+                self.module: Any = model_class.from_config(dict(config))
+        except BitkilnError:
+            raise
+        except Exception as error:
+            cause = " ".join(str(error).split())[:300]
+            raise BitkilnError(
+                f"diffusers cannot build a model from config.json ({type(error).__name__}: "
+                f"{cause}). Correct that, or restore the file from the original model."
+            ) from None
+        self.architecture: str = model_class.__name__
+        self.tensors: dict[str, torch.Tensor] = self.module.state_dict()
+        self._modules: dict[str, nn.Module] = dict(
+            self.module.named_modules(remove_duplicate=False)
+        )
+
+    @property
+    def loads_from_single_file(self) -> bool:
+        from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+
+        lineage = {base.__name__ for base in type(self.module).__mro__}
+        listed = not lineage.isdisjoint(SINGLE_FILE_LOADABLE_CLASSES)
+        return listed and hasattr(self.module, "from_single_file")
+
+    def is_linear(self, key: str) -> bool:
+        module, _, name = key.rpartition(".")
+        return name == "weight" and isinstance(self._modules.get(module), nn.Linear)
+
+    def stays_fp32(self, key: str) -> bool:
+        names = self.module._keep_in_fp32_modules or ()
+        return any(name in key.split(".") for name in ([names] if type(names) is str else names))
+
+    def reason_to_keep(self, key: str) -> str | None:
+        """Why this tensor cannot be quantized; None when it can."""
+        owner = self._modules[key.rpartition(".")[0]]
+        if self.stays_fp32(key):
+            return "the model needs it in high precision"
+        if self.tensors[key].ndim < 2 or not self.tensors[key].is_floating_point():
+            return "norm or bias"
+        if not self.is_linear(key):
+            if isinstance(owner, nn.modules.conv._ConvNd):
+                return "convolution"
+            embeds = isinstance(owner, nn.Embedding) or "embed" in key
+            return "embedding" if embeds else "not a linear layer"
+        if type(owner) is not nn.Linear:
+            return "a special linear layer, which the loader would replace with a plain one"
+        return "the model's code reads this weight directly" if key in self._read_directly else None
+
+    def first_misfit(self, infos: Mapping[str, TensorInfo]) -> str | None:
+        """The first missing or misshapen tensor, in words; None when all fit."""
+        for key, wanted in self.tensors.items():
+            if key not in infos:
+                return f"{key} is missing"
+            if infos[key].shape != tuple(wanted.shape):
+                return f"{key} is {list(infos[key].shape)} and the model needs {list(wanted.shape)}"
+            if wanted.is_floating_point() and infos[key].dtype not in FLOATS:
+                return f"{key} holds {infos[key].dtype} values and not 16- or 32-bit weights"
+        return None
+
+    @cached_property
+    def _read_directly(self) -> set[str]:
+        """Some models cast their inputs to a weight's dtype, which for packed bytes is uint8."""
+        keys = set()
+        for path, module in self._modules.items():
+            owner: type = type(module)
+            for child, first_parameter in _direct_reads(owner):
+                prefix = f"{path}{child}.".lstrip(".")
+                inner = (key for key in self.tensors if key.startswith(prefix))
+                keys.add(next(inner, "") if first_parameter else f"{prefix}weight")
+        return keys
+
+
+@cache
+def _direct_reads(owner: type) -> frozenset[tuple[str, bool]]:
+    """Paths below this class, each with whether its first parameter is meant, or its weight."""
+    reads = set()
+    for base in owner.__mro__:
+        if base.__module__.startswith("diffusers.models") and "Mixin" not in base.__name__:
+            for name, method in vars(base).items():
+                if inspect.isfunction(method) and not _NOT_INFERENCE.search(name):
+                    for child, what in _DIRECT_READ.findall(inspect.getsource(method)):
+                        reads.add((re.sub(r"\[(\d+)\]", r".\1", child), what != "weight"))
+    return frozenset(reads)
+
+
+def _stock_class(name: object) -> Any:
+    try:
+        import diffusers
+        from diffusers import models
+    except ImportError:
+        raise BitkilnError(
+            "This is a diffusion model, which needs diffusers. Install it with "
+            "pip install 'bitkiln[diffusers]'."
+        ) from None
+    found = getattr(models, name, None) if isinstance(name, str) else None
+    if not isinstance(found, type) or not issubclass(found, models.ModelMixin):
+        raise BitkilnError(
+            f"diffusers {diffusers.__version__} has no model class {str(name)[:80]!r}, and bitkiln "
+            "runs no other code for diffusion models. Give the model in diffusers' own format, or "
+            "upgrade bitkiln if the class is newer."
+        )
+    return found
