@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from bitkiln.records.errors import BitkilnError
@@ -13,6 +13,7 @@ from bitkiln.steps.libraries import library_of
 from bitkiln.steps.side_files import side_files
 from bitkiln.steps.source import Component, Repos, Source
 from bitkiln.steps.workspace import Workspace
+from bitkiln.storage.pieces import new_file
 from bitkiln.storage.text_files import decode_text, encoding_of, refuse_lfs_pointer, write_json
 
 _TOKENS = "tokens.safetensors"
@@ -26,8 +27,8 @@ def prepare(space: Workspace, corpus: Corpus | None) -> None:
         tokenizer = windows.load_tokenizer(space.output, skeleton)
         tokens = windows.cut_windows(corpus, tokenizer, skeleton, windows.CALIBRATION_WINDOWS)
         space.remember("text", Calibration(corpus.name, tokens.numel()))
-        save_file({"windows": tokens}, partial := space.folder / f"{_TOKENS}.partial")
-        partial.replace(space.folder / _TOKENS)
+        with new_file(space.folder / _TOKENS) as stream:
+            stream.write(save({"windows": tokens}))
 
 
 def calibration_windows(space: Workspace) -> Tensor:

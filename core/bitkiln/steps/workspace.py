@@ -3,9 +3,9 @@
 import json
 import time
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from bitkiln.formats.format import Format
 from bitkiln.formats.registry import format_for
@@ -109,6 +109,11 @@ class Workspace:
 
 
 def _record(kind: type[T], fields: object) -> T:
+    return cast(T, _validator(cast(type, kind)).validate_python(fields))
+
+
+@cache
+def _validator(kind: type) -> Any:
     from pydantic import TypeAdapter
 
-    return TypeAdapter(kind).validate_python(fields)
+    return TypeAdapter(kind)
