@@ -41,3 +41,41 @@ def hub(tmp_path_factory):
 
     with Hub(tmp_path_factory.mktemp("hub")) as server, server.connected():
         yield server
+
+
+@pytest.fixture
+def few_windows(monkeypatch):
+    """Calibrate and measure on less text than users get, to stay quick."""
+    from bitkiln.steps import windows
+
+    monkeypatch.setattr(windows, "WINDOW", 128)
+    monkeypatch.setattr(windows, "CALIBRATION_WINDOWS", 12)
+    monkeypatch.setattr(windows, "MEASURE_WINDOWS", 4)
+
+
+@pytest.fixture
+def make(tmp_path):
+    """Quantize into a new folder, without measuring unless asked, and give the folder."""
+    import bitkiln
+
+    def quantize(source, **options):
+        out = tmp_path / f"out-{len(list(tmp_path.glob('out-*')))}"
+        quantize.report = bitkiln.quantize(source, out=out, **{"measure": False} | options)
+        return out
+
+    return quantize
+
+
+@pytest.fixture
+def refusal(tmp_path, work_root):
+    """The message with which a job is refused. It must leave nothing behind."""
+    import bitkiln
+
+    def message(source, **options):
+        with pytest.raises(bitkiln.BitkilnError) as refused:
+            bitkiln.quantize(source, out=tmp_path / "refused", **options)
+        assert not (tmp_path / "refused").exists()
+        assert not list(work_root.iterdir())
+        return str(refused.value)
+
+    return message

@@ -207,7 +207,7 @@ def generate(
 
 def main() -> None:
     quiet_libraries()
-    # Importing torch and transformers makes a million objects, which collections would scan in vain.
+    # Importing torch and transformers makes a million objects, not worth scanning for cycles.
     gc.set_threshold(200_000, 20, 20)
     try:
         app()

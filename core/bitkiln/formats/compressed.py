@@ -11,6 +11,7 @@ from torch import Tensor
 from bitkiln.formats import vllm
 from bitkiln.formats.compressed_grids import Fp8Grid, IntegerGrid, Nvfp4Grid
 from bitkiln.formats.format import Format, Quantization, kept
+from bitkiln.model import internals
 from bitkiln.model.experts import require_tested_experts
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.numerics.grid import Grid, Rounded
@@ -54,7 +55,16 @@ class CompressedTensors(Format):
 
         assigned = [assign(w) if w.action == "quantize" else w for w in weights]
         self._check_experts([weight for weight in assigned if weight.expert], skeleton)
+        self._check_loadable(assigned, skeleton)
         return assigned
+
+    def _check_loadable(self, weights: list[Weight], skeleton: Skeleton) -> None:
+        packed = {skeleton.linears[w.module] for w in weights if w.group and not w.expert}
+        if packed and not internals.initializes_without(skeleton.module, packed):
+            raise BitkilnError(
+                f"transformers cannot load {skeleton.architecture} with packed weights, as "
+                f"{self.recipe.type} has them. Use --type fp8, nf4 or int8."
+            )
 
     def _check_experts(self, experts: list[Weight], skeleton: Skeleton) -> None:
         if not experts:

@@ -30,7 +30,8 @@ def dense_layers(weights: Sequence[Weight], skeleton: Skeleton) -> tuple[list[st
     paths = [path for path in skeleton.linears if path not in quantized]
     others = []
     for weight in weights:
-        if weight.action == "keep" and (weight.linear or weight.module in skeleton.linears):
+        is_layer = weight.linear or weight.module in skeleton.linears
+        if weight.action == "keep" and is_layer and weight.key.endswith(".weight"):
             others += [weight.module, weight.key.removesuffix(".weight")]
     known = set(paths)
     return paths, [name for name in dict.fromkeys(others) if name not in known]

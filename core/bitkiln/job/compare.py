@@ -10,7 +10,7 @@ import torch
 from bitkiln.job.borrowed import Borrowed, borrow, check_room
 from bitkiln.job.locate import choose_device
 from bitkiln.model import walkable
-from bitkiln.model.replay import text_blocks
+from bitkiln.records import types
 from bitkiln.records.access import Access
 from bitkiln.records.comparison import Compared, Comparison
 from bitkiln.records.errors import BitkilnError
@@ -44,7 +44,7 @@ def compare_models(
         )
     if plot and (plot.suffix.lower() not in _PLOT_SUFFIXES or not plot.parent.is_dir()):
         raise BitkilnError(
-            f"The plot cannot be {plot}. Name a .png, .svg or .pdf file in a folder that exists."
+            f"The plot cannot be {plot}. Name a .png, .svg or .pdf file in an existing folder."
         )
     target = torch.device(choose_device(device))
     corpus = (
@@ -101,7 +101,9 @@ def _check_alike(first: Borrowed, other: Borrowed) -> None:
         {path: p.shape for path, p in s.module.named_parameters(remove_duplicate=False)}
         for s in (mine, theirs)
     ]
-    if shapes[0] != shapes[1] or text_blocks(mine) != text_blocks(theirs):
+    # A GGUF file names only the family: it calls a Mistral model a Llama.
+    renamed = types.GGUF in (first.source.checkpoint.format, other.source.checkpoint.format)
+    if shapes[0] != shapes[1] or (mine.model_type != theirs.model_type and not renamed):
         raise BitkilnError(
             f"{other.name} ({theirs.architecture}) has another architecture or size than "
             f"{first.name} ({mine.architecture}). {advice}"

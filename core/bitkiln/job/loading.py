@@ -23,6 +23,8 @@ from bitkiln.storage.repo import Repo
 from bitkiln.storage.safetensors_reader import read_header
 from bitkiln.storage.text_files import read_json, write_json
 
+_NARROW = (torch.bfloat16, torch.float16)
+
 
 def load_model(source: str, recipe: Recipe, access: Access, device: str) -> tuple[Any, Any]:
     """`recipe.type` is what to quantize to while loading."""
@@ -58,10 +60,8 @@ def load_borrowed(borrowed: Borrowed, recipe: Recipe, device: str, emit: Emit) -
         )
         if model.can_generate() and (borrowed.folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(borrowed.folder)
-    if on_cpu and dtype == torch.float32:
-        for layer in model.modules():
-            if hasattr(layer, "compute_dtype"):
-                layer.compute_dtype = dtype
+    if checkpoint.format == types.BITSANDBYTES:
+        _compute_in(model, dtype)
     model.name_or_path = model.config.name_or_path = str(
         checkpoint.repo.folder or checkpoint.repo.name
     )
@@ -75,6 +75,16 @@ def working_dtype(stored: str, recipe: Recipe, on_cpu: bool) -> torch.dtype:
     native = stored == "BF16" and torch.cpu._is_avx512_bf16_supported()
     widen = recipe.dtype == "auto" and on_cpu and not native
     return torch.float32 if widen else TORCH_DTYPES[stored]
+
+
+def _compute_in(model: Any, dtype: torch.dtype) -> None:
+    """transformers ignores the dtype that it is given for a bitsandbytes checkpoint."""
+    for parameter in model.parameters():
+        if type(parameter) is torch.nn.Parameter and parameter.dtype in _NARROW:
+            parameter.data = parameter.data.to(dtype)
+    for layer in model.modules():
+        if hasattr(layer, "compute_dtype"):
+            layer.compute_dtype = dtype
 
 
 def _stock_loader_reads(borrowed: Borrowed, on_cpu: bool) -> bool:
@@ -108,7 +118,7 @@ def _weight_files(borrowed: Borrowed) -> list[str]:
 
 
 def _link_checkpoint(borrowed: Borrowed) -> None:
-    """Give the loader a folder of only what was checked, so that no config can send it elsewhere."""
+    """A folder of only what was checked, so that no config can send the loader elsewhere."""
     checkpoint, folder = borrowed.source.checkpoint, borrowed.folder
     folder.mkdir(exist_ok=True)
     config = without_redirects(checkpoint.config)

@@ -43,8 +43,6 @@ def text_blocks(skeleton: Skeleton) -> list[str]:
     roles = Roles(skeleton)
     stacks = [stack for stack in skeleton.stacks if not roles.in_tower(stack + ".")]
     sizes = {stack: len(skeleton.module.get_submodule(stack)) for stack in stacks}
-    # Short lists outside the language model's main stack, as in Gemma 3n, are not blocks.
-    stacks = [s for s in stacks if not isinstance(skeleton.module.get_submodule(s)[0], nn.Linear)]
     return [f"{stack}.{index}" for stack in stacks for index in range(sizes[stack])]
 
 
@@ -68,13 +66,18 @@ class Replay:
         for layer in skeleton.linears.values():
             if type(layer) is nn.Linear:
                 vars(layer)["forward"] = partial(_fast_forward, layer)
-        roles, stacks = Roles(skeleton), {self.stack_of(n) for n in range(len(self.blocks))}
+        roles = Roles(skeleton)
         self._load(
             lambda path: (
-                not any(within(path, s) for s in stacks)
+                not any(within(path, block) for block in self.blocks)
                 and not roles.in_tower(path.rpartition(".")[0])
             )
         )
+        # A model takes its first parameter's device for its own, and that may be a tower's.
+        # Any real use of this empty stand-in fails.
+        path, first = next(self._model.named_parameters())
+        if first.is_meta:
+            self._set(path, nn.Parameter(torch.empty(0, device=device), requires_grad=False))
 
     def stack_of(self, index: int) -> str:
         return self.blocks[index].rpartition(".")[0]
@@ -159,12 +162,16 @@ class Replay:
                     checked_cast(tensor, "F32", key) if tensor.is_floating_point() else tensor
                 )
         internals.load_into(self._model, state, self.device)
+        self._model.requires_grad_(False)
         for pair in self.skeleton.ties.items():
             tied = sorted(pair, key=lambda path: self._model.get_parameter_or_buffer(path).is_meta)
             held, other = (self._model.get_parameter_or_buffer(path) for path in tied)
             if other.is_meta and not held.is_meta:
-                owner, _, name = tied[1].rpartition(".")
-                setattr(self._model.get_submodule(owner), name, held)
+                self._set(tied[1], held)
+
+    def _set(self, path: str, value: Tensor) -> None:
+        owner, _, name = path.rpartition(".")
+        setattr(self._model.get_submodule(owner), name, value)
 
 
 def first_tensor(value: Any) -> Tensor:

@@ -70,7 +70,8 @@ class Roles:
             return "the model needs it in high precision"
         if f"{module}.weight" in self._tied:
             return "shares its weight with another layer"
-        if name in _read_directly(type(self._modules[parent])):
+        owner: type = type(self._modules[parent])
+        if name in _read_directly(owner):
             return "the model's code reads this weight directly"
         return None
 
@@ -80,7 +81,7 @@ class Roles:
 
 @cache
 def _read_directly(owner: type) -> frozenset[str]:
-    """Children whose `.weight` the class computes with, as Mamba does. Packed bytes would be junk."""
+    """Children whose `.weight` the class computes with, as Mamba does. They cannot be packed."""
     names: set[str] = set()
     for base in owner.__mro__[: owner.__mro__.index(nn.Module)]:
         for name, method in vars(base).items():

@@ -30,7 +30,7 @@ def load_tokenizer(folder: Path, skeleton: Skeleton) -> Any:
     except Exception as error:
         cause = " ".join(str(error).replace(str(folder), "the model").split())[:200]
         raise BitkilnError(
-            f"The model's tokenizer cannot be loaded ({cause}). Restore its files from the original."
+            f"The model's tokenizer cannot be loaded ({cause}). Restore its files."
         ) from None
 
 

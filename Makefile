@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint install
+
+run: .venv/.installed
+	$(BIN)/python app.py --open
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -n auto --dist loadfile $(ARGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/.installed-dev
+
+# torch goes in first and alone, so that an index with a CPU build can supply that one.
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "torch==2.13.0"
+	touch $@
+
+.venv/.installed: pyproject.toml .venv/.torch
+	$(BIN)/pip install --quiet --editable ".[diffusers]"
+	touch $@
+
+.venv/.installed-dev: pyproject.toml .venv/.torch
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ .venv/.installed

@@ -1,0 +1,80 @@
+import pytest
+import torch
+import transformers as tf
+
+from bitkiln import BitkilnError
+from bitkiln.model import experts, walkable
+from bitkiln.model.replay import Replay, Trail
+from bitkiln.model.skeleton import Skeleton
+from bitkiln.model.taps import find_stages
+from bitkiln.storage.repo import FolderRepo
+from bitkiln.storage.weight_files import open_weights
+from support import stock, tiny
+
+TEXT = [*tiny.CAUSAL, *tiny.MIXTURES, *tiny.OTHER_TEXT, "bert_classifier"]
+
+
+def replay_of(folder):
+    tensors = open_weights(FolderRepo(folder), pickles=False)
+    return Replay(Skeleton(stock.config_of(folder)), tensors, torch.device("cpu"))
+
+
+def walk(replay, trail):
+    for index in range(len(replay.blocks)):
+        with replay.loaded(index):
+            # Calibration runs a block many times on one trail, which must leave no trace.
+            replay.step(trail)
+            trail = replay.step(trail)
+    return replay.logits(trail)
+
+
+@pytest.mark.parametrize("name", TEXT)
+def test_the_walk_equals_the_stock_forward_pass(name, tiny_folder):
+    model = stock.load(tiny_folder(name), dtype=torch.float32)
+    logits = walk(replay_of(tiny_folder(name)), Trail(tiny.inputs(model)))
+    assert tiny.distance(logits, tiny.outputs(model)) < 1e-5
+
+
+def test_exactly_the_tested_architectures_are_called_tested(tiny_folder):
+    def model_types(names):
+        return {stock.config_of(tiny_folder(name))["model_type"] for name in names}
+
+    assert model_types(TEXT) == walkable.TESTED
+    assert model_types(tiny.MIXTURES) == set(experts.TESTED)
+
+
+def test_only_one_block_is_in_memory_and_no_tower(tiny_folder):
+    replay = replay_of(tiny_folder("llava"))
+
+    def held():
+        parameters = replay.skeleton.module.named_parameters()
+        return {
+            path
+            for path, p in parameters
+            if not p.is_meta and p.numel() and ("layers" in path or "vision" in path)
+        }
+
+    with replay.loaded(1):
+        assert held()
+        assert all(path.startswith("model.language_model.layers.1.") for path in held())
+    assert not held()
+
+
+def test_a_block_that_runs_twice_fails_loudly(tmp_path):
+    config = tf.AlbertConfig(**tiny.BERT, embedding_size=64)
+    tf.AlbertForMaskedLM(config).save_pretrained(tmp_path)
+    with pytest.raises(BitkilnError, match="exactly once"):
+        walk(replay_of(tmp_path), Trail({"input_ids": torch.tensor([[4, 5, 6]])}))
+
+
+@pytest.mark.parametrize(("name", "adds"), [("llama", [0, 1, 0, 2]), ("gemma2", [0, 0, 0, 0])])
+def test_stages_group_layers_by_input_and_find_those_that_add_to_the_stream(
+    name, adds, tiny_folder
+):
+    replay = replay_of(tiny_folder(name))
+    layers = [path for path in replay.skeleton.linears if ".layers.0." in path]
+    with replay.loaded(0):
+        stages = find_stages(replay, 0, Trail({"input_ids": torch.tensor([[4, 5, 6]])}), layers)
+    found = [[layer.rpartition(".")[2][:-5] for layer in stage.layers] for stage in stages]
+    assert found == [["q", "k", "v"], ["o"], ["gate", "up"], ["down"]]
+    assert [len(stage.stream) for stage in stages] == adds
