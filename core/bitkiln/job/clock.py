@@ -8,6 +8,14 @@ from bitkiln.records.events import Emit, Event
 from bitkiln.records.plan import Plan
 
 _QUIET_SECONDS = 0.1
+# The stages that an event shows to be over, though a resumed job may never report them.
+_OVER = {
+    "calibrate": ("fetch",),
+    "quantize": ("calibrate",),
+    "verify": ("fetch", "calibrate", "quantize", "publish"),
+    "measure": ("fetch", "calibrate", "quantize"),
+    "card": ("measure",),
+}
 
 
 class Clock:
@@ -17,19 +25,25 @@ class Clock:
         self._plan, self._emit = plan, emit
         self._lock = threading.Lock()
         self._left = plan.stages()
+        self._shares: dict[str, float] = {}
         self._starts: dict[str, tuple[float, float]] = {}
         self._sent = 0.0
 
     def switch(self, plan: Plan) -> None:
-        """Go by another plan's estimates from here on."""
+        """Go by another plan's estimates for the work that remains."""
         with self._lock:
             self._plan = plan
             self._starts.clear()
-            self._left = {s: min(t, self._left[s] and t) for s, t in plan.stages().items()}
+            self._left = {s: t * (1 - self._shares.get(s, 0)) for s, t in plan.stages().items()}
 
     @property
     def seconds_left(self) -> float:
-        return sum(self._left.values())
+        left, plan = self._left, self._plan
+        # Stages that run side by side each see the pace of the slowest, so they do not add up.
+        together = ["quantize", "publish"] * (len(plan.parts) > 1)
+        together += ["fetch"] * (bool(together) and "calibrate" not in left)
+        in_turn = sum(seconds for stage, seconds in left.items() if stage not in together)
+        return in_turn + max((left[stage] for stage in together), default=0)
 
     def __call__(self, event: Event) -> None:
         with self._lock:
@@ -47,8 +61,11 @@ class Clock:
     def _update(self, event: Event, now: float) -> None:
         share = min(event.done / event.total, 1) if event.total else 0
         began, first = self._starts.setdefault(event.stage, (now, share))
+        for stage in self._left.keys() & _OVER.get(event.stage, ()):
+            self._left[stage], self._shares[stage] = 0, 1
         if not event.total or event.stage not in self._left:
             return
+        self._shares[event.stage] = share
         planned = self._plan.stages()[event.stage]
         # The plan's word counts for a twentieth of the stage; what has been seen counts in full.
         self._left[event.stage] = (

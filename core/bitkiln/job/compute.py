@@ -49,7 +49,7 @@ def lend_out(space: Workspace, gpu: Gpu, emit: Emit) -> str | None:
         before = _progress(space)
         seconds = sum(space.plan.stages("cuda")[stage] for stage in pending)
         if refusal := gpu(space.folder, seconds, emit):
-            return refusal
+            return refusal if _pending(space) else None
         if _progress(space) == before:
             return "The GPU's time ran out before it finished anything."
     return None

@@ -3,7 +3,7 @@
 import math
 import os
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bitkiln.records.limits import GB
 from bitkiln.records.request import Request
@@ -12,6 +12,8 @@ from bitkiln.steps.budget import TooLarge
 from bitkiln.storage.hub_target import default_repo_name
 
 _IMAGE = "ghcr.io/astral-sh/uv:python3.12-bookworm"
+# torch comes with its CUDA libraries, on any flavour.
+_INSTALL_GB = 15
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,14 @@ class Flavour:
     memory_gb: int
     disk_gb: int
 
+    @property
+    def usable_gb(self) -> int:
+        return int(0.9 * self.disk_gb) - _INSTALL_GB
+
 
 # Cheapest first. The memory of a GPU flavour is the card's.
 FLAVOURS = (
+    Flavour("cpu-upgrade", "cpu", 32, 50),
     Flavour("cpu-xl", "cpu", 124, 1000),
     Flavour("l40sx1", "cuda", 48, 380),
     Flavour("a100-large", "cuda", 80, 1000),
@@ -33,17 +40,15 @@ FLAVOURS = (
 
 def jobs_command(refusal: TooLarge, request: Request) -> str:
     """A sentence, and on a line of its own the command, if any flavour fits."""
-    plan = refusal.plan
+    plan = replace(refusal.plan, measure=bool(request.measure))
     calibrated = plan.recipe.method == "calibrated"
     flavour = next(
         (
             flavour
             for flavour in FLAVOURS
             if refusal.memory <= flavour.memory_gb * GB
-            and (
-                not calibrated
-                or (flavour.device == "cuda" and refusal.disk <= 0.9 * flavour.disk_gb * GB)
-            )
+            and refusal.disk <= flavour.usable_gb * GB
+            and (flavour.device == "cuda" or not calibrated)
         ),
         None,
     )
@@ -54,12 +59,16 @@ def jobs_command(refusal: TooLarge, request: Request) -> str:
     text = None if request.calibration_uploaded else plan.recipe.calibration
     words = [
         *("hf", "jobs", "run", "--flavor", flavour.name, "--timeout", f"{hours}h"),
-        *("--secrets", "HF_TOKEN", "--env", f"BITKILN_MAX_DISK_GB={int(0.9 * flavour.disk_gb)}"),
+        *("--secrets", "HF_TOKEN", "--env", f"BITKILN_MAX_DISK_GB={flavour.usable_gb}"),
         *("--", _IMAGE, "uvx", "--from", package),
         *snippet.command_words(plan.source, snippet.shareable_recipe(plan, text)),
-        *("--push", request.push or default_repo_name(plan.source.name, plan.recipe.type)),
+        *(
+            "--push",
+            request.push or default_repo_name((plan.adapter or plan.source).name, plan.recipe.type),
+        ),
         "--private" if request.private else "--public",
         *["--overwrite"] * request.overwrite,
+        *{True: ["--measure"], False: ["--no-measure"], None: []}[request.measure],
     ]
     own_text = " It uses the default text, not your upload." * request.calibration_uploaded
     return (

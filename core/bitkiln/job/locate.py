@@ -16,9 +16,12 @@ from bitkiln.records.request import Request
 from bitkiln.steps.budget import Setting, TooLarge
 from bitkiln.steps.corpus import Corpus, default_corpus, open_corpus
 from bitkiln.steps.plan import make_plan
-from bitkiln.steps.source import Repos, open_source
+from bitkiln.steps.side_files import side_files
+from bitkiln.steps.source import Component, Repos, Source, open_source
 from bitkiln.storage.locate import open_repo
+from bitkiln.storage.mirror import bytes_to_fetch
 from bitkiln.storage.repo import Repo
+from bitkiln.storage.safetensors_reader import FIRST_READ
 
 
 def open_repos(source: str, access: Access, revision: str | None, adapter: str | None) -> Repos:
@@ -83,11 +86,21 @@ def plan_request(request: Request, repos: Repos, device: str, disk: int) -> Plan
     )
     try:
         source = open_source(repos, request.recipe, pickles=not hosted)
+        setting = replace(setting, beside=_bytes_beside(repos, source))
         return make_plan(repos, source, request.recipe, setting)
     except TooLarge as error:
         if not hosted and "SPACE_ID" not in os.environ:
             raise BitkilnError(str(error)) from None
         raise BitkilnError(f"{error} {jobs_command(error, request)}") from None
+
+
+def _bytes_beside(repos: Repos, source: Source | Component) -> int:
+    """Side files are held twice, as fetched and in the output."""
+    sides = side_files(repos, source.checkpoint.prefix).values()
+    shards = {span.file for key in source.tensors.infos for span in source.tensors.spans(key)}
+    headers = 0 if repos.model.folder else FIRST_READ * len(shards)
+    adapter = bytes_to_fetch(source.adapter.repo, source.adapter.spans()) if source.adapter else 0
+    return 2 * sum(side.repo.files[side.file] for side in sides) + headers + adapter
 
 
 def near(request: Request) -> Path | None:

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from bitkiln.job.locate import near
+from bitkiln.job.resuming import resume
 from bitkiln.job.targets import Targets
 from bitkiln.records.events import Emit, Event
 from bitkiln.records.plan import Plan
@@ -41,25 +42,19 @@ def workspace(
         claimed(work.path)
         if work.notice:
             emit(Event("plan", work.notice, notice=True))
-        if work.resumed and (earlier := Workspace.saved_plan(work.path)):
-            plan = _continued(plan, earlier)
         use_cache = not request.access.hosted and not plan.streamed and _cache_has_room(plan)
         model = Mirror(work.path / "source", repos.model, use_cache=use_cache)
         adapter = repos.adapter and Mirror(work.path / "adapter", repos.adapter, use_cache=False)
         space = Workspace(work.path, plan, Repos(model, adapter), request.access.hosted)
-        space.save()
+        if earlier := Workspace.saved_plan(work.path):
+            resume(space, earlier, targets)
+        else:
+            space.save()
         yield space
 
 
-def _continued(plan: Plan, earlier: Plan) -> Plan:
-    """Finished parts fix the layout, whatever the disk allows today."""
-    if earlier.streamed and not plan.streamed:
-        plan = replace(plan, streamed=True, measure=False, device="cpu", notes=earlier.notes)
-    return replace(plan, parts=earlier.parts)
-
-
 def _settings(plan: Plan, repos: Repos, corpus: Corpus | None) -> dict[str, str]:
-    """Everything that decides the weights' bytes. Text and adapter count by content, not by path."""
+    """All that decides the weights' bytes. Text and adapter count by content, not by path."""
     recipe = asdict(replace(plan.recipe, revision=None, adapter=None, calibration=None))
     text = corpus and hashlib.sha256(repr(corpus.documents).encode()).hexdigest()[:12]
     return {

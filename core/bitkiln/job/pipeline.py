@@ -24,8 +24,10 @@ from bitkiln.steps.prepare import prepare
 from bitkiln.steps.report import planned_files, write_report
 from bitkiln.steps.verify import verify
 from bitkiln.steps.workspace import Deadline, Workspace
+from bitkiln.storage.disk import full_disk_interrupts
 
 
+@full_disk_interrupts()
 def run(
     request: Request,
     emit: Emit = ignore,
@@ -54,7 +56,7 @@ def run(
         if gpu and (refusal := lend_out(space, gpu, clock)):
             _go_on_with_cpu(space, request, clock, refusal)
         _relay(calibrate(space, device, Deadline()), clock)
-        flow.write_parts(space, device, targets.hub, clock)
+        flow.write_parts(space, device, targets, clock)
         clock(Event("verify", "checking every tensor against the config"))
         verify(space)
         _relay(measure(space, device), clock)
@@ -64,6 +66,7 @@ def run(
         return targets.publish(space, report)
 
 
+@full_disk_interrupts()
 def preview(request: Request, device: str | None = None) -> Plan:
     """The plan that `run` would follow. `device` names one that this process cannot see."""
     recipe = request.recipe

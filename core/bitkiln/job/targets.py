@@ -1,17 +1,27 @@
 """Where a job's output goes: a folder, a Hub repo, or both."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
+from bitkiln.job.locate import near
 from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.records.report import Report
 from bitkiln.records.request import Request
+from bitkiln.records.version import REPORT_FILE
+from bitkiln.steps.parts import upload_mark
 from bitkiln.steps.snippet import loading_snippet
 from bitkiln.steps.source import Repos
 from bitkiln.steps.workspace import Workspace
 from bitkiln.storage.folder_target import FolderTarget
+from bitkiln.storage.hub_calls import Refused
 from bitkiln.storage.hub_target import HubTarget, Uploaded, default_repo_name
+from bitkiln.storage.pieces import new_file
+from bitkiln.storage.work_folder import place_of
+
+# A copy of the report, by which a rerun knows a target that this very job has filled.
+PUBLISHING = "publishing.json"
 
 
 class Targets:
@@ -20,10 +30,9 @@ class Targets:
     def __init__(self, request: Request, repos: Repos) -> None:
         if request.out is None and request.push is None:
             raise BitkilnError("Say where the output goes, with --out DIR or --push REPO.")
+        self._near = near(request)
         self.folder: FolderTarget | None = None
         self.hub: HubTarget | None = None
-        if request.out:
-            self.folder = FolderTarget(request.out, overwrite=request.overwrite, sources=repos.all)
         if request.push is not None:
             self.hub = HubTarget(
                 request.push or default_repo_name(repos.all[-1].name, request.recipe.type),
@@ -31,23 +40,33 @@ class Targets:
                 private=request.private,
                 overwrite=request.overwrite,
                 sources=repos.all,
+                own_report=self._own_report,
+            )
+        if request.out:
+            self.folder = FolderTarget(
+                request.out,
+                overwrite=request.overwrite,
+                sources=repos.all,
+                own_report=lambda: self._own_report(self.hub.identity if self.hub else None),
             )
 
     @property
     def identity(self) -> str:
         """The same for the same user's same destination, and for no one else's."""
-        hub = self.hub and (self.hub.user, self.hub.repo_id.lower())
-        return repr((hub, self.folder and str(self.folder.path)))
+        return self._identity(self.hub.identity if self.hub else None)
 
     @property
     def location(self) -> str:
         """What the card's snippet loads."""
-        assert (target := self.hub or self.folder)
+        target = self.hub or self.folder
+        assert target
         return target.repo_id if isinstance(target, HubTarget) else f"./{target.path.name}"
 
     @contextmanager
     def reserved(self) -> Iterator[None]:
         """Prove write access by creating the repo, and take an empty one back after a refusal."""
+        if self.folder:
+            self.folder.check()
         if self.hub:
             self.hub.create()
         try:
@@ -57,12 +76,20 @@ class Targets:
                 self.hub.abandon()
             raise
 
+    def upload(self, path: Path, name: str) -> Uploaded | None:
+        assert self.hub
+        with _work_kept():
+            return self.hub.upload(path, name)
+
     def publish(self, space: Workspace, report: Report) -> Report:
+        with new_file(space.folder / PUBLISHING) as stream:
+            stream.write((space.output / REPORT_FILE).read_bytes())
         if self.hub:
-            marks = (space.recall(f"uploaded-{part.file}", Uploaded) for part in space.plan.parts)
+            marks = (space.recall(upload_mark(part), Uploaded) for part in space.plan.parts)
             gone = [mark for mark in marks if mark and not (space.output / mark.name).exists()]
             message = f"Add {report.source.name} as {report.recipe.type}, made by bitkiln"
-            commit = self.hub.commit(space.output, gone, message)
+            with _work_kept():
+                commit = self.hub.commit(space.output, gone, message)
             report = replace(report, url=self.hub.url, commit=commit)
         if self.folder:
             self.folder.publish(space.output)
@@ -70,3 +97,22 @@ class Targets:
             if not self.hub:
                 report = replace(report, snippet=loading_snippet(space.plan, str(self.folder.path)))
         return report
+
+    def _identity(self, on_hub: str | None) -> str:
+        """A job that gains a second destination goes on in the folder of its first."""
+        names = [name for name in (on_hub, self._near and str(self._near)) if name]
+        return next((name for name in names if place_of(name, self._near).exists()), names[0])
+
+    def _own_report(self, on_hub: str | None) -> bytes | None:
+        with suppress(OSError):
+            return (place_of(self._identity(on_hub), self._near) / PUBLISHING).read_bytes()
+        return None
+
+
+@contextmanager
+def _work_kept() -> Iterator[None]:
+    """A full storage quota or a withdrawn right can be put right, and must not cost the work."""
+    try:
+        yield
+    except Refused as refusal:
+        raise Interrupted(f"{refusal} Finished work is kept.") from None

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,14 +10,16 @@ import psutil
 
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import GB, limits
-from bitkiln.records.plan import Plan
+from bitkiln.records.plan import Part, Plan
 from bitkiln.records.units import human_bytes, human_seconds
 from bitkiln.steps import estimate
 from bitkiln.steps.parts import split
 
 AUTO_MEASURE_SECONDS = 60
-# While one part is written, the next is being fetched and the last is being uploaded.
-_PARTS_IN_FLIGHT = 2
+# One is being fetched, one written and one uploaded.
+_PARTS_IN_FLIGHT = 3
+# What the job's own records take for each tensor.
+_RECORD_BYTES = 2000
 _STREAMED_PARTS = 32
 
 
@@ -31,6 +34,8 @@ class Setting:
     pushes: bool = False
     may_stream: bool = True
     """False when a local copy of the output is wanted."""
+    beside: int = 0
+    """Disk for all but the model's weights: side files, headers and an adapter."""
 
 
 class TooLarge(BitkilnError):
@@ -46,12 +51,16 @@ def fit(plan: Plan, size: estimate.Size, to_fetch: dict[str, int], setting: Sett
     fetched, memory = sum(to_fetch.values()), memory_budget()
     pushed = plan.output_bytes if setting.pushes else 0
     calibrated = plan.recipe.method == "calibrated"
-    whole = fetched + plan.output_bytes
+    beside = setting.beside + _RECORD_BYTES * len(plan.weights)
+    whole = fetched + plan.output_bytes + beside
     solving = whole + sum(w.output_bytes for w in plan.quantized) + estimate.checkpoint_bytes(size)
+    if plan.can_calibrate and whole <= setting.disk < solving:
+        note = f"Calibrating would need about {human_bytes(solving)} of disk, more than there is."
+        plan = replace(plan, notes=(*plan.notes, note))
     plan = replace(
         plan,
         device=setting.device,
-        parts=plan.parts or split(plan.weights, to_fetch),
+        parts=plan.parts or split(plan.weights, to_fetch, pushed=setting.pushes),
         cpu=estimate.estimate(size, "cpu", plan.measures_text, fetched, pushed),
         cuda=estimate.estimate(size, "cuda", plan.measures_text, fetched, pushed),
         disk_bytes=solving if calibrated else whole,
@@ -62,7 +71,10 @@ def fit(plan: Plan, size: estimate.Size, to_fetch: dict[str, int], setting: Sett
         and solving <= setting.disk
         and estimate.calibrating_memory(size) <= memory,
     )
-    needs = (plan.disk_bytes, plan.memory_bytes)
+    streams = not calibrated and bool(re.fullmatch(r"model.*\.safetensors", plan.parts[0].file))
+    # As small as parts get, since a bundle is never divided.
+    least = beside + _largest(plan, split(plan.weights, to_fetch, 1), to_fetch)
+    needs = (least if streams and not setting.measure else plan.disk_bytes, plan.memory_bytes)
     instead = (
         " Use --method nearest, or a larger machine." if calibrated else " Use a larger machine."
     )
@@ -72,10 +84,14 @@ def fit(plan: Plan, size: estimate.Size, to_fetch: dict[str, int], setting: Sett
         problem = _short_of("disk", plan.disk_bytes, setting.disk)
         if calibrated:
             raise TooLarge(problem + instead, plan, *needs)
-        if not (streamed := _streamed(plan, to_fetch, setting)):
-            tip = "" if setting.may_stream else " With --push and no --out it needs far less."
+        if streams and setting.may_stream and least > setting.disk:
+            problem = _short_of("disk even part by part", least, setting.disk)
+        if not (streams and setting.may_stream and least <= setting.disk):
+            tip = " With --push and no --out it needs far less." * (
+                streams and not setting.may_stream
+            )
             raise TooLarge(f"{problem} Free some, or use a larger machine.{tip}", plan, *needs)
-        plan = streamed
+        plan = _streamed(plan, to_fetch, setting.disk, beside)
     plan = _decide_measuring(plan, size, setting, memory)
     if setting.hosted and plan.seconds() > 3600 * (limits().max_job_hours or float("inf")):
         problem = (
@@ -92,20 +108,25 @@ def _short_of(what: str, needed: int, there: int) -> str:
     )
 
 
-def _streamed(plan: Plan, to_fetch: dict[str, int], setting: Setting) -> Plan | None:
-    if not setting.may_stream or not plan.parts[0].file.startswith("model"):
-        return None
-    # Smaller parts than the disk demands, because the first fetch and the last upload overlap nothing.
-    room = min(0.9 * setting.disk / _PARTS_IN_FLIGHT, plan.disk_bytes / _STREAMED_PARTS)
-    parts = split(plan.weights, to_fetch, room)
+def _largest(plan: Plan, parts: Sequence[Part], to_fetch: dict[str, int]) -> int:
+    """The most disk that one part takes, with its source."""
     costs = {weight.key: weight.output_bytes + to_fetch[weight.key] for weight in plan.weights}
-    sizes = [sum(costs[key] for key in part.keys) for part in parts]
-    peak = max(sum(sizes[n : n + _PARTS_IN_FLIGHT]) for n in range(len(sizes)))
-    if peak > setting.disk:
-        return None
+    return max(sum(costs[key] for key in part.keys) for part in parts)
+
+
+def _streamed(plan: Plan, to_fetch: dict[str, int], disk: int, beside: int) -> Plan:
+    """Its `disk_bytes` is what the parts under way may take together."""
+    room = int(0.95 * (disk - beside))
+    # Smaller than the disk demands, since the first fetch and the last upload overlap nothing.
+    parts = split(
+        plan.weights, to_fetch, min(room / _PARTS_IN_FLIGHT, plan.disk_bytes / _STREAMED_PARTS)
+    )
+    largest = _largest(plan, parts, to_fetch)
+    # Fetching further ahead evens out parts that are slow to upload, such as an embedding.
+    peak = max(min(room, 2 * _PARTS_IN_FLIGHT * largest), largest)
     note = (
         f"Holding the source and the output would take {human_bytes(plan.disk_bytes)} of disk, and "
-        f"there is {human_bytes(setting.disk)}. So it can only be pushed, part by part, on the CPU. "
+        f"there is {human_bytes(disk)}. So it can only be pushed, part by part, on the CPU. "
         "Calibrating and measuring would need more disk than there is."
     )
     return replace(

@@ -6,19 +6,26 @@ from bitkiln.records.limits import GB
 from bitkiln.records.plan import Part, Weight
 
 SHARD_BYTES = 2 * GB
+# A part is uploaded only once it is whole, so a push overlaps more with smaller ones.
+_PUSHED_SHARD_BYTES = GB // 2
 # The Hub takes about a hundred files in one commit.
 _MOST_SHARDS = 80
 
 
 def split(
-    weights: Sequence[Weight], source_bytes: Mapping[str, int], disk: float | None = None
+    weights: Sequence[Weight],
+    source_bytes: Mapping[str, int],
+    disk: float | None = None,
+    *,
+    pushed: bool = False,
 ) -> tuple[Part, ...]:
     """With `disk`, a part's source and output together stay under that, where its bundles allow."""
     bundles: dict[str, list[Weight]] = {}
     for weight in weights:
         if weight.action != "drop":
             bundles.setdefault(weight.bundle or weight.key, []).append(weight)
-    largest = max(SHARD_BYTES, sum(weight.output_bytes for weight in weights) / _MOST_SHARDS)
+    usual = min(SHARD_BYTES, _PUSHED_SHARD_BYTES) if pushed else SHARD_BYTES
+    largest = max(usual, sum(weight.output_bytes for weight in weights) / _MOST_SHARDS)
     groups: list[list[str]] = []
     written = needed = 0
     for bundle in bundles.values():
@@ -29,9 +36,17 @@ def split(
             written = needed = 0
         groups[-1] += [weight.key for weight in bundle]
         written, needed = written + writes, needed + needs
+    return named(groups)
+
+
+def named(groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
     if len(groups) == 1:
         return (Part("model.safetensors", tuple(groups[0])),)
     return tuple(
         Part(f"model-{number:05}-of-{len(groups):05}.safetensors", tuple(keys))
         for number, keys in enumerate(groups, 1)
     )
+
+
+def upload_mark(part: Part) -> str:
+    return f"uploaded-{part.file}"

@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from posixpath import dirname
@@ -20,17 +20,24 @@ _ANOTHER = "Choose another output folder."
 
 
 class FolderTarget:
+    """`own_report` gives the report that an interrupted run of the same job was moving in."""
+
     def __init__(
-        self, path: str | os.PathLike[str], *, overwrite: bool, sources: Sequence[Repo]
+        self,
+        path: str | os.PathLike[str],
+        *,
+        overwrite: bool,
+        sources: Sequence[Repo],
+        own_report: Callable[[], bytes | None] = lambda: None,
     ) -> None:
         if not (text := clean_text("out", path)):
             raise BitkilnError("The output folder has no name. Give one.")
-        self._overwrite = overwrite
+        self._overwrite, self._own_report = overwrite, own_report
         self._sources = {repo.folder: repo for repo in sources if repo.folder}
         try:
             self.path = Path(text).expanduser().absolute()
             self._real = self.path.resolve()
-            self._check()
+            self.check()
         except (OSError, RuntimeError, ValueError) as error:
             raise BitkilnError(f"{text} cannot be used: {error}. {_ANOTHER}") from None
 
@@ -64,7 +71,7 @@ class FolderTarget:
         names = files_under(staging)
         try:
             # The folder may have been filled while the job ran; that must not cost the work.
-            self._check()
+            self.check()
             self.check_names(names)
         except BitkilnError as error:
             raise Interrupted(str(error)) from None
@@ -78,7 +85,7 @@ class FolderTarget:
             ) from None
         shutil.rmtree(staging, ignore_errors=True)
 
-    def _check(self) -> None:
+    def check(self) -> None:
         real = self._real
         if self._is_source(real):
             raise BitkilnError(f"{self.path} is the source, which is never overwritten. {_ANOTHER}")
@@ -93,7 +100,8 @@ class FolderTarget:
         if not is_writable(existing):
             raise BitkilnError(f"{existing} cannot be written to. {_ANOTHER}")
         entries = real.iterdir() if existing == real else ()
-        if not self._overwrite and any(not entry.name.startswith(_SCRATCH) for entry in entries):
+        filled = any(not entry.name.startswith(_SCRATCH) for entry in entries)
+        if filled and not self._overwrite and self._report() != self._own_report():
             raise BitkilnError(
                 f"{self.path} already exists and is not empty. "
                 "Choose another output folder, or add --overwrite."
@@ -106,12 +114,13 @@ class FolderTarget:
         linked = path.parent.resolve() != path.parent
         return linked or path.is_dir() or not nearest_existing(path.parent).is_dir()
 
+    def _report(self) -> bytes:
+        with suppress(OSError), (self._real / REPORT_FILE).open("rb") as stream:
+            return stream.read(LARGEST_REPORT)
+        return b""
+
     def _written_before(self) -> set[str]:
-        try:
-            with (self._real / REPORT_FILE).open("rb") as stream:
-                names = listed_in(stream.read(LARGEST_REPORT))
-        except OSError:
-            return set()
+        names = listed_in(self._report())
         paths = {name: self._real / name for name in names}
         return {
             name

@@ -7,7 +7,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import httpx2
 from huggingface_hub import HfApi, constants, set_client_factory
@@ -148,7 +149,7 @@ class Attempts:
 
 @contextmanager
 def guarded() -> Iterator[None]:
-    """Requests sent in here time out, and leave retrying by status to `Attempts`."""
+    """Requests sent in here time out, and leave retrying to `Attempts`."""
     if not _installed.is_set():
         _install_hooks()
     mark = _ours.set(True)
@@ -169,10 +170,21 @@ def _install_hooks() -> None:
             session = inner()
             session.event_hooks["request"].append(_add_timeouts)
             session.event_hooks["response"].append(_raise_passing)
+            session.send = partial(_send_once, session.send)  # type: ignore[method-assign]
             return session
 
         set_client_factory(factory)
         _installed.set()
+
+
+def _send_once(send: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    # The client's retries would multiply with ours, and a dead link take minutes to report.
+    try:
+        return send(*arguments, **options)
+    except httpx2.TransportError as error:
+        if not _ours.get():
+            raise
+        raise BadReply(str(error) or type(error).__name__) from None
 
 
 def _add_timeouts(request: httpx2.Request) -> None:

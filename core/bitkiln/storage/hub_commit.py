@@ -8,7 +8,7 @@ from huggingface_hub import CommitOperationAdd, HfApi, RepoFile
 from huggingface_hub.lfs import UploadInfo
 from huggingface_hub.utils.sha import git_hash
 
-from bitkiln.records.errors import BitkilnError
+from bitkiln.records.errors import Interrupted
 from bitkiln.storage.disk import files_under
 
 # The client has no public way to ask how a file is stored, or to name a blob that it did not
@@ -37,9 +37,9 @@ def send_blobs(api: HfApi, repo_id: str, files: Sequence[CommitOperationAdd]) ->
         if not str(error).startswith("LFS batch"):
             raise
         reason = " ".join(str(error).split())
-        raise BitkilnError(f"{repo_id} took no upload. {reason} Correct that first.") from None
+        raise Interrupted(f"{repo_id} took no upload. {reason} Correct that first.") from None
     if ignored := [file.path_in_repo for file in files if file._should_ignore]:
-        raise BitkilnError(f"The .gitignore of {repo_id} excludes {ignored[0]}. Remove that rule.")
+        raise Interrupted(f"The .gitignore of {repo_id} excludes {ignored[0]}. Remove that rule.")
 
 
 def blob_of(file: CommitOperationAdd) -> Uploaded | None:

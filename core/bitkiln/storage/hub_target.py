@@ -49,7 +49,10 @@ class _Head:
 
 
 class HubTarget:
-    """The constructor makes every check that needs no write."""
+    """The constructor makes every check that needs no write.
+
+    `own_report` gives, for an `identity`, the report that an interrupted run was committing.
+    """
 
     def __init__(
         self,
@@ -59,10 +62,11 @@ class HubTarget:
         private: bool,
         overwrite: bool,
         sources: Sequence[Repo],
+        own_report: Callable[[str], bytes | None] = lambda identity: None,
     ) -> None:
         owner, _, name = _clean_id(repo_id).rpartition("/")
         self._token, self._api = access.token, client(access.token)
-        self._private, self._overwrite = private, overwrite
+        self._private, self._overwrite, self._own_report = private, overwrite, own_report
         self._sources = {repo.name.lower() for repo in sources if repo.folder is None}
         self._created = self._ready = False
         account = Account(access.token)
@@ -71,22 +75,27 @@ class HubTarget:
         self._refuse_source()
         account.check_may_write(self.repo_id)
         head = self._call("look up", self._find, quick=True)
-        self._existed = head is not None
+        self.existed = head is not None
         if head:
             # The id may be another spelling, or the old name of a repo that was moved.
             self.repo_id = head.repo_id
             self._refuse_source()
-            self._check_head(head)
+            self._check_head(head, ours=self._is_ours(head))
             self._prove_write_access()
         self.url = hub_url(self.repo_id)
+
+    @property
+    def identity(self) -> str:
+        return f"{self.user} to {self.repo_id.lower()}"
 
     def create(self) -> None:
         if self._ready:
             return
-        if not self._existed:
+        if not self.existed:
             self._create_repo()
         self._prove_write_access()
-        self._check_head(self._call("look up", self._head))
+        head = self._call("look up", self._head)
+        self._check_head(head, ours=self._is_ours(head))
         self._ready = True
 
     def abandon(self) -> None:
@@ -200,8 +209,13 @@ class HubTarget:
                 f"{self.repo_id} is the source, which is never overwritten. Choose another repo id."
             )
 
-    def _check_head(self, head: _Head) -> None:
-        if not head.empty and not self._overwrite:
+    def _is_ours(self, head: _Head) -> bool:
+        """This only lets a rerun go on. Its commit still changes nothing without overwrite."""
+        report = self._own_report(self.identity)
+        return report is not None and holds(head.files, [CommitOperationAdd(REPORT_FILE, report)])
+
+    def _check_head(self, head: _Head, *, ours: bool = False) -> None:
+        if not (head.empty or self._overwrite or ours):
             raise BitkilnError(
                 f"{self.repo_id} already exists. Choose another repo id, or add --overwrite."
             )

@@ -53,7 +53,8 @@ class Mirror(Repo):
             upstream.restricted,
             str(upstream.folder) if upstream.folder else None,
             snapshots,
-            use_cache and bool(snapshots),
+            # The cache would download again what an earlier run has fetched in pieces.
+            use_cache and bool(snapshots) and not any((folder / "fetched").glob("*/*")),
         )
         _tidy(folder, record)
         with new_file(folder / _RECORD) as stream:
@@ -134,6 +135,11 @@ class Mirror(Repo):
     def missing_bytes(self, spans: Sequence[Span]) -> int:
         """What `fetch` would download: with `use_cache`, whole files."""
         return sum(gap.size for gaps in self._missing(spans).values() for gap in gaps)
+
+    def copied_bytes(self, spans: Iterable[Span]) -> int:
+        """The room that the spans take in this folder once they are fetched."""
+        copied = (parts for file, parts in _by_file(spans).items() if not self._whole(file))
+        return sum(extent.size for parts in copied for extent in merge(parts))
 
     def _missing(self, spans: Iterable[Span]) -> dict[str, list[Extent]]:
         missing = {}

@@ -16,7 +16,7 @@ from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensor_source import TensorSource
 from bitkiln.storage.text_files import refuse_lfs_pointer
 
-_FIRST_READ = 1 << 16
+FIRST_READ = 1 << 16
 _CHUNK_BYTES = 1 << 24
 _AGAIN = "Download or copy it again."
 
@@ -61,7 +61,7 @@ class Safetensors(TensorSource):
 def read_header(repo: Repo, file: str) -> dict[str, Entry]:
     """The file's tensors in the order of their bytes, each checked against the file's size."""
     size = repo.files[file]
-    first = repo.read(file, 0, _FIRST_READ)
+    first = repo.read(file, 0, FIRST_READ)
     refuse_lfs_pointer(first, file)
     length = int.from_bytes(first[:8], "little")
     if size > 8 and first[8:9] != b"{":

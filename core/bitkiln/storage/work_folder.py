@@ -48,7 +48,7 @@ def work_root() -> Path:
 @contextmanager
 def claim(identity: str, settings: Mapping[str, str], near: Path | None = None) -> Iterator[Claim]:
     """The folder of the job called `identity`, with what an equal earlier run left in it."""
-    path, owner = _place(identity, near), os.getpid()
+    path, owner = place_of(identity, near), os.getpid()
     with full_disk_interrupts(), _locked(path) as held:
         if not held:
             raise BitkilnError(
@@ -91,7 +91,7 @@ def sweep(max_age_seconds: float) -> None:
 def held_bytes(identity: str, near: Path | None = None) -> int:
     """What an earlier run of the job has left on the disk."""
     total = 0
-    for path in _place(identity, near).rglob("*"):
+    for path in place_of(identity, near).rglob("*"):
         with suppress(OSError):
             total += path.lstat().st_size
     return total
@@ -106,10 +106,11 @@ def disk_budget(path: Path | None = None, held: int = 0) -> int:
     return min(budget, round(cap * GB)) if cap else budget
 
 
-def _place(identity: str, near: Path | None) -> Path:
+def place_of(identity: str, near: Path | None) -> Path:
+    """Where the job's folder is, or would be."""
     name = "bitkiln-" + hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:32]
     root = work_root()
-    if near is not None:
+    if near is not None and not (root / name).exists():
         # On the output's own filesystem, publishing is a rename and needs no second copy.
         near = near.expanduser().resolve()
         parent = nearest_existing(near.parent)
