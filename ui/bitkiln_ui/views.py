@@ -1,5 +1,7 @@
 """Plans and results as Markdown, for the page and for the terminal."""
 
+from collections.abc import Mapping
+
 from bitkiln.records.comparison import Comparison
 from bitkiln.records.inspection import Inspection
 from bitkiln.records.markdown import code, fenced, plain, table
@@ -29,10 +31,9 @@ def plan_view(plan: Plan) -> str:
 
 def report_view(report: Report) -> str:
     """Leads with where the output is, what it saves and how good it is."""
-    link = report.url and f"**[{plain(report.url.split('://')[-1])}]({report.url})**"
     quality = report.quality
     return _join(
-        link or "",
+        f"**{_link(report.url)}**" if report.url else "",
         f"Saved to {code(report.path)}" if report.path else "",
         *(f"> **Warning: {plain(warning)}**" for warning in report.warnings),
         f"**{size_change(report.source_bytes, report.output_bytes)}.** "
@@ -40,6 +41,12 @@ def report_view(report: Report) -> str:
         quality_table(quality) if quality else "",
         _notes(report.notes),
     )
+
+
+def made_view(report: Report) -> str:
+    """One item for a list of outputs."""
+    where = _link(report.url) if report.url else code(report.path)
+    return f"- {where}, {human_bytes(report.output_bytes)}"
 
 
 def snippet_view(report: Report) -> str:
@@ -93,18 +100,22 @@ def comparison_view(comparison: Comparison) -> str:
     notes = [f"{row.name}: {note}" for row in comparison.results for note in row.notes]
     return _join(
         table(("Quant", "Format", "Bits", "Memory", "KL", "Top-1", "Perplexity"), rows),
-        f"The original takes {human_bytes(comparison.original_weight_bytes)} and has a perplexity of "
-        f"{comparison.original_perplexity:.4g}, on {comparison.tokens:,} tokens of "
+        f"The original takes {human_bytes(comparison.original_weight_bytes)} and has a "
+        f"perplexity of {comparison.original_perplexity:.4g}, on {comparison.tokens:,} tokens of "
         f"{plain(comparison.text)}. Lower KL is closer to it.",
         _notes(tuple(notes)),
     )
+
+
+def _link(url: str) -> str:
+    return f"[{plain(url.split('://')[-1])}]({url})"
 
 
 def _bits(bits: float | None) -> str:
     return "unknown" if bits is None else f"{bits:.2f}"
 
 
-def _facts(facts: dict[str, object] | dict[str, str]) -> str:
+def _facts(facts: Mapping[str, object]) -> str:
     return "\n".join(f"- **{name}:** {value}" for name, value in facts.items() if value)
 
 

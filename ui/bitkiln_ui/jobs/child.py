@@ -1,0 +1,65 @@
+"""The life of a job's process, seen from inside."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from bitkiln.records.errors import BitkilnError, redact
+from bitkiln_ui.jobs.line import Line, Outcome, Started
+from bitkiln_ui.jobs.order import Order
+
+OUT_OF_MEMORY = (
+    "The job ran out of memory. Try a smaller model, the Fast method or a larger machine."
+)
+_SHORTEST_TOKEN = 8
+
+
+def work(order: Order, pipe: Connection, scratch: Path | None) -> None:
+    _step_back(order)
+    if scratch:
+        os.environ["BITKILN_WORK_DIR"] = str(scratch)
+    line = Line(pipe)
+    # Blanking a mistyped one-letter token would shred the message.
+    token = order.token if len(order.token or "") >= _SHORTEST_TOKEN else None
+    try:
+        from bitkiln.steps.budget import memory_budget
+
+        line.send(Started(memory_budget()))
+        line.send(Outcome(order.task(line)))
+    except BitkilnError as error:
+        line.send(Outcome(error=redact(str(error), token)))
+    except Exception as error:
+        print(redact(traceback.format_exc(), token), file=sys.stderr, flush=True)
+        line.send(Outcome(error=_unexpected(error)))
+
+
+def _unexpected(error: Exception) -> str:
+    phrases = ("out of memory", "can't allocate memory")
+    if isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases):
+        return OUT_OF_MEMORY
+    return (
+        f"bitkiln failed unexpectedly ({type(error).__name__}). Try again; the server's log has "
+        "the details for a bug report."
+    )
+
+
+def _step_back(order: Order) -> None:
+    """Leave Ctrl-C to the server, end when it ends, and yield it the CPU and the memory."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_server, daemon=True).start()
+    if not order.quick and hasattr(os, "nice"):
+        os.nice(10)
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _end_with_server() -> None:
+    if server := multiprocessing.parent_process():
+        server.join()
+        os._exit(1)

@@ -1,0 +1,30 @@
+"""Imported once by the fork server, so that each job's process starts with the engine loaded."""
+
+import gc
+import importlib
+import os
+
+from bitkiln_ui.site import switched_on
+
+# Any other way of asking for a GPU starts CUDA, which a forked process could then not use.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+if switched_on("SPACES_ZERO_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+gc.disable()
+for _module in (
+    "bitkiln.job.pipeline",
+    "bitkiln.job.look",
+    "bitkiln.job.compare",
+    "bitkiln.job.generate",
+    "bitkiln.storage.hub_repo",
+    "bitkiln_ui.jobs.tasks",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.auto.tokenization_auto",
+    "compressed_tensors",
+    "matplotlib.figure",
+):
+    importlib.import_module(_module)
+# A collection in a child would otherwise write to, and so copy, every page that it inherited.
+gc.freeze()
+gc.enable()

@@ -1,0 +1,112 @@
+"""The engine's work as a job's process does it. Only that process imports the engine."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from bitkiln.records.access import Access
+from bitkiln.records.comparison import Answer, Comparison
+from bitkiln.records.errors import BitkilnError, Interrupted
+from bitkiln.records.inspection import Inspection
+from bitkiln.records.plan import Plan
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.report import Report
+from bitkiln.records.request import Request
+from bitkiln_ui.jobs.line import Line
+
+T = TypeVar("T")
+
+OUTPUT_FOLDER = "bitkiln-output"
+
+
+@dataclass(frozen=True)
+class Plotted(Generic[T]):
+    """The plot travels as bytes: a file could be served to another visitor."""
+
+    record: T
+    png: bytes | None
+
+
+@dataclass(frozen=True)
+class Preview:
+    """`types` are those that fit the source, and may be known even where there is no plan."""
+
+    plan: Plan | None
+    types: tuple[str, ...] = ()
+    error: str | None = None
+
+
+def plan(request: Request, zero_gpu: bool, line: Line) -> Plan:
+    from bitkiln.job import pipeline
+
+    return pipeline.preview(_placed(request), "cuda" if zero_gpu else None)
+
+
+def preview(request: Request, zero_gpu: bool, line: Line) -> Preview:
+    try:
+        found = plan(request, zero_gpu, line)
+    except BitkilnError as error:
+        if not isinstance(error, Interrupted):
+            with suppress(BitkilnError):
+                dense = Recipe("none", revision=request.recipe.revision)
+                types = plan(replace(request, recipe=dense), zero_gpu, line).types
+                return Preview(None, types, str(error))
+        raise
+    return Preview(found, found.types)
+
+
+def quantize(request: Request, zero_gpu: bool, line: Line) -> Plotted[Report]:
+    from bitkiln.job import pipeline
+    from bitkiln.steps.plots import plot_layers
+
+    gpu = line.gpu if zero_gpu else None
+    report = pipeline.run(_placed(request), line.send, gpu, line.claimed)
+    quality = report.quality
+    return Plotted(report, _png(plot_layers, quality) if quality and quality.layers else None)
+
+
+def inspect(source: str, access: Access, line: Line, **options: Any) -> Inspection:
+    from bitkiln.job.look import inspect_source
+
+    return inspect_source(source, access, emit=line.send, **options)
+
+
+def compare(
+    original: str, others: Sequence[str], access: Access, line: Line, **options: Any
+) -> Plotted[Comparison]:
+    from bitkiln.job.compare import compare_models
+    from bitkiln.steps.plots import plot_comparison
+
+    found = compare_models(original, others, access, emit=line.send, **options)
+    return Plotted(found, _png(plot_comparison, found.results))
+
+
+def generate(
+    sources: Sequence[str], prompt: str, access: Access, line: Line, **options: Any
+) -> list[Answer]:
+    from bitkiln.job.generate import answer_prompt
+
+    return answer_prompt(sources, prompt, access, emit=line.send, **options)
+
+
+def _placed(request: Request) -> Request:
+    """A request that pushes nothing gets a folder, named like the repo that it would have made."""
+    if request.push is not None:
+        return request
+    from bitkiln.storage.hub_target import default_repo_name
+    from bitkiln.storage.locate import open_repo
+
+    source = open_repo(request.source, request.access, request.recipe.revision)
+    name = default_repo_name(source.name, request.recipe.type)
+    return replace(request, out=str(Path(OUTPUT_FOLDER, name).absolute()))
+
+
+def _png(draw: Callable[[T, Path], None], figures: T) -> bytes | None:
+    # The model is published by now, and a full disk must not hide its link.
+    with suppress(OSError), tempfile.TemporaryDirectory() as folder:
+        draw(figures, path := Path(folder, "plot.png"))
+        return path.read_bytes()
+    return None

@@ -1,0 +1,76 @@
+"""The one function that runs on ZeroGPU, and the loop that drives it."""
+
+import math
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Generator
+from contextlib import closing
+from pathlib import Path
+
+import gradio as gr
+import spaces
+
+from bitkiln.records.errors import BitkilnError, redact
+from bitkiln.records.events import Emit, Event
+from bitkiln.records.limits import limits
+from bitkiln_ui.jobs.line import GpuWanted, SliceEnded
+
+_SHORTEST_SECONDS = 20
+_START_UP_SECONDS = 10
+# A worker that passes its duration is killed, so it aims for this share of it.
+_WORKING_SHARE = 0.7
+
+
+def slice_seconds(estimate: float) -> float:
+    """What to ask the scheduler for. A short request needs less quota and waits less."""
+    wanted = max(_SHORTEST_SECONDS, _START_UP_SECONDS + 2 * estimate)
+    return min(wanted, limits().gpu_slice_seconds or math.inf)
+
+
+def _duration(folder: Path, seconds: float) -> int:
+    return math.ceil(seconds)
+
+
+@spaces.GPU(duration=_duration)  # type: ignore[untyped-decorator]
+def gpu_slice(folder: Path, seconds: float) -> Generator[Event | SliceEnded, None, None]:
+    """Errors leave as values, because an exception would lose its message on the way out."""
+    try:
+        import torch
+
+        from bitkiln.job.compute import advance
+
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        yield from advance(folder, device, _WORKING_SHARE * seconds)
+    except BitkilnError as error:
+        yield SliceEnded(error=error)
+    except Exception as error:
+        yield SliceEnded(_failure(error))
+    else:
+        yield SliceEnded()
+
+
+def lend(wanted: GpuWanted, emit: Emit, stop: threading.Event) -> SliceEnded:
+    """Call it in a request's context, which tells the scheduler whose quota pays."""
+    ended = SliceEnded("The GPU worker ended without a result.")
+    try:
+        with closing(gpu_slice(wanted.folder, slice_seconds(wanted.seconds))) as steps:
+            for step in steps:
+                if stop.is_set():
+                    break
+                if isinstance(step, Event):
+                    emit(step)
+                else:
+                    ended = step
+    except gr.Error as error:
+        reason = " ".join(re.sub(r"<[^>]*>", "", error.message).split()).rstrip(".")
+        return SliceEnded(f"{error.title}: {reason}.")
+    except Exception as error:
+        return SliceEnded(_failure(error))
+    return ended
+
+
+def _failure(error: Exception) -> str:
+    print(redact(traceback.format_exc()), file=sys.stderr, flush=True)
+    return f"The GPU could not be used ({type(error).__name__})."

@@ -1,0 +1,1 @@
+"""The page: its tabs, and what they share."""
