@@ -23,6 +23,7 @@ _ROUTES = (
     ("DELETE", r"/api/repos/delete", "delete"),
     ("POST", r"/api/validate-yaml", "validate"),
     ("POST", r"/api/jobs/(?P<owner>[^/]+)", "job"),
+    ("GET", r"/api/jobs/[^/]+/[^/]+/logs", "job_logs"),
     ("GET", rf"{_API}/auth-check(?P<write>/write)?", "auth_check"),
     ("GET", rf"{_API}/tree/(?P<revision>[^/]+)(?:/(?P<path>.+))?", "tree"),
     ("GET", rf"{_API}/commits/(?P<revision>[^/]+)", "commits"),
@@ -120,8 +121,11 @@ class _Call:
         user, body = self._signed_in().user, json.loads(self.content)
         self.hub.jobs.append(body)
         owner = {"id": user, "name": user, "type": "user"}
-        state = {"id": secrets.token_hex(12), "owner": owner, "status": {"stage": "RUNNING"}}
+        state = {"id": secrets.token_hex(12), "owner": owner, "status": {"stage": "COMPLETED"}}
         return Reply(body | state | {"secrets": list(body.get("secrets") or ())})
+
+    def job_logs(self):
+        return Reply(b"")
 
     def auth_check(self):
         self._repo("write" if "write" in self.parts else "read")

@@ -174,6 +174,6 @@ def _remote_class(config: Mapping[str, Any], folder: str) -> Any:
 
 def remote_auto_class(config: Mapping[str, Any]) -> str:
     """The Auto class under which the repo's code offers its architecture."""
-    offered = {auto: str(ref) for auto, ref in config["auto_map"].items() if "Model" in auto}
+    offered = {str(auto): str(ref) for auto, ref in config["auto_map"].items() if "Model" in auto}
     named = config.get("architectures") or ()
     return max(offered, key=lambda auto: (offered[auto].rpartition(".")[2] in named, len(auto)))
