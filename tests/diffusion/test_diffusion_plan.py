@@ -8,6 +8,7 @@ import pytest
 
 import bitkiln
 from bitkiln import BitkilnError
+from bitkiln.steps import budget
 from support import pipelines
 
 OFFERED = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "none")
@@ -106,3 +107,9 @@ def test_a_missing_diffusers_names_the_extra(component, monkeypatch):
 def test_a_language_model_never_imports_diffusers(tiny_folder):
     code = "import sys, bitkiln; bitkiln.plan(sys.argv[1]); sys.exit('diffusers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code, tiny_folder()]).returncode == 0
+
+
+def test_weight_error_is_measured_unless_declined_even_if_that_is_slow(component, monkeypatch):
+    monkeypatch.setattr(budget, "AUTO_MEASURE_SECONDS", 0)
+    assert bitkiln.plan(component, type="q4_0").measure
+    assert not bitkiln.plan(component, type="q4_0", measure=False).measure

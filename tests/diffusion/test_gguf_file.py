@@ -28,7 +28,7 @@ def convert(model, tmp_path, type="q4_0", **options):
 
 
 def test_only_linear_weights_that_fit_are_quantized_and_nothing_is_bf16(tmp_path, monkeypatch):
-    monkeypatch.setattr(gguf_part, "_CHUNK", 1024)
+    monkeypatch.setattr(gguf_part, "CHUNK", 1024)
     model = pipelines.build("unet").unet.to(torch.bfloat16)
     _, stored = convert(model, tmp_path, keep="attn2")
     assert stored.keys() == model.state_dict().keys()
@@ -170,3 +170,25 @@ def test_an_interrupted_job_does_not_write_its_finished_file_again(pipeline_fold
     bitkiln.quantize(pipeline_folder(), on_event=events.append, **options)
     assert "quantize" not in {event.stage for event in events}
     assert bitkiln.inspect(tmp_path / "out").format == "gguf"
+
+
+def test_a_matrix_of_many_chunks_is_written_and_measured_whole(tmp_path):
+    config = pipelines.build().transformer.config
+    model = diffusers.FluxTransformer2DModel.from_config(config, joint_attention_dim=70_016)
+    model.save_pretrained(tmp_path / "source")
+    report = bitkiln.quantize(tmp_path / "source", out=tmp_path / "out", type="q5_0")
+    values, kind = model.context_embedder.weight.detach().numpy(), gguf.GGMLQuantizationType.Q5_0
+    difference = gguf.dequantize(gguf.quantize(values, kind), kind) - values
+    layers = {layer.name: layer.error for layer in report.quality.layers}
+    expected = np.linalg.norm(difference.astype(float)) / np.linalg.norm(values.astype(float))
+    assert layers["context_embedder"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_requantizing_rounds_the_files_values(tmp_path):
+    _, first = convert(pipelines.build().transformer, tmp_path, "q8_0")
+    options = {"type": "q4_0", "requantize": True, "measure": False}
+    bitkiln.quantize(tmp_path / "out", out=tmp_path / "again", **options)
+    tensors = gguf.GGUFReader(tmp_path / "again/transformer-Q4_0.gguf").tensors
+    second = next(tensor for tensor in tensors if tensor.name == QUERY)
+    values = gguf.dequantize(first[QUERY].data, first[QUERY].tensor_type)
+    assert np.array_equal(second.data, gguf.quantize(values, second.tensor_type))

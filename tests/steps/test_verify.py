@@ -7,7 +7,7 @@ import pytest
 import bitkiln
 from bitkiln.formats.bitsandbytes import Bitsandbytes
 from bitkiln.records.tensors import TensorInfo
-from bitkiln.steps.verify import check_tensors
+from bitkiln.steps.transformers_output import check_tensors
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.weight_files import open_weights
 from support import stock

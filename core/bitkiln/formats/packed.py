@@ -29,6 +29,8 @@ class Packed:
     """Reads the parts and gives the values as the format's own loader would."""
     padding: int = 0
     """By how much `shape` may overstate its last dimension, where rows are padded to words."""
+    decode_chunks: Callable[[], Iterator[torch.Tensor]] | None = None
+    """The values flat and piece by piece, where the format allows that."""
 
 
 class Unreadable(BitkilnError):
@@ -99,7 +101,11 @@ class Unpacked(TensorSource):
         return [span for part in parts for span in self._stored.spans(part)]
 
     def chunks(self, key: str) -> Iterator[torch.Tensor]:
-        return super().chunks(key) if key in self.packed else self._stored.chunks(key)
+        if key not in self.packed:
+            return self._stored.chunks(key)
+        if (pieces := self.packed[key].decode_chunks) and key not in self._transposed:
+            return (piece.to(self._read_as) for piece in pieces())
+        return super().chunks(key)
 
     def sample(self, key: str) -> bytes | None:
         return None if key in self.packed else self._stored.sample(key)

@@ -14,6 +14,7 @@ from bitkiln.records.tensors import FLOATS, TensorInfo
 from bitkiln.steps.draft import Draft
 from bitkiln.steps.estimate import Size
 from bitkiln.steps.fates import apply_keep, require_something_quantized
+from bitkiln.steps.gguf_part import CHUNK
 from bitkiln.steps.parts import split
 from bitkiln.steps.source import Component
 from bitkiln.storage.diffusers_files import PIPELINE_FILE, STEM, needed_variant, with_its_pipeline
@@ -27,12 +28,14 @@ def draft(source: Component, recipe: Recipe, files: tuple[str, ...]) -> Draft:
         raise BitkilnError(f"{problem}. For this model use --type {', '.join(offered)}.")
     format = None if recipe.type == "none" else Gguf.of(recipe.type)
     weights, pipeline = _decide(source, recipe, format), _pipeline(source)
+    size = Size.of(weights, 1, 1)
     return Draft(
         loader=skeleton.architecture,
         weights=weights,
         types=offered,
-        size=Size.of(weights, 1, 1),
+        size=replace(size, largest=min(size.largest, CHUNK)) if format else size,
         notes=tuple(format.notes() if format else [f"{obstacle}."] if obstacle else ()),
+        always_measures=bool(format),
         parts=_parts(weights, pipeline, format),
         pipeline=pipeline,
     )

@@ -19,5 +19,7 @@ class Draft:
     """Notes that hold only if the model is run, to calibrate or to measure it."""
     can_calibrate: bool = False
     measures_text: bool = False
+    always_measures: bool = False
+    """Whether to measure unless told not to, however long it takes."""
     parts: tuple[Part, ...] = ()
     pipeline: Pipeline | None = None

@@ -16,7 +16,7 @@ from bitkiln.storage.gguf_writer import write_gguf
 from bitkiln.storage.repo import FolderRepo
 
 # Blocks never cross rows, so any cut at a multiple of their size falls between two of them.
-_CHUNK = 1 << 23
+CHUNK = 1 << 23
 
 
 class _OutOfRange(Exception):
@@ -53,7 +53,7 @@ class GgufPart:
     def _encoded(self, weight: Weight, kind: str, tally: SparsityTally) -> Iterator[Tensor]:
         peak = 0.0
         for read in self._space.source.tensors.chunks(weight.key):
-            for chunk in read.split(_CHUNK):
+            for chunk in read.split(CHUNK):
                 values = chunk.to(self._device)
                 bounds = require_finite(torch.stack(torch.aminmax(values)), weight.key)
                 peak = max(peak, bounds.abs().max().item())

@@ -46,6 +46,8 @@ def make_plan(
         parts=draft.parts,
         notes=draft.notes,
     )
+    if draft.always_measures and setting.measure is None:
+        setting = replace(setting, measure=True)
     plan = budget.fit(plan, draft.size, _to_fetch(repos.model, source), setting)
     return replace(plan, notes=(*_notes(plan, repos, draft), *plan.notes))
 

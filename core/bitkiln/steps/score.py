@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ from bitkiln.steps.windows import model_inputs
 from bitkiln.storage.tensor_source import TensorSource
 
 _BLOCK = re.compile(r".*?\.\d+(?=\.)")
+# Every source's chunks are a multiple of this, so two sources' pieces line up.
+_PIECE = 1 << 18
 
 
 def score_text(
@@ -90,10 +92,15 @@ def score_weights(
     for number, key in enumerate(sorted(keys, key=natural_order)):
         yield Event("measure", key, number, len(keys))
         error = RelativeError()
-        error.add(other.read(key), original.read(key))
-        name = found[0] if (found := _BLOCK.match(key)) else key.removesuffix(".weight")
+        for found, expected in zip(_pieces(other, key), _pieces(original, key), strict=True):
+            error.add(found, expected)
+        name = block[0] if (block := _BLOCK.match(key)) else key.removesuffix(".weight")
         for total in (whole, blocks.setdefault(name, RelativeError())):
             total.error += error.error
             total.size += error.size
     layers = tuple(LayerError(name, error.value) for name, error in blocks.items())
     return Quality("weights", layers, weight_error=whole.value, summary=weight_summary(whole.value))
+
+
+def _pieces(tensors: TensorSource, key: str) -> Iterator[Tensor]:
+    return (piece for chunk in tensors.chunks(key) for piece in chunk.split(_PIECE))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from bitkiln.records.plan import Plan
 from bitkiln.steps.expected import failed
 from bitkiln.steps.libraries import library_of
-from bitkiln.steps.transformers_output import check_tensors as check_tensors
 from bitkiln.steps.workspace import Workspace
 from bitkiln.storage.text_files import parse_json, write_json
 

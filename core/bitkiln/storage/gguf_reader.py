@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _LONGEST_ARRAY = 1 << 22
 _FIRST_READ, _NEXT_READS = 1 << 17, 1 << 21
-_SLAB_BYTES = 1 << 19
+_SLAB = 1 << 18
 _AGAIN = "Download or copy it again."
 
 
@@ -84,20 +84,23 @@ class Gguf(TensorSource):
         return [self.tensors[key].span]
 
     def decode(self, key: str) -> torch.Tensor:
-        import gguf
-
         tensor = self.tensors[key]
         if not tensor.quantized:
             return self.read(key)
-        kind = gguf.GGMLQuantizationType[tensor.kind]
+        values = torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
+        for out, slab in zip(values.view(-1).split(_SLAB), self.decode_chunks(key), strict=True):
+            out.copy_(slab)
+        return values
+
+    def decode_chunks(self, key: str) -> Iterator[torch.Tensor]:
+        """A quantized tensor's values, flat."""
+        import gguf
+
+        kind = gguf.GGMLQuantizationType[self.tensors[key].kind]
         block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-        data = self.read(key).view(-1, block_bytes)
-        values = torch.empty(len(data), block, dtype=torch.float32, device="cpu")
-        # The package loops over 16 rows at a time and then joins them: give it few, long ones.
-        step = max(_SLAB_BYTES // block_bytes, 1)
-        for piece, out in zip(data.split(step), values.split(step), strict=True):
-            out.view(-1).numpy()[:] = gguf.dequantize(piece.view(-1).numpy(), kind)
-        return values.view(tensor.shape)
+        # The package loops over 16 rows at a time and then joins them: give it one long row.
+        for piece in self.read(key).view(-1).split(_SLAB // block * block_bytes):
+            yield torch.from_numpy(gguf.dequantize(piece.numpy(), kind))
 
     def require_decodable(self) -> None:
         import gguf

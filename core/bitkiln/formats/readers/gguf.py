@@ -43,7 +43,14 @@ def is_llama_cpp(file: Gguf) -> bool:
 def own_keys(file: Gguf) -> Unpacked:
     """The file's values under the names that they have in it."""
     packed = [
-        Packed(key, tensor.shape, (key,), tensor.kind, partial(file.decode, key))
+        Packed(
+            key,
+            tensor.shape,
+            (key,),
+            tensor.kind,
+            partial(file.decode, key),
+            decode_chunks=partial(file.decode_chunks, key),
+        )
         for key, tensor in file.tensors.items()
         if tensor.quantized
     ]
