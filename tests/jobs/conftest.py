@@ -6,7 +6,7 @@ import pytest
 import bitkiln
 from bitkiln.job import clock
 from bitkiln.steps import parts
-from bitkiln.steps.workspace import Receipt, Workspace
+from bitkiln.steps.quantize import PartWriter
 from support import tiny
 from support.hub_jobs import SOURCE, TEXT, Jobs, tensor_bytes, weight_files
 
@@ -51,13 +51,13 @@ def jobs(hub, model, monkeypatch):
 
 @pytest.fixture
 def written(monkeypatch):
-    """The names of the parts that this process has written."""
-    names, remember = [], Workspace.remember
+    """The names of the parts that this process has begun to write."""
+    names, write = [], PartWriter.write
 
-    def recorded(space, name, record):
-        if isinstance(record, Receipt):
-            names.append(name)
-        remember(space, name, record)
+    def recorded(writer, part):
+        for number, event in enumerate(write(writer, part)):
+            names.extend([part.file] * (number == 0))
+            yield event
 
-    monkeypatch.setattr(Workspace, "remember", recorded)
+    monkeypatch.setattr(PartWriter, "write", recorded)
     return names

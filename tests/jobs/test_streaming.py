@@ -27,6 +27,7 @@ def budget(jobs, hub, large, monkeypatch):
     """Sets the disk's size in MB."""
     hub.add_repo(LARGE, large.folder)
     monkeypatch.setattr(parts, "SHARD_BYTES", 1_000_000)
+    monkeypatch.setattr("bitkiln.steps.budget._STREAMED_PARTS", 8)
     return lambda size: monkeypatch.setenv("BITKILN_MAX_DISK_GB", str(size / 1000))
 
 
@@ -118,11 +119,11 @@ def stop_uploads(jobs, after, **options):
 
 def test_a_killed_stream_neither_fetches_nor_uploads_finished_parts_again(jobs, hub, large, budget):
     budget(3)
-    jobs.kill(source=LARGE, request=("PUT", "", 30))
+    jobs.kill(source=LARGE, request=("PUT", "", 14))
     hub.requests.clear()
     jobs.run(LARGE)
     assert jobs.tensors() == large.tensors
-    assert len(hub.seen("PUT")) == len(jobs.weight_files()) - 30
+    assert len(hub.seen("PUT")) == len(jobs.weight_files()) - 14
     assert jobs.downloaded() < 0.5 * disk_use(large.folder)
 
 
