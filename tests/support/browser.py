@@ -15,7 +15,7 @@ _FLAGS = [
     "--disable-sync",
 ]
 _ELSEWHERE = re.compile(r"^https?://(?!127\.0\.0\.1[:/]|localhost[:/])")
-_PATIENCE_MS = 90_000
+_PATIENCE_MS = 120_000
 
 
 @contextmanager

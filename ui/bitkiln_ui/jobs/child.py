@@ -21,7 +21,7 @@ _SHORTEST_TOKEN = 8
 
 
 def work(order: Order, pipe: Connection, scratch: Path | None) -> None:
-    _step_back(order)
+    _step_back()
     if scratch:
         os.environ["BITKILN_WORK_DIR"] = str(scratch)
     line = Line(pipe)
@@ -49,12 +49,10 @@ def _unexpected(error: Exception) -> str:
     )
 
 
-def _step_back(order: Order) -> None:
-    """Leave Ctrl-C to the server, end when it ends, and yield it the CPU and the memory."""
+def _step_back() -> None:
+    """Leave Ctrl-C to the server, end when it ends, and be the first to go if memory runs out."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_server, daemon=True).start()
-    if not order.quick and hasattr(os, "nice"):
-        os.nice(10)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 

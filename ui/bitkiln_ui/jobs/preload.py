@@ -11,7 +11,8 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 if switched_on("SPACES_ZERO_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-gc.disable()
+_usual = gc.get_threshold()
+gc.set_threshold(200_000)
 for _module in (
     "bitkiln.job.pipeline",
     "bitkiln.job.look",
@@ -25,6 +26,11 @@ for _module in (
     "matplotlib.figure",
 ):
     importlib.import_module(_module)
+# numba would otherwise load all its typing rules at each job's first kernel.
+importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
+if not importlib.import_module("torch").cuda.is_available():
+    # Most of what importing bitsandbytes costs. With a GPU, it might start CUDA.
+    importlib.import_module("torch._inductor.compile_fx")
 # A collection in a child would otherwise write to, and so copy, every page that it inherited.
 gc.freeze()
-gc.enable()
+gc.set_threshold(*_usual)
