@@ -5,6 +5,7 @@ import re
 
 from playwright.sync_api import expect
 
+from support import pipelines
 from support.app import wait_for
 from support.app_outputs import check_stock_nf4
 from support.browser import button, choose_type, field, shown, visit
@@ -79,6 +80,18 @@ def test_a_link_fills_the_form_and_only_what_applies_is_shown(browser, hosted_ap
             expect(control).to_be_hidden()
         button(page, "flan-t5-small").click()
         expect(shown(page, "[role=alert]")).to_contain_text("google/flan-t5-small")
+
+
+def test_a_diffusion_model_is_offered_the_gguf_types(browser, hosted_app, shared_hub, tmp_path):
+    pipelines.save(tmp_path)
+    shared_hub.add_repo("acme/flux", tmp_path)
+    with visit(browser, hosted_app.url + "?repo_id=acme/flux") as page:
+        expect(shown(page, ".plan")).to_contain_text("q8_0")
+        expect(field(page, "Quant type")).to_have_value(re.compile("^q8_0"))
+        expect(field(page, "Fast")).to_be_hidden()
+        field(page, "Quant type").click()
+        expect(page.get_by_role("option", name=re.compile("^q4_0"))).to_be_visible()
+        expect(page.get_by_role("option", name=re.compile("^nf4"))).to_have_count(0)
 
 
 def test_cancel_ends_the_job(browser, hosted_app, user, stalled):

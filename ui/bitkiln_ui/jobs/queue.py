@@ -77,14 +77,15 @@ class JobQueue:
                 lane.waiting.remove(job)
                 self._finish(job, CANCELLED)
 
-    def leave(self, job: Job) -> None:
-        """A watcher has gone, having seen the outcome if there is one."""
-        if not job.outcome and job.order.key:
-            return
+    def leave(self, job: Job) -> Outcome | None:
+        """A watcher goes, and takes the outcome if there is one. Only a job with a key goes on."""
         with self._lock:
-            if not job.outcome:
-                self.cancel(job)
-            self._jobs.pop(job.id, None)
+            outcome = job.outcome
+            if outcome or not job.order.key:
+                self._jobs.pop(job.id, None)
+                if not outcome:
+                    self.cancel(job)
+            return outcome
 
     def forget_unseen(self, seconds: float = math.inf) -> None:
         with self._lock:

@@ -89,8 +89,7 @@ class JobPanel:
             async for progress in job.watch(until_gpu=until_gpu):
                 yield {self._status: progress_html(progress, running=True)} | running
         finally:
-            outcome = job.outcome
-            self._page.queue.leave(job)
+            outcome = self._page.queue.leave(job)
         notices = progress_html(job.progress, running=False)
         if outcome is CANCELLED:
             yield self._idle("", note_html("Cancelled."))

@@ -68,6 +68,7 @@ def theme() -> gr.Theme:
         block_title_text_weight="600",
         body_text_color_subdued="*neutral_500",
         body_text_color_subdued_dark="*neutral_400",
+        color_accent="*primary_600",
         link_text_color="*primary_700",
         link_text_color_dark="*primary_400",
         layout_gap="*spacing_xl",

@@ -35,7 +35,8 @@ class Page:
             html_attributes=gr.InputHTMLAttributes(autocomplete="off"),
         )
         if self.site.sign_in:
-            gr.LoginButton(size="md")
+            # Its icon would come through a file route, and those are closed.
+            gr.LoginButton(size="md", icon=None)
         self.tokens.append(box)
         return box
 
@@ -44,7 +45,7 @@ class Page:
         for box in self.tokens:
             others = [other for other in self.tokens if other is not box]
             copy = f"token => Array({len(others)}).fill(token)"
-            box.input(None, box, others, js=copy, **EVENT)
+            box.blur(None, box, others, js=copy, **EVENT)
 
 
 def _token_advice(site: Site, writes: bool) -> str:

@@ -29,7 +29,8 @@ _CONTROLS = {
     r"--dtype (\w+)": r"the dtype \1",
     r"--keep\b": "\u201cKeep dense\u201d",
     r"--public\b": "\u201cPrivate\u201d switched off",
-    r"--(overwrite|requantize|measure|adapter|revision|private)\b": (
+    r"--measure\b": "\u201cMeasure quality\u201d (under More options)",
+    r"--(overwrite|requantize|adapter|revision|private)\b": (
         lambda found: f"\u201c{found[1].capitalize()}\u201d (under More options)"
     ),
     r"^repo_id is": "The model is",
