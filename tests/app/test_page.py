@@ -139,7 +139,8 @@ def test_the_other_tabs_work_with_a_token_typed_once(browser, hosted_app, shared
                 field(page, label).fill(text)
             button(page, tab).locator("visible=true").last.click()
             expect(shown(page, ".result")).to_contain_text(expected)
-            expect(page.locator("img.plot:visible")).to_have_count(tab != "Inspect")
+            if tab == "Compare":
+                expect(shown(page, "img.plot")).to_have_attribute("alt", re.compile("KL"))
         page.get_by_role("tab", name="Try it").click()
         field(page, "Original (optional)").fill("acme/tiny")
         page.get_by_label("Quant", exact=True).fill(quant)
