@@ -87,7 +87,8 @@ def compressed(scratch, options):
 
 
 def kernel(scratch, options):
-    from bitkiln.formats.bitsandbytes_grids import FourBitGrid, code_book, library
+    from bitkiln.formats.bitsandbytes_grids import FourBitGrid, code_book
+    from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
     from bitkiln.numerics.rounding import pack_nibbles
 
     weight = (0.02 * torch.randn(8192, 2048)).bfloat16()
@@ -97,7 +98,7 @@ def kernel(scratch, options):
         return pack_nibbles(codes, code_book("nf4")[1], first_high=True)
 
     def stock():
-        return library().quantize_4bit(weight, quant_type="nf4")[0].view(-1)
+        return bitsandbytes_functions().quantize_4bit(weight, quant_type="nf4")[0].view(-1)
 
     if not torch.equal(fused(), stock()):
         raise SystemExit("The codes differ.")
@@ -128,7 +129,8 @@ def depth(scratch, options):
 def inspect(scratch, options):
     """From the Hub, with an empty cache."""
     script = (
-        "import time, bitkiln, bitkiln.job.look, bitkiln.storage.hub_repo; start = time.perf_counter(); "
+        "import time, bitkiln, bitkiln.job.look, bitkiln.storage.hub_repo; "
+        "start = time.perf_counter(); "
         f"bitkiln.inspect({MODEL!r}); print(time.perf_counter() - start)"
     )
     result = run(["env", f"HF_HUB_CACHE={scratch}", sys.executable, "-c", script])

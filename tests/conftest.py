@@ -49,7 +49,7 @@ def few_windows(monkeypatch):
     from bitkiln.steps import windows
 
     monkeypatch.setattr(windows, "WINDOW", 128)
-    monkeypatch.setattr(windows, "CALIBRATION_WINDOWS", 12)
+    monkeypatch.setattr(windows, "CALIBRATION_WINDOWS", 6)
     monkeypatch.setattr(windows, "MEASURE_WINDOWS", 4)
 
 

@@ -86,3 +86,11 @@ def test_a_token_reaches_no_error_link_log_file_or_repo(
 def _upload(app, path):
     files = {"files": (path.name, path.read_bytes())}
     return httpx.post(f"{app.url}gradio_api/upload", files=files).json()[0]
+
+
+def test_a_file_given_as_a_url_and_a_huge_request_are_refused(hosted_app, shared_hub):
+    endpoint = f"{hosted_app.url.rstrip('/')}/gradio_api/call/v2/plan"
+    file = {"path": f"{shared_hub.url}/large.txt", "meta": {"_type": "gradio.FileData"}}
+    reply = httpx.post(endpoint, json={"repo_id": "acme/tiny", "calibration_file": file})
+    assert (reply.status_code, "must be uploaded" in reply.text) == (400, True)
+    assert httpx.post(endpoint, json={"repo_id": "a" * 2_000_000}).status_code == 413

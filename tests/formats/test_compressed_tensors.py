@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import transformers as tf
@@ -85,6 +87,17 @@ def test_fused_layers_are_ignored_together(tiny_folder, make):
         "lm_head",
         *(f"{ATTENTION}.{n}_proj" for n in "qkv"),
     }
+
+
+def test_a_tower_is_ignored_whatever_vllm_calls_its_layers(tiny_folder, make):
+    ignored = quantization(make(tiny_folder("llava"), type="w4a16"))["ignore"]
+
+    def by_vllms_rule(name):
+        return any(re.match(e[3:], name) if e.startswith("re:") else e == name for e in ignored)
+
+    assert by_vllms_rule("vision_tower.vision_model.encoder.layers.0.self_attn.qkv")
+    assert by_vllms_rule("language_model.lm_head")
+    assert not by_vllms_rule("language_model.model.layers.0.mlp.down_proj")
 
 
 def test_routers_are_ignored_under_both_of_their_names(tiny_folder, make):

@@ -9,8 +9,8 @@ import bitkiln
 from support import stock, tiny
 
 TEXT = (
-    "The kiln was loaded on Friday and fired overnight. By Sunday it had cooled enough to open, and "
-    "only two of the forty bowls had cracked, which pleased everyone in the workshop."
+    "The kiln was loaded on Friday and fired overnight. By Sunday it had cooled enough to open, "
+    "and only two of the forty bowls had cracked, which pleased everyone in the workshop."
 )
 QUICK = ["google/flan-t5-small", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
 SLOW = [

@@ -1,4 +1,4 @@
-"""Settings for a process that is ours, where libraries must not talk over our progress."""
+"""Library settings for a process that is ours: quiet, careful with tokens, and quick."""
 
 import os
 
@@ -7,6 +7,8 @@ _DEFAULTS = {
     "TRANSFORMERS_VERBOSITY": "error",
     "DIFFUSERS_VERBOSITY": "error",
     "TOKENIZERS_PARALLELISM": "false",
+    # Huge pages for large tensors: faulting in small ones takes longer than rounding them.
+    "THP_MEM_ALLOC_ENABLE": "1",
     # transformers would otherwise send a token to a conversion service.
     "DISABLE_SAFETENSORS_CONVERSION": "1",
 }

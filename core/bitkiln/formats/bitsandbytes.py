@@ -157,14 +157,8 @@ def _skip_list(weights: Sequence[Weight], skeleton: Skeleton) -> list[str]:
     """
     quantized = [weight.module for weight in weights if weight.action == "quantize"]
     paths, others = vllm.dense_layers(weights, skeleton)
-    components = {part for module in quantized for part in module.split(".")}
-    # A tower's own name covers it wherever vLLM puts it, and however it names the inside.
-    towers = [
-        next((part for part in name.split(".")[:-1] if part not in components), "")
-        for name in paths + others
-    ]
     others += [vllm.fused_name(name) for name in paths + others]
-    others += [name for name in towers if name.isidentifier()]
+    others += vllm.dense_parts(weights, paths)
 
     def shadows(entry: str) -> bool:
         return any(module.endswith(entry) or module.startswith(entry + ".") for module in quantized)

@@ -1,43 +1,21 @@
 """The values that bitsandbytes can store."""
 
-import logging
-import sys
-import threading
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from bitkiln.numerics import rounding
+from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
 from bitkiln.numerics.grid import Grid, Rounded, Scales
 
 NESTED_GROUP = 256
-_IMPORTING = threading.Lock()
-
-
-@cache
-def library() -> Any:
-    """`bitsandbytes.functional`, imported without its attempt to fetch a kernel from the Hub."""
-    complaints = logging.getLogger("bitsandbytes.backends.cpu.ops")
-    with _IMPORTING:
-        modules: dict[str, Any] = sys.modules
-        hidden = modules.get("kernels")
-        modules["kernels"], complaints.disabled = None, True
-        try:
-            import bitsandbytes.functional
-        finally:
-            complaints.disabled = False
-            del modules["kernels"]
-            if hidden:
-                modules["kernels"] = hidden
-    return bitsandbytes.functional
 
 
 @cache
 def code_book(kind: str) -> tuple[Tensor, tuple[int, ...]]:
     """The stored `quant_map`, and its indices from the lowest level to the highest."""
-    book: Tensor = library().get_4bit_type(kind, device="cpu")
+    book: Tensor = bitsandbytes_functions().get_4bit_type(kind, device="cpu")
     return book, tuple(book.argsort().tolist())
 
 
@@ -57,7 +35,9 @@ class FourBitGrid(Grid):
         if self._offset is None:
             return Scales(scales, {"absmax": flat})
         with torch.device(scales.device):
-            codes, state = library().quantize_blockwise(flat - self._offset, blocksize=NESTED_GROUP)
+            codes, state = bitsandbytes_functions().quantize_blockwise(
+                flat - self._offset, blocksize=NESTED_GROUP
+            )
         outer = state.absmax.repeat_interleave(NESTED_GROUP)[: len(flat)]
         values = state.code[codes.int()] * outer + self._offset
         stored = {

@@ -130,11 +130,13 @@ class CompressedTensors(Format):
         if group := max(weight.group for weight in weights):
             scheme.weights.group_size = group
         paths, others = vllm.dense_layers(weights, skeleton)
+        others = [name for name in others if not name.startswith("re:")]
+        others += [rf"re:(.*\.)?{part}\..*" for part in vllm.dense_parts(weights, paths)]
         config = QuantizationConfig(
             config_groups={"group_0": scheme},
             format=scheme.format,
             quantization_status="compressed",
-            ignore=paths + [name for name in others if not name.startswith("re:")],
+            ignore=paths + others,
         )
         fields: dict[str, Any] = json.loads(json.dumps(config.model_dump(), default=str))
         return fields | {"version": compressed_tensors.__version__}

@@ -35,3 +35,13 @@ def dense_layers(weights: Sequence[Weight], skeleton: Skeleton) -> tuple[list[st
             others += [weight.module, weight.key.removesuffix(".weight")]
     known = set(paths)
     return paths, [name for name in dict.fromkeys(others) if name not in known]
+
+
+def dense_parts(weights: Sequence[Weight], dense: Sequence[str]) -> list[str]:
+    """Names such as `vision_tower`, under which nothing is quantized.
+
+    They cover a tower wherever vLLM puts it, and however it names the layers inside.
+    """
+    used = {part for w in weights if w.action == "quantize" for part in w.module.split(".")}
+    firsts = (next((p for p in path.split(".")[:-1] if p not in used), "") for path in dense)
+    return [name for name in dict.fromkeys(firsts) if name.isidentifier()]

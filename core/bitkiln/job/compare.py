@@ -95,7 +95,8 @@ def _check_alike(first: Borrowed, other: Borrowed) -> None:
     ]
     if sizes[0] != sizes[1]:
         raise BitkilnError(
-            f"{other.name} has a vocabulary of {sizes[1]:,} and {first.name} of {sizes[0]:,}. {advice}"
+            f"{other.name} has a vocabulary of {sizes[1]:,} and {first.name} of {sizes[0]:,}. "
+            + advice
         )
     shapes = [
         {path: p.shape for path, p in s.module.named_parameters(remove_duplicate=False)}

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import transformers
 
-from bitkiln.formats.bitsandbytes_grids import library
 from bitkiln.job.borrowed import Borrowed, borrow
 from bitkiln.job.locate import choose_device
 from bitkiln.model.config import without_redirects
 from bitkiln.model.skeleton import CAUSAL, VISION_LANGUAGE
+from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
 from bitkiln.numerics.dtypes import TORCH_DTYPES
+from bitkiln.numerics.matmul import fast_at_bf16
 from bitkiln.records import types
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
@@ -45,7 +46,7 @@ def load_borrowed(borrowed: Borrowed, recipe: Recipe, device: str, emit: Emit) -
     dtype = working_dtype(source.skeleton.dtype, recipe, on_cpu)
     options: dict[str, Any] = {"dtype": dtype, "device_map": "cpu" if on_cpu else "auto"}
     if recipe.type != "none" or checkpoint.format == types.BITSANDBYTES:
-        library()
+        bitsandbytes_functions()
     if recipe.type != "none":
         options["quantization_config"] = _bitsandbytes_config(recipe.type, dtype)
     borrowed.fetch(emit)
@@ -71,8 +72,7 @@ def load_borrowed(borrowed: Borrowed, recipe: Recipe, device: str, emit: Emit) -
 
 
 def working_dtype(stored: str, recipe: Recipe, on_cpu: bool) -> torch.dtype:
-    # Without instructions for them, 16-bit products are about a hundred times slower than fp32.
-    native = stored == "BF16" and torch.cpu._is_avx512_bf16_supported()
+    native = stored == "BF16" and fast_at_bf16(torch.device("cpu"))
     widen = recipe.dtype == "auto" and on_cpu and not native
     return torch.float32 if widen else TORCH_DTYPES[stored]
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from bitkiln.model import internals
 from bitkiln.model.config import check_counts
+from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import FLOATS, TensorInfo
 
@@ -117,13 +118,14 @@ def _direct_reads(owner: type) -> frozenset[tuple[str, bool]]:
 
 
 def _stock_class(name: object) -> Any:
+    bitsandbytes_functions()
     try:
         import diffusers
         from diffusers import models
     except ImportError:
         raise BitkilnError(
-            "This is a diffusion model, which needs diffusers. Install it with "
-            "pip install 'bitkiln[diffusers]'."
+            "This is a diffusion model, which needs diffusers. Install bitkiln with its extra, "
+            "bitkiln[diffusers]: in a clone, pip install '.[diffusers]'."
         ) from None
     found = getattr(models, name, None) if isinstance(name, str) else None
     if not isinstance(found, type) or not issubclass(found, models.ModelMixin):

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bitkiln.model.skeleton import Skeleton
+from bitkiln.numerics.matmul import linear
 from bitkiln.records.errors import BitkilnError
 
 # Each of these is quantized, reloaded by transformers and calibrated in the tests.
@@ -38,9 +39,9 @@ def matrix_of(experts: nn.Module, number: int, projection: str) -> Tensor:
     return halves[projection in UP]
 
 
-def activate(experts: nn.Module, gate_and_up: Tensor) -> Tensor:
+def activate(experts: nn.Module, number: int, inputs: Tensor) -> Tensor:
     """The input of an expert's down projection."""
     fused: Any = experts
-    gate, up = gate_and_up.chunk(2, dim=-1)
+    gate, up = linear(inputs, fused.gate_up_proj[number]).chunk(2, dim=-1)
     activated: Tensor = fused.act_fn(gate) * up
     return activated

@@ -23,10 +23,10 @@ class Seen:
 
     def input(self, path: str) -> Tensor:
         """One token to a row."""
-        return first_tensor(self.arguments[path]).flatten(0, -2)
+        return first_tensor(self.arguments[path]).flatten(0, -2).float()
 
     def output(self, path: str) -> Tensor:
-        return self.outputs[path].flatten(0, -2)
+        return self.outputs[path].flatten(0, -2).float()
 
 
 @dataclass(frozen=True)

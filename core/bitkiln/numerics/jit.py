@@ -28,6 +28,11 @@ def summing_kernel(function: Kernel) -> Kernel:
     return kernel(function, fastmath={"reassoc", "contract"})
 
 
+def inlined(function: Kernel) -> Kernel:
+    """A part of other kernels."""
+    return kernel(function, forceinline=True)
+
+
 def _float_of(context: Any, bits: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], ir.FloatType())

@@ -1,56 +1,70 @@
 """CPU loops that round weights at about the speed of copying them.
 
-Weights come as raw bits, one group to a row: uint16 with a `shift` of 16 for bf16, or uint32 with
-0 for fp32. `rounding` holds the torch twin of each.
+Weights come as raw bits, one group to a row. Times `widen` they are fp32's bits: bf16 comes as
+uint16 with 65,536, and fp32 as uint32 with 1. `rounding` holds the torch twin of each.
 """
 
 from typing import Any
 
 import numpy as np
 
-from bitkiln.numerics.jit import bits_of, float_of, kernel, summing_kernel
+from bitkiln.numerics.jit import bits_of, float_of, inlined, kernel, summing_kernel
 
 Array = Any
-MIDPOINTS = 15
+
+_CODES = tuple(np.float32(code) for code in range(16))
+
+
+@inlined
+def _of_four(x: Any, m0: Any, m1: Any, m2: Any, v0: Any, v1: Any, v2: Any, v3: Any) -> Any:
+    low, high = v1 if x > m0 else v0, v3 if x > m2 else v2
+    return high if x > m1 else low
+
+
+@inlined
+def _pick(x: Any, m: Any, v: Any) -> Any:
+    """`v[n]`, where n of the 15 midpoints `m` lie below x. A loop over m would not vectorize."""
+    a = _of_four(x, m[0], m[1], m[2], v[0], v[1], v[2], v[3])
+    b = _of_four(x, m[4], m[5], m[6], v[4], v[5], v[6], v[7])
+    c = _of_four(x, m[8], m[9], m[10], v[8], v[9], v[10], v[11])
+    d = _of_four(x, m[12], m[13], m[14], v[12], v[13], v[14], v[15])
+    return _of_four(x, m[3], m[7], m[11], a, b, c, d)
 
 
 @kernel
-def absmax(bits: Array, shift: int, out: Array) -> None:
+def absmax(bits: Array, widen: int, out: Array) -> None:
     # Magnitudes order like their bit patterns, and NaN above all, so none is missed.
     for group in range(bits.shape[0]):
         top = np.uint32(0)
         for i in range(bits.shape[1]):
-            top = max(top, np.uint32(np.uint32(bits[group, i] << shift) & np.uint32(0x7FFFFFFF)))
+            top = max(top, np.uint32(np.uint32(bits[group, i] * widen) & np.uint32(0x7FFFFFFF)))
         out[group] = float_of(top)
 
 
 @kernel
-def table_codes(bits: Array, shift: int, out: Array, factors: Array, midpoints: Any) -> None:
+def table_codes(bits: Array, widen: int, out: Array, factors: Array, midpoints: Any) -> None:
     for group in range(bits.shape[0]):
         factor = factors[group]
         for i in range(bits.shape[1]):
-            value = float_of(np.uint32(bits[group, i] << shift)) * factor
-            code = np.uint8(0)
-            for step in range(MIDPOINTS):
-                code = np.uint8(code + np.uint8(value > midpoints[step]))
-            out[group, i] = code
+            value = float_of(np.uint32(bits[group, i] * widen)) * factor
+            out[group, i] = np.uint8(np.int32(_pick(value, midpoints, _CODES)))
 
 
 @kernel
-def integer_codes(bits: Array, shift: int, out: Array, factors: Array, half: Any) -> None:
+def integer_codes(bits: Array, widen: int, out: Array, factors: Array, half: Any) -> None:
     for group in range(bits.shape[0]):
         factor = factors[group]
         for i in range(bits.shape[1]):
-            value = np.rint(float_of(np.uint32(bits[group, i] << shift)) * factor)
+            value = np.rint(float_of(np.uint32(bits[group, i] * widen)) * factor)
             out[group, i] = np.uint8(np.int32(min(max(value, -half), half - np.float32(1)) + half))
 
 
 @kernel
-def e4m3_codes(bits: Array, shift: int, out: Array, factors: Array) -> None:
+def e4m3_codes(bits: Array, widen: int, out: Array, factors: Array) -> None:
     for group in range(bits.shape[0]):
         factor = factors[group]
         for i in range(bits.shape[1]):
-            value = float_of(np.uint32(bits[group, i] << shift)) * factor
+            value = float_of(np.uint32(bits[group, i] * widen)) * factor
             size = min(abs(value), np.float32(448))
             raw = bits_of(size)
             # Round the mantissa to three bits, ties to even, and move the exponent's bias to 7.
@@ -85,9 +99,7 @@ def search_scales(
                 factor = np.float32(1) / max(start * ratio, np.float32(1e-30))
                 along = across = np.float32(0)
                 for i in range(size):
-                    scaled, level = values[i] * factor, levels[0]
-                    for step in range(MIDPOINTS):
-                        level = levels[step + 1] if scaled > midpoints[step] else level
+                    level = _pick(values[i] * factor, midpoints, levels)
                     along += weigh[i] * level * values[i]
                     across += weigh[i] * level * level
                 # With the least-squares scale, the error falls by along squared over across.

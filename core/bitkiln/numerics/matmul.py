@@ -1,6 +1,7 @@
-"""The fastest fp32 matrix product that the device offers."""
+"""The fastest matrix products that the device offers."""
 
 import platform
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -17,9 +18,22 @@ _SMALL = 1 << 24
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ weight.T + bias`."""
     suits = inputs.device.type == "cpu" and inputs.dtype == weight.dtype == torch.float32
-    if _ONEDNN and suits and inputs.numel() * len(weight) > _SMALL:
+    large = inputs.numel() * len(weight) > _SMALL
+    if _ONEDNN and suits and large and not torch.is_autocast_enabled("cpu"):
         product: Tensor = torch.ops.mkldnn._linear_pointwise(
             inputs.contiguous(), weight.contiguous(), bias, "none", [], ""
         )
         return product
     return torch.nn.functional.linear(inputs, weight, bias)
+
+
+def fast_at_bf16(device: torch.device) -> bool:
+    """Without instructions for them, bf16 products are about a hundred times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def coarse(device: torch.device) -> AbstractContextManager[object]:
+    """Products in bf16 where that is faster, for results whose noise 4-bit rounding dwarfs."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=fast_at_bf16(device))

@@ -79,11 +79,11 @@ def _run(kernel: Kernel, groups: Tensor, out: Tensor, *arguments: Any) -> Tensor
     def run(rows: slice) -> None:
         piece = groups[rows].contiguous()
         if piece.dtype == torch.bfloat16:
-            bits, shift = piece.view(torch.uint16), 16
+            bits, widen = piece.view(torch.uint16), 1 << 16
         else:
-            bits, shift = piece.float().view(torch.uint32), 0
+            bits, widen = piece.float().view(torch.uint32), 1
         rest = [item[rows].numpy() if isinstance(item, Tensor) else item for item in arguments]
-        kernel(bits.numpy(), shift, out[rows].numpy(), *rest)
+        kernel(bits.numpy(), np.uint32(widen), out[rows].numpy(), *rest)
 
     in_slices(len(groups), max(_CHUNK // groups.shape[1], 1), run)
     return out

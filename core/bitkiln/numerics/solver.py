@@ -22,8 +22,12 @@ from bitkiln.numerics.matmul import linear
 from bitkiln.numerics.scale_search import search_scales
 from bitkiln.numerics.statistics import Statistics
 
-_DAMPINGS = (0.02, 0.2, 2.0)
-_REFIT = 0.5
+# Each input is damped by a share of its own energy, and only slightly by the mean's: a few huge
+# inputs set the mean, and would drown all the others.
+_OWN_DAMPING = 0.02
+_DAMPINGS = (0.003, 0.05, 1.0)
+# Refitting all the way overfits the calibration text.
+_REFIT = 0.6
 _SWEEPS = 2
 _PANEL = 128
 
@@ -118,6 +122,7 @@ def _factor(hessian: Tensor) -> _Factored:
         raise UnusableStatistics
     hessian /= unit
     order = hessian.diagonal().argsort(stable=True)
+    hessian.diagonal().mul_(1 + _OWN_DAMPING)
     damped = 0.0
     for damping in _DAMPINGS:
         hessian.diagonal().add_(damping - damped)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bitkiln.numerics.matmul import linear
+from bitkiln.numerics.matmul import coarse, linear
 
 _TILE = 512
 
@@ -20,21 +20,16 @@ class Statistics:
     """(Y - X)ᵀX, where Y is the same input in the original model."""
     pull: Tensor | None = None
     """DᵀX, where D is how far the output falls short of the original's."""
-    tokens: int = 0
 
     @classmethod
     def empty(cls, like: Tensor, width: int) -> "Statistics":
         return cls(like.new_zeros(width, width))
 
     def add_inputs(self, inputs: Tensor, originals: Tensor) -> None:
-        columns = self._add(inputs)
-        product = linear((originals - inputs).T, columns)
-        self.cross = product if self.cross is None else self.cross.add_(product)
+        self.cross = self._add(inputs, originals - inputs, self.cross)
 
     def add_outputs(self, inputs: Tensor, shortfall: Tensor) -> None:
-        columns = self._add(inputs)
-        product = linear(shortfall.T, columns)
-        self.pull = product if self.pull is None else self.pull.add_(product)
+        self.pull = self._add(inputs, shortfall, self.pull)
 
     def hessian(self) -> Tensor:
         """Completes the sum in place, so nothing may be added afterwards."""
@@ -48,11 +43,13 @@ class Statistics:
             return linear(weight, self.cross.T)
         return torch.zeros_like(weight) if self.pull is None else self.pull
 
-    def _add(self, inputs: Tensor) -> Tensor:
+    def _add(self, inputs: Tensor, difference: Tensor, total: Tensor | None) -> Tensor:
+        # The Gram matrix is inverted later, so it alone needs all of fp32.
         columns = inputs.T.contiguous()
         tile = _TILE if len(columns) > 2 * _TILE else max(len(columns), 1)
         for start in range(0, len(columns), tile):
             stop = start + tile
             self.gram[start:stop, :stop] += linear(columns[start:stop], columns[:stop])
-        self.tokens += len(inputs)
-        return columns
+        with coarse(inputs.device):
+            product = linear(difference.T, columns)
+        return product.float() if total is None else total.add_(product)

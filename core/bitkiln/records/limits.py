@@ -22,9 +22,10 @@ class Limits:
     # Zero leaves it to the machine.
     max_disk_gb: float = 0
     max_memory_gb: float = 0
-    # These bind a hosted app only.
+    # These two bind a hosted app only.
     max_job_hours: float = 3
     max_queue: float = 8
+    # These are the app's, hosted or not.
     max_jobs: float = 1
     gpu_slice_seconds: float = 75
     keep_work_hours: float = 24

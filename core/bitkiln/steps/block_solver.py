@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from bitkiln.model import experts
+from bitkiln.model.attention_memo import AttentionMemo
 from bitkiln.model.replay import Replay, Trail
 from bitkiln.model.taps import Seen, Stage, find_stages, watch
 from bitkiln.numerics.dtypes import checked_cast
-from bitkiln.numerics.matmul import linear
+from bitkiln.numerics.matmul import coarse
 from bitkiln.numerics.scale_search import round_with_search
 from bitkiln.numerics.solver import UnusableStatistics, solve
 from bitkiln.numerics.statistics import Statistics
@@ -19,7 +20,6 @@ from bitkiln.records.plan import Weight
 from bitkiln.steps.encode import Encoder
 
 FEWEST_EXPERT_TOKENS = 128
-_POWER = 1.0
 
 
 @dataclass
@@ -55,6 +55,8 @@ class BlockSolver:
         for weight in weights:
             owner = weight.module.rsplit(".", 2)[0] if weight.expert else weight.module
             self._owners.setdefault(owner, []).append(weight)
+        # A pass ends at the first layer that is not yet rounded, so all that it runs is final.
+        self._memos = [(AttentionMemo(), AttentionMemo()) for _ in streams.original]
         self.solved = Solved()
 
     def run(self) -> Iterator[None]:
@@ -71,7 +73,7 @@ class BlockSolver:
         if not stages:
             streams.original[:] = map(self._replay.step, streams.original)
         for batch, trail in enumerate(streams.quantized):
-            with self._quantized():
+            with self._quantized(), coarse(self._replay.device), self._memos[batch][0]:
                 streams.quantized[batch] = self._replay.step(trail)
             yield
 
@@ -81,9 +83,11 @@ class BlockSolver:
         paths = [self._block, *stage.stream, layer]
         stop = {"after" if stage.stream else "before": layer}
         for batch, trail in enumerate(streams.quantized):
-            with self._quantized():
+            with self._quantized(), coarse(self._replay.device), self._memos[batch][0]:
                 mine = watch(self._replay, trail, paths, **stop)
-            theirs = watch(self._replay, streams.original[batch], paths, **({} if last else stop))
+            # The last stage's pass runs on, and so moves the original stream for free.
+            with coarse(self._replay.device), self._memos[batch][1]:
+                theirs = watch(self._replay, streams.original[batch], paths, **{} if last else stop)
             if last and theirs.trail:
                 streams.original[batch] = theirs.trail
             yield mine, theirs
@@ -96,7 +100,7 @@ class BlockSolver:
                 # Aim at the original's whole residual stream, so that this layer also takes out the
                 # error that came down it. Later norms divide by its size, so tokens count by that.
                 goal = self._stream(theirs, stage)
-                size = goal.norm(dim=1, keepdim=True).clamp(min=1e-12) ** _POWER
+                size = goal.norm(dim=1, keepdim=True).clamp(min=1e-12)
                 seen.add_outputs(
                     mine.input(layer) / size, (goal - self._stream(mine, stage)) / size
                 )
@@ -111,18 +115,17 @@ class BlockSolver:
     def _solve_experts(self, stage: Stage, weights: list[Weight], last: bool) -> Iterator[None]:
         owner = stage.layers[0]
         batches = []
-        for mine, theirs in self._passes(stage, last):
-            batches.append((*mine.arguments[owner][:3], theirs.input(owner)))
+        for mine, original in self._passes(stage, last):
+            routing = mine.arguments[owner][1:3]
+            batches.append((mine.input(owner), *routing, original.input(owner)))
             yield
-        inputs, routes, shares, originals = (
-            torch.cat(pieces) for pieces in zip(*batches, strict=True)
-        )
+        inputs, routes, shares, originals = map(torch.cat, zip(*batches, strict=True))
         del batches
         module = self._replay.skeleton.module.get_submodule(owner)
         by_number: dict[int, dict[str, Weight]] = {}
         for weight in weights:
-            _, number, projection = weight.module.rsplit(".", 2)
-            by_number.setdefault(int(number), {})[projection] = weight
+            _, expert, projection = weight.module.rsplit(".", 2)
+            by_number.setdefault(int(expert), {})[projection] = weight
         for number, projections in by_number.items():
             gate, up, down = (
                 next(projections[name] for name in names if name in projections)
@@ -137,9 +140,9 @@ class BlockSolver:
             # A token counts by the share that the router gives this expert.
             share, ours, theirs = shares[tokens, slots, None], inputs[tokens], originals[tokens]
             self._settle([gate, up], _statistics(ours * share, theirs * share))
-            theirs = experts.activate(module, linear(theirs, module.gate_up_proj[number]))
+            theirs = experts.activate(module, number, theirs)
             with self._quantized():
-                ours = experts.activate(module, linear(ours, module.gate_up_proj[number]))
+                ours = experts.activate(module, number, ours)
             self._settle([down], _statistics(ours * share, theirs * share))
             yield
 

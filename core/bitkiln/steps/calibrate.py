@@ -21,7 +21,7 @@ from bitkiln.steps.workspace import Deadline, Workspace
 from bitkiln.storage.shard_writer import write_shard
 
 _STATE = "streams.pt"
-_SAVE_EVERY_SECONDS = 10
+_SAVE_EVERY_SECONDS = 20
 _BATCH_VALUES = 1 << 22
 
 

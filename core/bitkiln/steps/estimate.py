@@ -1,48 +1,16 @@
 """How long a job will take and how much memory it needs."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
-import torch
-
-from bitkiln.numerics.matmul import linear
 from bitkiln.records.plan import Estimate, Weight
 from bitkiln.records.tensors import TensorInfo
-from bitkiln.steps.windows import CALIBRATION_WINDOWS, MEASURE_WINDOWS, WINDOW
+from bitkiln.steps.speed import speed_of
+from bitkiln.steps.windows import MEASURE_WINDOWS, WINDOW, calibration_count
 
 _LINK_BYTES_PER_SECOND = 100e6
 _PROCESS_BYTES = 600e6
-
-
-@dataclass(frozen=True)
-class Speed:
-    """Per second: fp32 multiply-adds, and weights rounded, decoded and solved for."""
-
-    products: float
-    rounded: float
-    decoded: float
-    solved: float
-    start_seconds: float
-
-
-# An assumption, for half of an RTX PRO 6000: no GPU has been timed.
-_GPU = Speed(products=8e12, rounded=5e8, decoded=2e8, solved=5e7, start_seconds=4)
-
-
-@cache
-def _cpu() -> Speed:
-    """Matrix products are timed here and now. The rest scale with them, as they did in benchmarks."""
-    square = torch.ones(768, 768, dtype=torch.float32, device="cpu")
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        linear(square, square)
-        times.append(time.perf_counter() - start)
-    products = 768**3 / min(times)
-    pace = min(products / 1e11, 4) ** 0.5
-    return Speed(0.75 * products, 5e8 * pace, 8e7 * pace, 5e6 * pace, start_seconds=1.5)
+_NARROWNESS = 400
 
 
 @dataclass(frozen=True)
@@ -60,6 +28,10 @@ class Size:
     largest: int
     hidden: int
     widest: int
+
+    @property
+    def calibration_tokens(self) -> int:
+        return calibration_count(self.total) * WINDOW
 
     @classmethod
     def of(cls, weights: Sequence[Weight], blocks: int, expert_share: float) -> "Size":
@@ -80,15 +52,17 @@ class Size:
 
 
 def estimate(size: Size, device: str, text: bool, fetched: int, pushed: int) -> Estimate:
-    speed = _GPU if device == "cuda" else _cpu()
-    block_pass = size.active / speed.products
+    speed = speed_of(device)
+    # Attention, norms and activations take a larger share of the time in a narrow model.
+    active = size.active * (1 + _NARROWNESS / max(size.hidden, 64))
+    block_pass = active / speed.coarse_products
     measure = size.quantized / speed.decoded
     if text:
-        products = 2 * MEASURE_WINDOWS * WINDOW * (1.15 * size.active + 1.5 * size.head)
+        products = 2 * MEASURE_WINDOWS * WINDOW * (active + 1.5 * size.head)
         measure += products / speed.products + speed.start_seconds
     return Estimate(
         fetch=fetched / _LINK_BYTES_PER_SECOND,
-        calibrate=6 * CALIBRATION_WINDOWS * WINDOW * block_pass + size.quantized / speed.solved,
+        calibrate=5 * size.calibration_tokens * block_pass + size.quantized / speed.solved,
         quantize=speed.start_seconds + size.total / speed.rounded,
         measure=measure,
         publish=pushed / _LINK_BYTES_PER_SECOND,
@@ -105,11 +79,11 @@ def measuring_memory(size: Size) -> int:
 
 
 def calibrating_memory(size: Size) -> int:
-    trails = 2 * CALIBRATION_WINDOWS * WINDOW * size.hidden
+    trails = 4 * size.calibration_tokens * size.hidden
     solver = 3 * size.widest**2 + 14 * size.largest
     return int(_PROCESS_BYTES + 4 * (size.outside + 2 * size.block + trails + solver))
 
 
 def checkpoint_bytes(size: Size) -> int:
     """The saved hidden states of a calibration, old and new side by side."""
-    return 4 * TensorInfo((CALIBRATION_WINDOWS, WINDOW, size.hidden), "F32").nbytes
+    return 4 * TensorInfo((size.calibration_tokens, size.hidden), "F32").nbytes

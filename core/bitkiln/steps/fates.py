@@ -83,7 +83,7 @@ class _Judge:
         return "norm or bias" if len(info.shape) < 2 else "not a linear layer"
 
     def _dtype(self, path: str, info: TensorInfo) -> str:
-        """What the stock loader would hold it as, so that nothing is narrowed that it keeps wide."""
+        """What the stock loader would hold it as, so that nothing that it keeps wide narrows."""
         wanted = self._source.skeleton.tensors[path]
         if info.dtype not in FLOATS or not wanted.is_floating_point():
             return info.dtype
@@ -149,8 +149,9 @@ def require_something_quantized(weights: Sequence[Weight]) -> None:
     if not any(weight.action == "quantize" for weight in weights):
         linear = sorted((weight for weight in weights if weight.linear), key=lambda w: -w.numel)
         reasons = list(dict.fromkeys(weight.reason for weight in linear))[:3]
+        why = "; ".join(reasons) or "none is linear"
         raise BitkilnError(
-            f"No layer of this model would be quantized ({'; '.join(reasons) or 'none is linear'}). "
+            f"No layer of this model would be quantized ({why}). "
             "Keep fewer layers, try another type, or use --type none to change only the dtype."
         )
 

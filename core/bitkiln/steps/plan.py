@@ -100,8 +100,11 @@ def _notes(plan: Plan, repos: Repos, draft: Draft) -> list[str]:
                 else "Rounding it again compounds the loss; figures are against that source."
             )
         )
-    if extras := sum(weight.reason == EXTRA for weight in plan.weights):
-        notes.append(f"{plan.architecture} does not use {extras} of the tensors; they are copied.")
+    if extras := [weight.key for weight in plan.weights if weight.reason == EXTRA]:
+        notes.append(
+            f"With this config, {plan.architecture} does not use {len(extras)} of the tensors, "
+            f"{extras[0]} among them. They are copied unchanged."
+        )
     if plan.recipe.method == "calibrated" or (plan.measure and plan.measures_text):
         notes += draft.walk_notes
     if problem := read_card(repos.model).problem:

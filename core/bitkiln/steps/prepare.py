@@ -25,7 +25,9 @@ def prepare(space: Workspace, corpus: Corpus | None) -> None:
     if corpus and not (space.folder / _TOKENS).exists():
         skeleton = space.transformers_source.skeleton
         tokenizer = windows.load_tokenizer(space.output, skeleton)
-        tokens = windows.cut_windows(corpus, tokenizer, skeleton, windows.CALIBRATION_WINDOWS)
+        tokens = windows.cut_windows(
+            corpus, tokenizer, skeleton, windows.calibration_count(space.plan.parameters)
+        )
         space.remember("text", Calibration(corpus.name, tokens.numel()))
         with new_file(space.folder / _TOKENS) as stream:
             stream.write(save({"windows": tokens}))

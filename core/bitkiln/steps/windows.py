@@ -13,11 +13,17 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.steps.corpus import Corpus, Document, Messages
 
 WINDOW = 512
-CALIBRATION_WINDOWS = 64
+CALIBRATION_WINDOWS = 32
 MEASURE_WINDOWS = 8
+_SMALL_MODEL = 500_000_000
 _FEWEST_TOKENS = 32
 _MOST_CHARACTERS = 2_000_000
 _PIECE = 20_000
+
+
+def calibration_count(parameters: int) -> int:
+    """Twice the text lowers KL by a tenth. Small models lose the most, and can afford the time."""
+    return CALIBRATION_WINDOWS * (2 if parameters < _SMALL_MODEL else 1)
 
 
 def load_tokenizer(folder: Path, skeleton: Skeleton) -> Any:
