@@ -17,7 +17,7 @@ from bitkiln import BitkilnError
 from bitkiln.job.hf_jobs import FLAVOURS
 from bitkiln.job.pipeline import preview
 from bitkiln.model.config import check_counts
-from bitkiln.steps import estimate
+from bitkiln.steps import speed
 from bitkiln.storage.hub_repo import HubRepo
 from support import hub_hostile
 from support.hub_jobs import SOURCE, TARGET
@@ -106,7 +106,7 @@ def seventy_billion(hub, model, monkeypatch):
 
     monkeypatch.setattr(HubRepo, "__init__", listing)
     monkeypatch.setattr(HubRepo, "_extent", staticmethod(_extent_as_sent))
-    monkeypatch.setattr(estimate, "_cpu", lambda: estimate.Speed(1e11, 5e8, 8e7, 5e6, 1))
+    monkeypatch.setattr(speed, "_cpu", lambda: speed.Speed(1e11, 1e11, 5e8, 8e7, 5e6, 1))
     monkeypatch.setenv("BITKILN_MAX_MEMORY_GB", "16")
     return "acme/70b"
 

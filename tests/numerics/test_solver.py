@@ -96,7 +96,7 @@ def test_statistics_summed_in_tiles_and_batches_equal_the_whole_products():
     for statistics in (by_input, by_output):
         assert torch.allclose(statistics.hessian(), inputs.T @ inputs, atol=1e-3)
         expected = weight @ (originals - inputs).T @ inputs
-        assert torch.allclose(statistics.correction(weight), expected, atol=0.05)
+        assert torch.dist(statistics.correction(weight), expected) < 0.01 * expected.norm()
 
 
 @each_grid

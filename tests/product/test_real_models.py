@@ -55,6 +55,10 @@ def test_outputs_are_no_further_from_the_original_than_stocks(name, kind, make):
     theirs = type(ours).from_pretrained(
         name, quantization_config=stock.bitsandbytes_config(kind), device_map="cpu"
     )
+    for layer in theirs.modules():
+        # Stock quantizes a classifier's head, on which its AVX-512 kernel then fails.
+        if getattr(layer, "out_features", 0) % 32:
+            layer.support_avx512bf16_for_cpu = False
     expected = original(**inputs).logits
     errors = [tiny.distance(model(**inputs).logits, expected) for model in (ours, theirs)]
     print(f"{name} {kind}: {errors[0] / errors[1]:.3f} times stock's distance")

@@ -1,7 +1,12 @@
 """Library settings for a process that is ours: quiet, careful with tokens, and quick."""
 
+import ctypes
 import os
+import platform
 
+# For glibc's mallopt: M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX. Left to itself it keeps
+# freed tensors in an arena for each thread, and memory creeps up with a model's depth.
+_ALLOCATOR = {-1: 32 << 20, -3: 6 << 20, -8: 1}
 _DEFAULTS = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",
@@ -9,6 +14,8 @@ _DEFAULTS = {
     "TOKENIZERS_PARALLELISM": "false",
     # Huge pages for large tensors: faulting in small ones takes longer than rounding them.
     "THP_MEM_ALLOC_ENABLE": "1",
+    # bitsandbytes would otherwise spend a second of its import on loading the compiler.
+    "TORCHDYNAMO_DISABLE": "1",
     # transformers would otherwise send a token to a conversion service.
     "DISABLE_SAFETENSORS_CONVERSION": "1",
 }
@@ -18,3 +25,6 @@ def quiet_libraries() -> None:
     """Call before the engine is imported."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    if platform.libc_ver()[0] == "glibc":
+        for setting, amount in _ALLOCATOR.items():
+            ctypes.CDLL(None).mallopt(setting, amount)

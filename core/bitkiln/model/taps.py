@@ -101,4 +101,4 @@ def _adds_to(stream: Tensor, output: Tensor, sums: list[Tensor]) -> bool:
     candidates = (
         found for found in sums if found.numel() == len(total) and found.is_floating_point()
     )
-    return any(torch.dist(found.reshape(-1), total) < tolerance for found in candidates)
+    return any(torch.dist(found.reshape(-1).float(), total) < tolerance for found in candidates)

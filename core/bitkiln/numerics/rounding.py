@@ -14,7 +14,7 @@ from torch import Tensor
 from bitkiln.numerics import kernels
 from bitkiln.numerics.jit import Kernel, in_slices
 
-_CHUNK = 1 << 21
+_CHUNK = 1 << 23
 
 
 def fused(tensor: Tensor) -> bool:

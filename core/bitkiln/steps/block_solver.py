@@ -62,7 +62,10 @@ class BlockSolver:
     def run(self) -> Iterator[None]:
         """Yields after each batch, so that a caller can show life or stop."""
         streams = self._streams
-        stages = find_stages(self._replay, self._index, streams.original[0], self._owners)
+        with coarse(self._replay.device):
+            stages = find_stages(self._replay, self._index, streams.original[0], self._owners)
+            if not stages:
+                streams.original[:] = map(self._replay.step, streams.original)
         for stage in stages:
             weights = [weight for layer in stage.layers for weight in self._owners.pop(layer)]
             solver = self._solve_experts if weights[0].expert else self._solve_stage
@@ -70,8 +73,6 @@ class BlockSolver:
         for unused in self._owners.values():
             for weight in unused:
                 self._settle([weight], None)
-        if not stages:
-            streams.original[:] = map(self._replay.step, streams.original)
         for batch, trail in enumerate(streams.quantized):
             with self._quantized(), coarse(self._replay.device), self._memos[batch][0]:
                 streams.quantized[batch] = self._replay.step(trail)

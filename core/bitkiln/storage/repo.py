@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import stat
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 
 from bitkiln.records.errors import BitkilnError
@@ -83,8 +85,10 @@ def _list_files(root: Path, depth: int) -> dict[str, os.stat_result]:
         deeper = len(relative.parts) < depth
         folders[:] = sorted(name for name in folders if deeper and not name.startswith("."))
         for name in sorted(names):
-            if (path := Path(parent, name)).is_file():
-                found[(relative / name).as_posix()] = path.stat()
+            # A link may be broken, and a file may be deleted since it was listed.
+            with suppress(OSError):
+                if stat.S_ISREG((status := Path(parent, name).stat()).st_mode):
+                    found[(relative / name).as_posix()] = status
     return found
 
 
