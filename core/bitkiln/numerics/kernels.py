@@ -106,3 +106,33 @@ def search_scales(
                 if across > 0 and along * (along / across) > best:
                     best = along * (along / across)
                     scales[row, group] = along / across
+
+
+@kernel
+def round_in_turn(
+    first: int,
+    last: int,
+    aims: Array,
+    coupling: Array,
+    scales: Array,
+    factors: Array,
+    levels: Any,
+    midpoints: Any,
+    shortfalls: Array,
+    codes: Array,
+) -> None:
+    """`solver._State.round_in_turn` for the outputs from `first` to `last`, a tile at a time."""
+    for start in range(first, last, 256):
+        stop = min(start + 256, last)
+        for row in range(len(aims)):
+            aim = aims[row, start:stop]
+            for earlier in range(row):
+                share, owed = coupling[row, earlier], shortfalls[earlier, start:stop]
+                for i in range(len(aim)):
+                    aim[i] += share * owed[i]
+            scale, factor = scales[row, start:stop], factors[row, start:stop]
+            short, code = shortfalls[row, start:stop], codes[row, start:stop]
+            for i in range(len(aim)):
+                scaled = aim[i] * factor[i]
+                short[i] -= _pick(scaled, midpoints, levels) * scale[i]
+                code[i] = np.uint8(np.int32(_pick(scaled, midpoints, _CODES)))

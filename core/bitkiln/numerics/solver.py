@@ -13,11 +13,13 @@ Inside, matrices are [inputs, outputs], so that one column of the weight is one 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from bitkiln.numerics import rounding
+from bitkiln.numerics import kernels, rounding
 from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
+from bitkiln.numerics.jit import in_slices
 from bitkiln.numerics.matmul import linear
 from bitkiln.numerics.scale_search import search_scales
 from bitkiln.numerics.statistics import Statistics
@@ -89,23 +91,39 @@ class _State:
         self.codes = torch.zeros_like(pruned, dtype=torch.uint8)
         self.rescale(scales)
         self.levels = self.scales.new_tensor(grid.levels)
-        self._bounds = self.scales.new_tensor(rounding.midpoints(grid.levels))
+        self._levels = tuple(np.float32(level) for level in grid.levels)
+        self._midpoints = rounding.midpoints(grid.levels)
         self._pruned = pruned
-        self._any_pruned: list[bool] = pruned.any(1).tolist()
 
     def rescale(self, scales: Sequence[Scales]) -> None:
         self.scales = torch.cat([scale.values for scale in scales]).T.contiguous()
         self._factors = reciprocal(self.scales)
 
-    def round(self, column: int, wanted: Tensor) -> Tensor:
-        """Set a column's codes to the nearest to `wanted`, and give their values."""
-        group = column // self.group
-        scaled = wanted * self._factors[group]
-        if self._any_pruned[column]:
-            scaled.masked_fill_(self._pruned[column], 0)
-        codes = torch.bucketize(scaled, self._bounds, out_int32=True)
-        self.codes[column] = codes
-        return self.levels.index_select(0, codes).mul_(self.scales[group])
+    def round_in_turn(
+        self, columns: Tensor, aims: Tensor, base: Tensor, coupling: Tensor
+    ) -> Tensor:
+        """Round `columns` one after another, and give how far each falls short of `base`.
+
+        A column's aim first moves by `coupling` times the shortfalls of those before it.
+        """
+        groups = columns // self.group
+        scales, factors = self.scales[groups], self._factors[groups] * ~self._pruned[columns]
+        shortfalls, codes = base.clone(), torch.empty_like(base, dtype=torch.uint8)
+        if rounding.fused(base):
+            given = [tensor.contiguous().numpy() for tensor in (aims, coupling, scales, factors)]
+            rest = (*given, self._levels, self._midpoints, shortfalls.numpy(), codes.numpy())
+            size = base.shape[1]
+            in_slices(
+                size, 1024, lambda s: kernels.round_in_turn(s.start, min(s.stop, size), *rest)
+            )
+        else:
+            bounds = base.new_tensor(self._midpoints)
+            for row in range(len(base)):
+                aim = aims[row] + coupling[row, :row] @ shortfalls[:row]
+                codes[row] = picked = torch.bucketize(aim * factors[row], bounds)
+                shortfalls[row] -= self.levels[picked] * scales[row]
+        self.codes[columns] = codes
+        return shortfalls
 
     def unscaled(self, columns: slice | Tensor) -> Tensor:
         codes = self.codes[columns]
@@ -148,14 +166,12 @@ def _round_with_feedback(state: _State, target: Tensor, factored: _Factored) -> 
     errors = torch.zeros_like(target)
     for stop in range(len(target), 0, -_PANEL):
         start = max(stop - _PANEL, 0)
-        feedback = (lower[start:, start:stop] / lower.diagonal()[start:stop]).T.contiguous()
-        exact = target[order[start:stop]]
-        wanted = torch.addmm(exact, feedback[:, stop - start :], errors[stop:])
-        panel = errors[start:stop]
-        for row, column in reversed(list(enumerate(order[start:stop].tolist()))):
-            # Rows of the panel that are still to come hold zeros.
-            aim = torch.addmv(wanted[row], panel[row:].T, feedback[row, row : stop - start])
-            torch.sub(exact[row], state.round(column, aim), out=panel[row])
+        feedback = (lower[start:, start:stop] / lower.diagonal()[start:stop]).T.flip(0)
+        columns = order[start:stop].flip(0)
+        exact = target[columns]
+        aims = torch.addmm(exact, feedback[:, stop - start :], errors[stop:])
+        inner = feedback[:, : stop - start].flip(1)
+        errors[start:stop] = state.round_in_turn(columns, aims, exact, inner).flip(0)
 
 
 def _refit_scales(state: _State, gradient: Tensor, hessian: Tensor) -> Tensor:
@@ -179,10 +195,5 @@ def _revisit_codes(state: _State, target: Tensor, hessian: Tensor, order: Tensor
     for columns in order.flip(0).split(_PANEL):
         coupling = hessian[columns] / hessian.diagonal()[columns, None]
         current = target[columns] - errors[columns]
-        wanted = torch.addmm(current, coupling, errors)
-        inner = coupling[:, columns]
-        moves = torch.zeros_like(current)
-        for row, column in enumerate(columns.tolist()):
-            aim = torch.addmv(wanted[row], moves[: row + 1].T, inner[row, : row + 1], alpha=-1)
-            torch.sub(state.round(column, aim), current[row], out=moves[row])
-        errors[columns] -= moves
+        aims = torch.addmm(current, coupling, errors)
+        errors[columns] += state.round_in_turn(columns, aims, current, coupling[:, columns])

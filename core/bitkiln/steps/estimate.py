@@ -62,7 +62,7 @@ def estimate(size: Size, device: str, text: bool, fetched: int, pushed: int) -> 
         measure += products / speed.products + speed.start_seconds
     return Estimate(
         fetch=fetched / _LINK_BYTES_PER_SECOND,
-        calibrate=5 * size.calibration_tokens * block_pass + size.quantized / speed.solved,
+        calibrate=6.5 * size.calibration_tokens * block_pass + size.quantized / speed.solved,
         quantize=speed.start_seconds + size.total / speed.rounded,
         measure=measure,
         publish=pushed / _LINK_BYTES_PER_SECOND,
