@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_session, hf_hub_url
+from huggingface_hub.utils import disable_progress_bars
 
 from processes import BITKILN, machine, run
 from synthetic import write_llama
@@ -39,6 +40,7 @@ def download_alone(hub):
 
 
 def upload_alone(token, files):
+    disable_progress_bars()
     api = HfApi(token=token)
     repo_id = api.create_repo("alone").repo_id
     start = time.perf_counter()
