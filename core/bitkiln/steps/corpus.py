@@ -132,6 +132,7 @@ def _turn(turn: Any) -> dict[str, str] | None:
         content = "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
     if not isinstance(role, str) or not isinstance(content, str):
         return None
+    role = role.strip().lower()
     return {"role": _ROLES.get(role, role), "content": _text(content)}
 
 
