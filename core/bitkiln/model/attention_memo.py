@@ -21,7 +21,7 @@ class AttentionMemo(TorchFunctionMode):
 
     def __enter__(self) -> Self:
         self._calls = 0
-        super().__enter__()
+        TorchFunctionMode.__enter__(self)
         return self
 
     def __torch_function__(

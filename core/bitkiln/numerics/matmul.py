@@ -30,8 +30,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def fast_at_bf16(device: torch.device) -> bool:
     """Without instructions for them, bf16 products are about a hundred times slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def coarse(device: torch.device) -> AbstractContextManager[object]:
