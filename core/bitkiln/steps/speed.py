@@ -37,7 +37,7 @@ def _cpu() -> Speed:
     products = _one_thread_products() * torch.get_num_threads() ** 0.85
     pace = min(products / _REFERENCE_PRODUCTS, 4) ** 0.5
     coarse = products * (_BF16_GAIN if fast_at_bf16(torch.device("cpu")) else 1)
-    return Speed(products, coarse, 5e8 * pace, 8e7 * pace, 5e6 * pace, start_seconds=1.5)
+    return Speed(products, coarse, 5e8 * pace, 8e7 * pace, 5e6 * pace, start_seconds=2.8)
 
 
 def _one_thread_products() -> float:
