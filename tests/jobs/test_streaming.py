@@ -147,7 +147,7 @@ def test_an_ordinary_job_resumes_as_a_stream_on_a_smaller_disk(
     jobs, hub, large, budget, work_root, written, monkeypatch
 ):
     budget(100)
-    monkeypatch.setattr(clock, "_QUIET_SECONDS", 0.02)
+    monkeypatch.setattr(clock, "_QUIET_SECONDS", -1)
     # The second part's source never comes, and the first is uploaded meanwhile.
     done = threading.Event()
     hub.fail("PUT", "", call=lambda request: done.set())
@@ -162,6 +162,7 @@ def test_an_ordinary_job_resumes_as_a_stream_on_a_smaller_disk(
     hub.faults.clear()
     held, first = disk_use(work_root), next(work_root.glob("*/output/model-00001*")).read_bytes()
     budget(3)
+    monkeypatch.setattr(clock, "_QUIET_SECONDS", 0.02)
     written.clear()
     assert peak_of(jobs, work_root, LARGE, hosted=True) < max(held, 3e6) + 1e5
     files = hub.files(TARGET)
