@@ -1,9 +1,8 @@
 """Comparing quants of one model, whoever made them."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -14,15 +13,13 @@ from bitkiln.records import types
 from bitkiln.records.access import Access
 from bitkiln.records.comparison import Compared, Comparison
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.events import Emit, Event, ignore
+from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.quality import Quality
 from bitkiln.steps import windows
 from bitkiln.steps.corpus import default_corpus, open_corpus
 from bitkiln.steps.inspect import inspect_repo
 from bitkiln.steps.plots import plot_comparison
 from bitkiln.steps.score import score_text
-
-T = TypeVar("T")
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -67,7 +64,7 @@ def compare_models(
         )
         for model in models:
             model.fetch(emit)
-        qualities = _result(
+        qualities: list[Quality] = relay(
             score_text(first.source, [m.source for m in rest], tokens, target), emit
         )
         rows = tuple(_row(*row, access) for row in zip(others, rest, qualities, strict=True))
@@ -142,12 +139,3 @@ def _row(name: str, model: Borrowed, quality: Quality, access: Access) -> Compar
         layers=quality.layers,
         notes=quality.notes,
     )
-
-
-def _result(events: Generator[Event, None, T], emit: Emit) -> T:
-    try:
-        while True:
-            emit(next(events))
-    except StopIteration as end:
-        result: T = end.value
-        return result

@@ -1,6 +1,6 @@
 """One job, from a request to a published model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from bitkiln.job.compute import Gpu, lend_out
 from bitkiln.job.locate import calibration_corpus, choose_device, open_repos, plan_request
 from bitkiln.job.opening import usable_disk, workspace
 from bitkiln.job.targets import Targets
-from bitkiln.records.events import Emit, Event, ignore
+from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.plan import Plan
 from bitkiln.records.report import Report
 from bitkiln.records.request import Request
@@ -55,11 +55,11 @@ def run(
         flow.fetch(space, clock, everything=bool(gpu or corpus))
         if gpu and (refusal := lend_out(space, gpu, clock)):
             _go_on_with_cpu(space, request, clock, refusal)
-        _relay(calibrate(space, device, Deadline()), clock)
+        relay(calibrate(space, device, Deadline()), clock)
         flow.write_parts(space, device, targets, clock)
         clock(Event("verify", "checking every tensor against the config"))
         verify(space)
-        _relay(measure(space, device), clock)
+        relay(measure(space, device), clock)
         clock(Event("card", "writing the model card"))
         report = write_report(space, targets.location)
         clock(Event("publish", "saving" if targets.hub is None else "committing", 1, 1))
@@ -76,11 +76,6 @@ def preview(request: Request, device: str | None = None) -> Plan:
     )
     calibration_corpus(request)
     return plan
-
-
-def _relay(events: Iterable[Event], emit: Emit) -> None:
-    for event in events:
-        emit(event)
 
 
 def _go_on_with_cpu(space: Workspace, request: Request, clock: Clock, refusal: str) -> None:

@@ -1,7 +1,8 @@
 """Progress, as every view receives it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -25,3 +26,13 @@ Emit = Callable[[Event], None]
 
 def ignore(event: Event) -> None:
     """The `Emit` of a caller that shows no progress."""
+
+
+def relay(events: Iterator[Event], emit: Emit) -> Any:
+    """Run a step to its end, passing its events on, and give what it returns."""
+    while True:
+        try:
+            event = next(events)
+        except StopIteration as end:
+            return end.value
+        emit(event)
