@@ -4,8 +4,9 @@ import torch
 from bitkiln.formats.bitsandbytes_grids import FourBitGrid
 from bitkiln.formats.compressed_grids import IntegerGrid, Nvfp4Grid
 from bitkiln.numerics import rounding
+from bitkiln.numerics.conditioning import UnusableStatistics
 from bitkiln.numerics.scale_search import round_with_search, search_scales
-from bitkiln.numerics.solver import UnusableStatistics, solve
+from bitkiln.numerics.solver import solve
 from bitkiln.numerics.statistics import Statistics
 
 GRIDS = {

@@ -20,8 +20,10 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     suits = inputs.device.type == "cpu" and inputs.dtype == weight.dtype == torch.float32
     large = inputs.numel() * len(weight) > _SMALL
     if _ONEDNN and suits and large and not torch.is_autocast_enabled("cpu"):
+        # It reads a weight by rows or by columns, so a transposed one needs no copy.
+        weight = weight if weight.T.is_contiguous() else weight.contiguous()
         product: Tensor = torch.ops.mkldnn._linear_pointwise(
-            inputs.contiguous(), weight.contiguous(), bias, "none", [], ""
+            inputs.contiguous(), weight, bias, "none", [], ""
         )
         return product
     return torch.nn.functional.linear(inputs, weight, bias)

@@ -11,54 +11,32 @@ Inside, matrices are [inputs, outputs], so that one column of the weight is one 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bitkiln.numerics import kernels, rounding
+from bitkiln.numerics.conditioning import Problem, UnusableStatistics, pose
 from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
 from bitkiln.numerics.jit import in_slices
 from bitkiln.numerics.matmul import linear
 from bitkiln.numerics.scale_search import search_scales
 from bitkiln.numerics.statistics import Statistics
 
-# Each input is damped by a share of its own energy, and only slightly by the mean's: a few huge
-# inputs set the mean, and would drown all the others.
-_OWN_DAMPING = 0.02
-_DAMPINGS = (0.003, 0.05, 1.0)
-# Refitting all the way overfits the calibration text.
-_REFIT = 0.6
 _SWEEPS = 2
 _PANEL = 128
 
 
-class UnusableStatistics(ArithmeticError):
-    """The inputs were not finite, or all zero."""
-
-
-@dataclass(frozen=True)
-class _Factored:
-    hessian: Tensor
-    """Damped, and scaled to a mean diagonal of one."""
-    unit: Tensor
-    """What it was divided by."""
-    order: Tensor
-    """Columns from the least to the most used."""
-    lower: Tensor
-    """The Cholesky factor of the Hessian in that order."""
-
-
 def solve(weights: Sequence[Tensor], grids: Sequence[Grid], seen: Statistics) -> list[Rounded]:
     """For fp32 weights that share their input. Uses up `seen`. Exact zeros stay zeros."""
-    factored = _factor(seen.hessian())
     original = torch.cat(list(weights))
-    target = _refit(original, seen.correction(original), factored)
+    problem = pose(original, seen)
+    target, hessian, order = problem.target, problem.hessian, problem.order
     pruned = (original == 0).T.contiguous()
     del original
-    importance = torch.empty_like(factored.lower[0])
-    importance[factored.order] = factored.lower.diagonal() ** 2
+    importance = torch.empty_like(problem.lower[0])
+    importance[order] = problem.lower.diagonal() ** 2
     sizes = [len(weight) for weight in weights]
     searched = target.masked_fill(pruned, 0).T.split(sizes)
     scales = [
@@ -67,9 +45,8 @@ def solve(weights: Sequence[Tensor], grids: Sequence[Grid], seen: Statistics) ->
     ]
     del searched
     state = _State(grids[0], scales, pruned)
-    _round_with_feedback(state, target, factored)
-    hessian, order = factored.hessian, factored.order
-    del factored
+    _round_with_feedback(state, problem)
+    del problem
     for _ in range(_SWEEPS):
         gradient = linear(hessian, (target - state.values()).T)
         ideal = _refit_scales(state, gradient, hessian).T.split(sizes)
@@ -134,58 +111,34 @@ class _State:
         return levels.mul_(self.scales[:, None]).view(self.codes.shape)
 
 
-def _factor(hessian: Tensor) -> _Factored:
-    unit = hessian.diagonal().mean()
-    if not (unit.isfinite() and unit > 0):
-        raise UnusableStatistics
-    hessian /= unit
-    order = hessian.diagonal().argsort(stable=True)
-    hessian.diagonal().mul_(1 + _OWN_DAMPING)
-    damped = 0.0
-    for damping in _DAMPINGS:
-        hessian.diagonal().add_(damping - damped)
-        damped = damping
-        lower, failed = torch.linalg.cholesky_ex(hessian[order[:, None], order])
-        if not failed and lower.diagonal().isfinite().all():
-            return _Factored(hessian, unit, order, lower)
-    raise UnusableStatistics
-
-
-def _refit(weight: Tensor, correction: Tensor, factored: _Factored) -> Tensor:
-    order = factored.order
-    target = weight.T.contiguous()
-    shift = torch.cholesky_solve(correction.T[order] / factored.unit, factored.lower)
-    if not shift.isfinite().all():
-        raise UnusableStatistics
-    return target.index_add_(0, order, shift, alpha=_REFIT)
-
-
-def _round_with_feedback(state: _State, target: Tensor, factored: _Factored) -> None:
+def _round_with_feedback(state: _State, problem: Problem) -> None:
     """GPTQ's rounding, from the most used column down, written on H's own Cholesky factor."""
-    lower, order = factored.lower, factored.order
+    target, lower, order = problem.target, problem.lower, problem.order
     errors = torch.zeros_like(target)
     for stop in range(len(target), 0, -_PANEL):
         start = max(stop - _PANEL, 0)
         feedback = (lower[start:, start:stop] / lower.diagonal()[start:stop]).T.flip(0)
         columns = order[start:stop].flip(0)
         exact = target[columns]
-        aims = torch.addmm(exact, feedback[:, stop - start :], errors[stop:])
+        aims = linear(feedback[:, stop - start :], errors[stop:].T).add_(exact)
         inner = feedback[:, : stop - start].flip(1)
         errors[start:stop] = state.round_in_turn(columns, aims, exact, inner).flip(0)
 
 
 def _refit_scales(state: _State, gradient: Tensor, hessian: Tensor) -> Tensor:
-    """One least-squares step on each group's scales in turn. `gradient` is H (W - Q)."""
+    """One least-squares step on each group's scales in turn. Uses up `gradient`, H (W - Q)."""
     scales = state.scales.clone()
     for group in range(len(scales)):
         span = slice(group * state.group, (group + 1) * state.group)
         levels = state.unscaled(span)
         curvature = (levels * (hessian[span, span] @ levels)).sum(0)
-        step = (levels * gradient[span]).sum(0) * reciprocal(curvature)
+        # A finished group's rows of `gradient` hold how far its values moved.
+        slope = gradient[span] - linear(hessian[span, : span.start], gradient[: span.start].T)
+        step = (levels * slope).sum(0) * reciprocal(curvature)
         # Scales stay positive, which is all that the formats document.
         step = torch.maximum(step, -0.5 * scales[group].abs())
         scales[group] += step
-        gradient[span.stop :].addmm_(hessian[span.stop :, span], levels * step, alpha=-1)
+        gradient[span] = levels * step
     return scales
 
 
@@ -195,5 +148,5 @@ def _revisit_codes(state: _State, target: Tensor, hessian: Tensor, order: Tensor
     for columns in order.flip(0).split(_PANEL):
         coupling = hessian[columns] / hessian.diagonal()[columns, None]
         current = target[columns] - errors[columns]
-        aims = torch.addmm(current, coupling, errors)
+        aims = linear(coupling, errors.T).add_(current)
         errors[columns] += state.round_in_turn(columns, aims, current, coupling[:, columns])

@@ -20,6 +20,7 @@ class Statistics:
     """(Y - X)ᵀX, where Y is the same input in the original model."""
     pull: Tensor | None = None
     """DᵀX, where D is how far the output falls short of the original's."""
+    tokens: int = 0
 
     @classmethod
     def empty(cls, like: Tensor, width: int) -> "Statistics":
@@ -44,6 +45,7 @@ class Statistics:
         return torch.zeros_like(weight) if self.pull is None else self.pull
 
     def _add(self, inputs: Tensor, difference: Tensor, total: Tensor | None) -> Tensor:
+        self.tokens += len(inputs)
         # The Gram matrix is inverted later, so it alone needs all of fp32.
         columns = inputs.T.contiguous()
         tile = _TILE if len(columns) > 2 * _TILE else max(len(columns), 1)

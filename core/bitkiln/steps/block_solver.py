@@ -11,10 +11,11 @@ from bitkiln.model import experts
 from bitkiln.model.attention_memo import AttentionMemo
 from bitkiln.model.replay import Replay, Trail
 from bitkiln.model.taps import Seen, Stage, find_stages, watch
+from bitkiln.numerics.conditioning import UnusableStatistics
 from bitkiln.numerics.dtypes import checked_cast
 from bitkiln.numerics.matmul import coarse
 from bitkiln.numerics.scale_search import round_with_search
-from bitkiln.numerics.solver import UnusableStatistics, solve
+from bitkiln.numerics.solver import solve
 from bitkiln.numerics.statistics import Statistics
 from bitkiln.records.plan import Weight
 from bitkiln.steps.encode import Encoder

@@ -25,7 +25,7 @@ def prepare(space: Workspace, corpus: Corpus | None) -> None:
     if corpus and not (space.folder / _TOKENS).exists():
         skeleton = space.transformers_source.skeleton
         tokenizer = windows.load_tokenizer(space.output, skeleton)
-        tokens = windows.cut_windows(
+        tokens = windows.cut_for_calibration(
             corpus, tokenizer, skeleton, windows.calibration_count(space.plan.parameters)
         )
         space.remember("text", Calibration(corpus.name, tokens.numel()))

@@ -16,13 +16,14 @@ WINDOW = 512
 CALIBRATION_WINDOWS = 32
 MEASURE_WINDOWS = 8
 _SMALL_MODEL = 500_000_000
+_PASSAGES = 4
 _FEWEST_TOKENS = 32
 _MOST_CHARACTERS = 2_000_000
 _PIECE = 20_000
 
 
 def calibration_count(parameters: int) -> int:
-    """Twice the text lowers KL by a tenth. Small models lose the most, and can afford the time."""
+    """More text lowers KL. Small models lose the most, and can afford the time."""
     return CALIBRATION_WINDOWS * (2 if parameters < _SMALL_MODEL else 1)
 
 
@@ -40,8 +41,17 @@ def load_tokenizer(folder: Path, skeleton: Skeleton) -> Any:
         ) from None
 
 
-def cut_windows(corpus: Corpus, tokenizer: Any, skeleton: Skeleton, count: int) -> Tensor:
-    """At most `count` evenly spaced windows that do not overlap, as [windows, tokens]."""
+def cut_for_calibration(corpus: Corpus, tokenizer: Any, skeleton: Skeleton, count: int) -> Tensor:
+    """Several short passages cover more subjects than one long one of as many tokens."""
+    # An encoder-decoder's second half has to follow from its first.
+    passages = 1 if getattr(skeleton.config, "is_encoder_decoder", False) else _PASSAGES
+    return cut_windows(corpus, tokenizer, skeleton, count, passages)
+
+
+def cut_windows(
+    corpus: Corpus, tokenizer: Any, skeleton: Skeleton, count: int, passages: int = 1
+) -> Tensor:
+    """At most `count` windows [windows, tokens] of evenly spaced passages that do not overlap."""
     documents = _thinned(corpus.documents)
     text = "\n\n".join(_render(document, tokenizer) for document in documents)
     ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
@@ -59,7 +69,9 @@ def cut_windows(corpus: Corpus, tokenizer: Any, skeleton: Skeleton, count: int) 
     length = min(WINDOW if longest > WINDOW + 2 else longest - 2, len(ids)) - len(first)
     count = min(count, len(ids) // length)
     step = max((len(ids) - length) // count, length)
-    rows = [first + ids[n * step : n * step + length] for n in range(count)]
+    gap = (step - length) // passages
+    places = [at + at * passages // length * gap for at in range(length)]
+    rows = [first + [ids[n * step + at] for at in places] for n in range(count)]
     windows = torch.tensor(rows, device="cpu")
     if (top := int(windows.max())) >= getattr(config, "vocab_size", top + 1):
         raise BitkilnError(
