@@ -3,7 +3,7 @@ import torch
 
 from bitkiln.formats.bitsandbytes_grids import FourBitGrid
 from bitkiln.formats.compressed_grids import IntegerGrid, Nvfp4Grid
-from bitkiln.numerics import rounding
+from bitkiln.numerics import rounding, solver
 from bitkiln.numerics.conditioning import UnusableStatistics
 from bitkiln.numerics.scale_search import round_with_search, search_scales
 from bitkiln.numerics.solver import solve
@@ -108,3 +108,24 @@ def test_the_torch_scale_search_agrees_with_the_kernel(name, monkeypatch):
     monkeypatch.setattr(rounding, "fused", lambda tensor: False)
     plain = search_scales(weight, importance, grid)
     assert torch.isclose(fused, plain, rtol=1e-4).float().mean() > 0.99
+
+
+def test_refitting_scales_recovers_those_of_a_weight_that_lies_on_the_grid():
+    weight, inputs = layer(0)
+    grid = FourBitGrid("nf4", 64, False, weight)
+    exact, hessian = grid.nearest(weight), inputs.T @ inputs
+    scales = 1.1 * exact.scales.values
+    state = solver._State(grid, [grid.store(scales)], torch.zeros_like(weight.T, dtype=torch.bool))
+    state.codes = exact.codes.T.contiguous()
+
+    def error():
+        return grid.values(exact).T - state.values()
+
+    losses = []
+    for _ in range(12):
+        losses.append((inputs @ error()).square().sum(0))
+        state.rescale([grid.store(solver._refit_scales(state, hessian @ error(), hessian).T)])
+        # The last group has just taken its best step, given all the moves before it.
+        slope = (state.unscaled(slice(128, None)) * (hessian @ error())[128:]).sum(0)
+        assert slope.abs().max() < 1e-3 * losses[0].max()
+    assert (losses[-1] < 0.01 * losses[0]).all()

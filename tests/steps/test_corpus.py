@@ -1,5 +1,6 @@
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,7 +8,7 @@ from bitkiln import BitkilnError
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.access import Access
 from bitkiln.steps.corpus import Corpus, default_corpus, open_corpus
-from bitkiln.steps.windows import cut_windows
+from bitkiln.steps.windows import cut_for_calibration, cut_windows
 from support import stock, tiny
 
 CHAT = [{"role": "user", "content": "Ça va?"}, {"role": "assistant", "content": "Oui\u2028merci."}]
@@ -86,3 +87,21 @@ def test_windows_use_the_chat_template_and_never_overlap(tiny_folder):
     assert whole.startswith(tokenizer.decode(cut.view(-1)))
     with pytest.raises(BitkilnError, match="only 2 tokens"):
         cut_windows(Corpus("x", ["hi"]), tokenizer, skeleton, 8)
+
+
+@pytest.mark.parametrize("size", [40, 512, 1535, 2048, 2049, 2563, 2600, 9000])
+@pytest.mark.parametrize(("name", "passages"), [("llama", 4), ("t5", 1)])
+def test_calibration_takes_passages_in_order_and_no_token_twice(name, passages, size, tiny_folder):
+    skeleton = Skeleton(stock.config_of(tiny_folder(name)))
+    skeleton.config.vocab_size, skeleton.config.max_position_embeddings = size, 4096
+
+    def positions(text, **options):
+        return SimpleNamespace(input_ids=list(range(len(text))))
+
+    positions.bos_token_id = positions.cls_token_id = None
+    cut = cut_for_calibration(Corpus("x", ["a" * size]), positions, skeleton, 4)
+    assert cut.shape == (max(min(size // 512, 4), 1), min(size, 512))
+    assert (cut.view(-1).diff() > 0).all()
+    if size == 9000:
+        assert ((cut.diff() > 1).sum(1) == passages - 1).all()
+        assert cut.max() > 0.7 * size

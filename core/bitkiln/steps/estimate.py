@@ -11,6 +11,7 @@ from bitkiln.steps.windows import MEASURE_WINDOWS, WINDOW, calibration_count
 _LINK_BYTES_PER_SECOND = 100e6
 _PROCESS_BYTES = 600e6
 _NARROWNESS = 400
+_FACTORING_SLOWNESS = 6
 
 
 @dataclass(frozen=True)
@@ -55,18 +56,26 @@ def estimate(size: Size, device: str, text: bool, fetched: int, pushed: int) -> 
     speed = speed_of(device)
     # Attention, norms and activations take a larger share of the time in a narrow model.
     active = size.active * (1 + _NARROWNESS / max(size.hidden, 64))
-    block_pass = active / speed.coarse_products
+    passes = 6.5 * size.calibration_tokens * active / speed.coarse_products
+    solving = size.quantized / speed.solved + _statistics_products(size) / speed.products
     measure = size.quantized / speed.decoded
     if text:
         products = 2 * MEASURE_WINDOWS * WINDOW * (active + 1.5 * size.head)
         measure += products / speed.products + speed.start_seconds
     return Estimate(
         fetch=fetched / _LINK_BYTES_PER_SECOND,
-        calibrate=6.5 * size.calibration_tokens * block_pass + size.quantized / speed.solved,
+        calibrate=passes + solving,
         quantize=speed.start_seconds + size.total / speed.rounded,
         measure=measure,
         publish=pushed / _LINK_BYTES_PER_SECOND,
     )
+
+
+def _statistics_products(size: Size) -> float:
+    """Summing and twice factoring each block's widest Gram matrix, which outgrows its weights."""
+    factoring = _FACTORING_SLOWNESS * (size.widest / 3 + size.hidden)
+    blocks = size.quantized / max(size.block, 1)
+    return blocks * size.widest**2 * (size.calibration_tokens / 2 + factoring)
 
 
 def rounding_memory(size: Size) -> int:
