@@ -11,6 +11,7 @@ from bitkiln.steps.windows import MEASURE_WINDOWS, WINDOW, calibration_count
 _LINK_BYTES_PER_SECOND = 100e6
 _PROCESS_BYTES = 600e6
 _NARROWNESS = 400
+_PASSES = 5
 _FACTORING_SLOWNESS = 6
 
 
@@ -56,7 +57,7 @@ def estimate(size: Size, device: str, text: bool, fetched: int, pushed: int) -> 
     speed = speed_of(device)
     # Attention, norms and activations take a larger share of the time in a narrow model.
     active = size.active * (1 + _NARROWNESS / max(size.hidden, 64))
-    passes = 6.5 * size.calibration_tokens * active / speed.coarse_products
+    passes = _PASSES * size.calibration_tokens * active / speed.coarse_products
     solving = size.quantized / speed.solved + _statistics_products(size) / speed.products
     measure = size.quantized / speed.decoded
     if text:
@@ -90,7 +91,9 @@ def measuring_memory(size: Size) -> int:
 def calibrating_memory(size: Size) -> int:
     trails = 4 * size.calibration_tokens * size.hidden
     solver = 3 * size.widest**2 + 14 * size.largest
-    return int(_PROCESS_BYTES + 4 * (size.outside + 2 * size.block + trails + solver))
+    # A narrow model peaks in its passes, whose small tensors leave holes in the heap.
+    working = max(solver, 2 * trails)
+    return int(_PROCESS_BYTES + 4 * (size.outside + 2 * size.block + trails + working))
 
 
 def checkpoint_bytes(size: Size) -> int:

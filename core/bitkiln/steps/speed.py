@@ -22,9 +22,9 @@ class Speed:
 
 
 # An assumption, for half of an RTX PRO 6000: no GPU has been timed.
-_GPU = Speed(8e12, 2e13, rounded=5e8, decoded=2e8, solved=5e7, start_seconds=4)
+_GPU = Speed(8e12, 1.5e13, rounded=5e8, decoded=2e8, solved=5e7, start_seconds=4)
 _REFERENCE_PRODUCTS = 1e11
-_BF16_GAIN = 1.6
+_BF16_GAIN = 1.2
 
 
 def speed_of(device: str) -> Speed:
@@ -37,7 +37,7 @@ def _cpu() -> Speed:
     products = _one_thread_products() * torch.get_num_threads() ** 0.85
     pace = min(products / _REFERENCE_PRODUCTS, 4) ** 0.5
     coarse = products * (_BF16_GAIN if fast_at_bf16(torch.device("cpu")) else 1)
-    return Speed(products, coarse, 5e8 * pace, 8e7 * pace, 5e6 * pace, start_seconds=2.8)
+    return Speed(products, coarse, 5e8 * pace, 8e7 * pace, 5e6 * pace, start_seconds=4)
 
 
 def _one_thread_products() -> float:
