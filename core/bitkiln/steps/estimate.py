@@ -91,7 +91,7 @@ def measuring_memory(size: Size) -> int:
 def calibrating_memory(size: Size) -> int:
     trails = 4 * size.calibration_tokens * size.hidden
     solver = 3 * size.widest**2 + 14 * size.largest
-    # A narrow model peaks in its passes, whose small tensors leave holes in the heap.
+    # A narrow model's solver needs little. Its measured peak follows the trails instead.
     working = max(solver, 2 * trails)
     return int(_PROCESS_BYTES + 4 * (size.outside + 2 * size.block + trails + working))
 
