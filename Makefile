@@ -7,6 +7,7 @@ run: .venv/.installed
 	$(BIN)/python app.py --open
 
 test: .venv/.installed-dev
+	-tests/get-tools.sh
 	$(BIN)/pytest -n auto --dist loadfile $(ARGS)
 
 lint: .venv/.installed-dev

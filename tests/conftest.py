@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 
@@ -9,6 +10,14 @@ os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers that each spin on every core slow one another down many times over.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter):
+    """End with what was skipped, and how to get it."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.items():
+        terminalreporter.line(f"Skipped {count}: {reason.removeprefix('Skipped: ')}", yellow=True)
 
 
 @pytest.fixture(autouse=True)

@@ -73,7 +73,7 @@ class App:
         return (self.folder / "log").read_text()
 
     def client(self, **options):
-        return Client(self.url, verbose=False, download_files=False, token=False, **options)
+        return Client(self.url, verbose=False, **options)
 
     def job_processes(self):
         """The fork server's children."""

@@ -4,7 +4,9 @@ import re
 import shutil
 from contextlib import contextmanager
 
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Error, expect, sync_playwright
+
+from support.tools import missing
 
 _FLAGS = [
     "--disable-gpu",
@@ -25,7 +27,14 @@ def chromium():
     path = next(filter(None, map(shutil.which, names)), None)
     expect.set_options(timeout=_PATIENCE_MS)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        try:
+            browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        except Error:
+            missing(
+                "Chromium",
+                "Put chromium on the path, or run "
+                "`.venv/bin/playwright install --with-deps --only-shell chromium`.",
+            )
         try:
             yield browser
         finally:

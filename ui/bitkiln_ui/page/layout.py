@@ -3,6 +3,7 @@
 from importlib.resources import files
 
 import gradio as gr
+from gradio.data_classes import BlocksConfigDict
 
 from bitkiln_ui.api import add_api
 from bitkiln_ui.forms import QuantizeForm, RestoreForm
@@ -15,8 +16,15 @@ from bitkiln_ui.site import Site
 CSS = (files("bitkiln_ui.page") / "style.css").read_text(encoding="utf-8")
 
 
+class _Blocks(gr.Blocks):
+    def get_config_file(self) -> BlocksConfigDict:
+        # Under any other protocol, gradio_client takes a report for a file because it has a `path`,
+        # and tries to download it. The messages are the same as under Gradio's default, sse_v3.
+        return super().get_config_file() | {"protocol": "sse_v2.1"}
+
+
 def build_page(site: Site, queue: JobQueue) -> gr.Blocks:
-    with gr.Blocks(title="bitkiln", analytics_enabled=False, fill_width=True) as blocks:
+    with _Blocks(title="bitkiln", analytics_enabled=False, fill_width=True) as blocks:
         page = Page(blocks, site, queue)
         markdown(
             "# bitkiln\n\nMake a Hugging Face model smaller. You get a standard checkpoint, "

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Fetches the programs that tests need beside Python. Without one, its tests are skipped.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+
+has() {
+    command -v "$1" >/dev/null
+}
+
+get_browser() {
+    has chromium || has chromium-browser || has google-chrome && return
+    # A bare container also lacks the libraries that Playwright's own build needs.
+    if [ "$(id -u)" = 0 ] && has apt-get; then
+        apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+            apt-get install -y -qq --no-install-recommends chromium >/dev/null && return
+    fi
+    .venv/bin/playwright install --only-shell chromium
+}
+
+get_browser
