@@ -1,0 +1,105 @@
+"""Files that a release made, and what it offered to programs.
+
+To pin a new release, check it out beside this one and run
+
+    PYTHONPATH=RELEASE/core:RELEASE/ui:tests python -m support.released tests/released/COMMIT
+
+Never remake a folder that is there: it stands for what users have on their disks.
+"""
+
+import dataclasses
+import inspect
+import json
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import chdir, suppress
+from pathlib import Path
+from unittest import mock
+
+import typer
+
+import bitkiln
+
+TEXT = " ".join(f"The {n}th kiln holds {n * n} bricks." for n in range(10))
+RECIPE = {"method": "calibrated", "calibration": "text.txt", "device": "cpu"}
+
+
+def lay_out_inputs(source):
+    """In the current folder. A folder's times are part of what a resumed job compares."""
+    for path in shutil.copytree(source, Path("source")).iterdir():
+        os.utime(path, (1e9, 1e9))
+    Path("text.txt").write_text(TEXT)
+
+
+def interface():
+    """Names in their order, with defaults."""
+    from bitkiln_ui.cli import app
+
+    try:
+        from bitkiln_ui.web.api import ENDPOINTS
+    except ImportError:
+        from bitkiln_ui.api import ENDPOINTS
+
+    found = {"names": sorted(bitkiln.__all__)}
+    for name in bitkiln.__all__:
+        if inspect.isfunction(value := getattr(bitkiln, name)):
+            found[f"function {name}"] = _parameters(value)
+        elif dataclasses.is_dataclass(value):
+            found[f"record {name}"] = _parameters(value)
+            found[f"members of {name}"] = [m for m in dir(value) if not m.startswith("_")]
+    for name, command in typer.main.get_command(app).commands.items():
+        found[f"flags of {name}"] = sorted(
+            f"{flag}={option.default!r}"
+            for option in command.params
+            for flag in (*option.opts, *option.secondary_opts)
+        )
+    for endpoint in ENDPOINTS:
+        found[f"route /{endpoint.name}"] = _parameters(endpoint.form)
+    return found
+
+
+def _parameters(function):
+    def describe(parameter):
+        plain = isinstance(parameter.default, str | int | float | tuple | None)
+        named = "*" * (parameter.kind == parameter.KEYWORD_ONLY)
+        required = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
+        default = "" if required else f"={parameter.default!r}" if plain else "=..."
+        return f"{named}{parameter.name}{default}"
+
+    return [describe(parameter) for parameter in inspect.signature(function).parameters.values()]
+
+
+def _cut_off(folder, stage, message):
+    def stop(event):
+        if event.stage == stage and message in event.message:
+            raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt):
+        bitkiln.quantize("source", out="out", measure=False, on_event=stop, **RECIPE)
+    (work,) = Path("work").iterdir()
+    record = json.loads((work / "source/mirror.json").read_text())
+    (work / "source/mirror.json").write_text(json.dumps(record | {"folder": "source"}))
+    shutil.move(work, folder)
+
+
+def main(folder):
+    from support import tiny
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "head_dim": 16, "num_hidden_layers": 3}
+    tiny.save(folder / "source", **sizes)
+    (folder / "interface.json").write_text(json.dumps(interface(), indent=1) + "\n")
+    os.environ["BITKILN_WORK_DIR"] = "work"
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        lay_out_inputs(folder / "source")
+        # A clock that leaps ahead makes the calibration save after every block.
+        with mock.patch("time.monotonic", iter(range(0, 10**9, 100)).__next__):
+            _cut_off(folder / "calibrating", "calibrate", "block 3")
+        _cut_off(folder / "written", "card", "")
+        bitkiln.quantize("source", out="output", measure=True, **RECIPE)
+        shutil.move("output", folder / "output")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).absolute())
