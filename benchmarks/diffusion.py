@@ -14,9 +14,9 @@ import gguf
 import numpy as np
 import torch
 
-from bitkiln.formats.gguf import BLOCK_TYPES
+from bitkiln.formats.gguf.write import BLOCK_TYPES
 from bitkiln.records.tensors import TensorInfo
-from bitkiln.storage.shard_writer import write_shard
+from bitkiln.storage.tensors.safetensors import write_shard
 from processes import BITKILN, machine, run
 from synthetic import noise_chunks
 

@@ -87,7 +87,7 @@ def compressed(scratch, options):
 
 
 def kernel(scratch, options):
-    from bitkiln.formats.bitsandbytes_grids import FourBitGrid, code_book
+    from bitkiln.formats.bitsandbytes.codecs import FourBitGrid, code_book
     from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
     from bitkiln.numerics.rounding import pack_nibbles
 
@@ -129,7 +129,7 @@ def depth(scratch, options):
 def inspect(scratch, options):
     """From the Hub, with an empty cache."""
     script = (
-        "import time, bitkiln, bitkiln.job.look, bitkiln.storage.hub_repo; "
+        "import time, bitkiln, bitkiln.commands.inspect.summary, bitkiln.storage.hub.repo; "
         "start = time.perf_counter(); "
         f"bitkiln.inspect({MODEL!r}); print(time.perf_counter() - start)"
     )

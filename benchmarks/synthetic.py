@@ -7,7 +7,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from bitkiln.records.tensors import TensorInfo
-from bitkiln.storage.shard_writer import write_shard
+from bitkiln.storage.tensors.safetensors import write_shard
 
 
 def write_llama(folder, layers, hidden=2048, intermediate=8192, vocabulary=49152, shard_bytes=4e9):

@@ -55,7 +55,7 @@ def hub(tmp_path_factory):
 @pytest.fixture
 def few_windows(monkeypatch):
     """Calibrate and measure on less text than users get, to stay quick."""
-    from bitkiln.steps import windows
+    from bitkiln.text import windows
 
     monkeypatch.setattr(windows, "WINDOW", 128)
     monkeypatch.setattr(windows, "CALIBRATION_WINDOWS", 6)

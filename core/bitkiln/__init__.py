@@ -1,6 +1,6 @@
 """Quantize a Hugging Face model into a stock, checked and measured checkpoint."""
 
-from bitkiln.job.public import compare, inspect, load, plan, quantize
+from bitkiln.api import compare, inspect, load, plan, quantize
 from bitkiln.records.comparison import Compared, Comparison
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Event

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bitkiln.formats.checkpoint import open_checkpoint
+from bitkiln.formats.reading.checkpoint import open_checkpoint
 from bitkiln.storage.repo import FolderRepo
 from support import stock, tiny
 

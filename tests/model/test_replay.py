@@ -3,12 +3,13 @@ import torch
 import transformers as tf
 
 from bitkiln import BitkilnError
-from bitkiln.model import experts, walkable
-from bitkiln.model.replay import Replay, Trail
+from bitkiln.model import experts
 from bitkiln.model.skeleton import Skeleton
-from bitkiln.model.taps import find_stages
+from bitkiln.model.walk import supported
+from bitkiln.model.walk.capture import find_stages
+from bitkiln.model.walk.replay import Replay, Trail
 from bitkiln.storage.repo import FolderRepo
-from bitkiln.storage.weight_files import open_weights
+from bitkiln.storage.tensors.find import open_weights
 from support import stock, tiny
 
 TEXT = [*tiny.CAUSAL, *tiny.MIXTURES, *tiny.OTHER_TEXT, "bert_classifier"]
@@ -39,7 +40,7 @@ def test_exactly_the_tested_architectures_are_called_tested(tiny_folder):
     def model_types(names):
         return {stock.config_of(tiny_folder(name))["model_type"] for name in names}
 
-    assert model_types(TEXT) == walkable.TESTED
+    assert model_types(TEXT) == supported.TESTED
     assert model_types(tiny.MIXTURES) == set(experts.TESTED)
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from bitkiln import BitkilnError
-from bitkiln.formats.bitsandbytes_grids import FourBitGrid, code_book
+from bitkiln.formats.bitsandbytes.codecs import FourBitGrid, code_book
 from bitkiln.numerics import rounding
 from bitkiln.numerics.dtypes import checked_cast
 

@@ -7,23 +7,23 @@ import torch
 
 import bitkiln
 from bitkiln import Recipe
-from bitkiln_ui import cli
+from bitkiln_ui.cli import commands
 from support import stock
 
 
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `bitkiln` in this process, and gives its exit status, stdout and stderr."""
-    monkeypatch.setattr(cli, "quiet_libraries", lambda: None)
+    monkeypatch.setattr(commands, "quiet_libraries", lambda: None)
     monkeypatch.setattr(
-        cli, "gc", type("Gc", (), dict.fromkeys(("set_threshold", "freeze"), lambda *_: None))
+        commands, "gc", type("Gc", (), dict.fromkeys(("set_threshold", "freeze"), lambda *_: None))
     )
 
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["bitkiln", *map(str, words)])
         capsys.readouterr()
         with pytest.raises(SystemExit) as ended:
-            cli.main()
+            commands.main()
         return ended.value.code, *capsys.readouterr()
 
     return run

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from bitkiln_ui.cli import app
+from bitkiln_ui.cli.commands import app
 from support import pipelines
 from support.app import App
 

@@ -79,7 +79,7 @@ def test_an_install_outside_the_checkout_quantizes_and_serves(package, tiny_fold
     run(command, "quantize", tiny_folder(), "--out", "out", **elsewhere)
     assert "Mean KL" in (tmp_path / "out/README.md").read_text()
     assert stock.load(tmp_path / "out").is_loaded_in_4bit
-    assert (site / "bitkiln_ui/page/style.css").is_file()
+    assert (site / "bitkiln_ui/web/page/style.css").is_file()
     assert list(site.glob("bitkiln/numerics/__pycache__/*.nbi"))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -11,7 +11,7 @@ import pytest
 
 from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.records.version import REPORT_FILE
-from bitkiln.storage.folder_target import FolderTarget
+from bitkiln.storage.publish.folder import FolderTarget
 from bitkiln.storage.repo import FolderRepo
 from support.hub_outputs import output, read_tree, write_tree
 

@@ -9,7 +9,7 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError, Interrupted
-from bitkiln.storage import hub_calls
+from bitkiln.storage.hub import calls
 from bitkiln.storage.locate import open_repo
 
 DATA = random.Random(0).randbytes(1_000_000)
@@ -94,12 +94,12 @@ def test_passing_failures_are_retried_a_few_times(hub, alice, fault):
     lasting = hub.fail("GET", "/resolve/", times=None, **fault)
     with pytest.raises(Interrupted, match="finished work is kept"):
         repo.read(WEIGHTS, 9, 9)
-    assert lasting.hits == len(hub_calls.PAUSES) + 1
+    assert lasting.hits == len(calls.PAUSES) + 1
 
 
 def test_retry_after_is_honoured_within_a_bound(hub, alice, monkeypatch):
     pauses = []
-    monkeypatch.setattr(hub_calls.time, "sleep", pauses.append)
+    monkeypatch.setattr(calls.time, "sleep", pauses.append)
     hub.fail("GET", "/tree/", 429, retry_after=7)
     open_repo("alice/tiny", alice)
     hub.fail("GET", "/tree/", 429, retry_after=3600)
@@ -109,7 +109,7 @@ def test_retry_after_is_honoured_within_a_bound(hub, alice, monkeypatch):
 
 
 def test_a_silent_server_is_given_up_on(hub, alice, monkeypatch):
-    monkeypatch.setattr(hub_calls, "SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr(calls, "SILENCE_SECONDS", 0.05)
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0)
     over = threading.Event()
     hub.fail("GET", "/tiny$", call=lambda request: over.wait(30), times=None)

@@ -10,8 +10,8 @@ from huggingface_hub.utils import validate_repo_id
 
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError, Interrupted
-from bitkiln.storage.hub_target import HubTarget, Uploaded, default_repo_name
 from bitkiln.storage.locate import open_repo
+from bitkiln.storage.publish.hub import HubTarget, Uploaded, default_repo_name
 from support.hub_outputs import output, write_tree
 
 WEIGHTS = "model.safetensors"

@@ -169,5 +169,5 @@ def test_the_hub_and_disk_side_needs_no_torch():
     modules = ("locate", "hub_repo", "mirror", "work_folder", "folder_target", "hub_target")
     code = f"import sys; from bitkiln.storage import {', '.join(modules)}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "bitkiln.storage.mirror" in loaded
+    assert "bitkiln.storage.mirror.mirror" in loaded
     assert "torch" not in loaded

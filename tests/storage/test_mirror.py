@@ -10,9 +10,9 @@ import pytest
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.records.tensors import Span
-from bitkiln.storage import transfers
 from bitkiln.storage.locate import open_repo
-from bitkiln.storage.mirror import Mirror, bytes_to_fetch
+from bitkiln.storage.mirror import requests
+from bitkiln.storage.mirror.mirror import Mirror, bytes_to_fetch
 
 DATA = random.Random(1).randbytes(2_000_000)
 WEIGHTS = "model.safetensors"
@@ -42,7 +42,7 @@ def downloaded(hub):
 
 @pytest.fixture
 def new_mirror(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr(transfers, "LARGEST_PIECE", 250_000)
+    monkeypatch.setattr(requests, "LARGEST_PIECE", 250_000)
     hub.add_repo("acme/tiny", {WEIGHTS: DATA, "sub/config.json": "{}", "empty": b""})
 
     def make(hosted=True, use_cache=False):
@@ -130,8 +130,8 @@ def test_a_hundred_thousand_spans_take_few_requests_and_files(hub, new_mirror, t
 
 
 def test_pieces_come_over_several_connections_at_once(hub, new_mirror):
-    meeting = threading.Barrier(transfers.CONNECTIONS, timeout=20)
-    hub.fail("GET", "^/lfs/", call=lambda request: meeting.wait(), times=transfers.CONNECTIONS)
+    meeting = threading.Barrier(requests.CONNECTIONS, timeout=20)
+    hub.fail("GET", "^/lfs/", call=lambda request: meeting.wait(), times=requests.CONNECTIONS)
     new_mirror().fetch(WHOLE, ignore)
     assert not meeting.broken
 
@@ -147,8 +147,10 @@ def test_a_server_without_ranges_is_read_in_one_pass(hub, new_mirror):
 def test_a_killed_download_resumes(hub, new_mirror, tmp_path):
     code = f"""if True:
         import os, pathlib
-        from bitkiln.storage import locate, mirror, transfers
-        transfers.LARGEST_PIECE, transfers.CONNECTIONS, steps = 250_000, 1, []
+        from bitkiln.storage.mirror import mirror
+        from bitkiln.storage.mirror import requests
+        from bitkiln.storage import locate
+        requests.LARGEST_PIECE, requests.CONNECTIONS, steps = 250_000, 1, []
         def progress(count):
             steps.append(count)
             if sum(steps) > 1_000_000:
@@ -182,7 +184,7 @@ def test_progress_can_stop_a_fetch_that_waits_out_a_rate_limit(hub, new_mirror):
 
 
 def test_a_lasting_failure_keeps_finished_pieces(hub, new_mirror, monkeypatch):
-    monkeypatch.setattr(transfers, "CONNECTIONS", 1)
+    monkeypatch.setattr(requests, "CONNECTIONS", 1)
     hub.fail("GET", "^/lfs/", 500, skip=3, times=None)
     with pytest.raises(Interrupted):
         new_mirror().fetch(WHOLE, ignore)

@@ -11,10 +11,10 @@ from safetensors.torch import save, save_file
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
 from bitkiln.storage.locate import open_repo
-from bitkiln.storage.mirror import Mirror
+from bitkiln.storage.mirror.mirror import Mirror
 from bitkiln.storage.repo import FolderRepo
+from bitkiln.storage.tensors.find import open_weights
 from bitkiln.storage.text_files import decode_text, parse_json
-from bitkiln.storage.weight_files import open_weights
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:abc\nsize 12345\n"

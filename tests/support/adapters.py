@@ -81,11 +81,11 @@ def edit_config(folder, **changes):
 
 def merge(base, folder):
     """bitkiln's config and tensors for the merged model."""
-    from bitkiln.model.adapter import Adapter
+    from bitkiln.model.adapter.adapter import Adapter
     from bitkiln.model.names import Names
     from bitkiln.model.skeleton import Skeleton
     from bitkiln.storage.repo import FolderRepo
-    from bitkiln.storage.weight_files import open_weights
+    from bitkiln.storage.tensors.find import open_weights
 
     adapter = Adapter(FolderRepo(folder), pickles=True)
     tensors = open_weights(FolderRepo(base), pickles=True)

@@ -152,7 +152,7 @@ class Hub:
         """Point this process and its children here, with short pauses between retries."""
         from huggingface_hub import HfApi, constants
 
-        from bitkiln.storage import hub_calls
+        from bitkiln.storage.hub import calls
 
         real = constants.ENDPOINT
         # Libraries keep clients of their own, made before or during the test.
@@ -170,7 +170,7 @@ class Hub:
         with ExitStack() as stack:
             stack.enter_context(mock.patch.multiple(constants, **settings))
             stack.enter_context(mock.patch.object(HfApi, "endpoint", endpoint, create=True))
-            stack.enter_context(mock.patch.object(hub_calls, "PAUSES", (0.01,) * 5))
+            stack.enter_context(mock.patch.object(calls, "PAUSES", (0.01,) * 5))
             stack.enter_context(_environment(self.env()))
             yield self
 

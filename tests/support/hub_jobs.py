@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from safetensors.torch import load_file
 
-from bitkiln.job.pipeline import run
+from bitkiln.commands.quantize import run
 from bitkiln.records.access import Access
 from bitkiln.records.recipe import Recipe, RecipeOptions
 from bitkiln.records.request import Request

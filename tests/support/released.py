@@ -36,11 +36,7 @@ def lay_out_inputs(source):
 def interface():
     """Names in their order, with defaults."""
     from bitkiln_ui.cli import app
-
-    try:
-        from bitkiln_ui.web.api import ENDPOINTS
-    except ImportError:
-        from bitkiln_ui.api import ENDPOINTS
+    from bitkiln_ui.web.api import ENDPOINTS
 
     found = {"names": sorted(bitkiln.__all__)}
     for name in bitkiln.__all__:

@@ -4,11 +4,19 @@ from collections.abc import Mapping
 
 from bitkiln.records.comparison import Comparison
 from bitkiln.records.inspection import Inspection
-from bitkiln.records.markdown import code, fenced, plain, table
 from bitkiln.records.plan import Plan
 from bitkiln.records.report import Report
-from bitkiln.records.report_text import kept_table, quality_table, size_change
-from bitkiln.records.units import human_bytes, human_seconds
+from bitkiln.records.wording import (
+    code,
+    fenced,
+    human_bytes,
+    human_seconds,
+    kept_table,
+    plain,
+    quality_table,
+    size_change,
+    table,
+)
 
 _DEVICES = {"cpu": "the CPU", "cuda": "a GPU"}
 

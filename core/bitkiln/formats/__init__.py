@@ -1,1 +1,1 @@
-"""How quantized weights are laid out in files, one module per format."""
+"""How quantized weights are laid out in files, one folder or module for each format."""

@@ -1,8 +1,8 @@
 """The output formats. A new one is a module, a line here, and its types in `records.types`."""
 
-from bitkiln.formats.bitsandbytes import Bitsandbytes
-from bitkiln.formats.compressed import CompressedTensors
-from bitkiln.formats.format import Format
+from bitkiln.formats.base import Format
+from bitkiln.formats.bitsandbytes.write import Bitsandbytes
+from bitkiln.formats.compressed_tensors.write import CompressedTensors
 from bitkiln.records import types
 from bitkiln.records.recipe import Recipe
 

@@ -1,1 +1,1 @@
-"""The pipeline that joins the steps, and the public functions."""
+"""Running a planned job."""

@@ -4,12 +4,12 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from bitkiln.job.targets import PUBLISHING, Targets
+from bitkiln.job.destinations import PUBLISHING, Targets
+from bitkiln.output.verify import INDEX_FILE
+from bitkiln.planning.shards import named, upload_mark
 from bitkiln.records.plan import Part, Plan
-from bitkiln.steps.parts import named, upload_mark
-from bitkiln.steps.verify import INDEX_FILE
-from bitkiln.steps.workspace import Workspace
-from bitkiln.storage.hub_target import Uploaded
+from bitkiln.storage.publish.hub import Uploaded
+from bitkiln.workspace import Workspace
 
 
 def resume(space: Workspace, earlier: Plan, targets: Targets) -> None:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import clean_text
-from bitkiln.storage.hub_address import Address, endpoint, is_repo_id, is_url, parse_address
+from bitkiln.storage.hub.address import Address, endpoint, is_repo_id, is_url, parse_address
 from bitkiln.storage.repo import FolderRepo, Repo
 
 _PATH_LIKE = re.compile(
@@ -44,7 +44,7 @@ def open_repo(
             f"The URL names the revision {address.revision}, but {revision} was asked for. "
             "Give only one of them."
         )
-    from bitkiln.storage.hub_repo import HubRepo
+    from bitkiln.storage.hub.repo import HubRepo
 
     repo = HubRepo(address.repo_id, access, revision or address.revision, dataset=dataset)
     repo.focus = _focus(repo, address.path, dataset)

@@ -11,8 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from bitkiln.records.errors import BitkilnError, redact
-from bitkiln_ui.jobs.line import Line, Outcome, Started
-from bitkiln_ui.jobs.order import Order
+from bitkiln_ui.jobs.messages import Line, Order, Outcome, Started
 
 OUT_OF_MEMORY = (
     "The job ran out of memory. Try a smaller model, the Fast method or a larger machine."
@@ -28,7 +27,7 @@ def work(order: Order, pipe: Connection, scratch: Path | None) -> None:
     # Blanking a mistyped one-letter token would shred the message.
     token = order.token if len(order.token or "") >= _SHORTEST_TOKEN else None
     try:
-        from bitkiln.steps.budget import memory_budget
+        from bitkiln.planning.resources import memory_budget
 
         line.send(Started(memory_budget()))
         line.send(Outcome(order.task(line)))

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 
 from bitkiln.records.events import Emit, Event
 from bitkiln_ui.jobs import zerogpu
-from bitkiln_ui.jobs.line import GpuWanted, Outcome, SliceEnded
-from bitkiln_ui.jobs.order import Order
+from bitkiln_ui.jobs.messages import GpuWanted, Order, Outcome, SliceEnded
 from bitkiln_ui.jobs.process import JobProcess
 
 _RENEWAL_SECONDS = 10

@@ -4,7 +4,7 @@ import gc
 import importlib
 import os
 
-from bitkiln_ui.site import switched_on
+from bitkiln_ui.web.site import switched_on
 
 # Any other way of asking for a GPU starts CUDA, which a forked process could then not use.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
@@ -14,11 +14,11 @@ if switched_on("SPACES_ZERO_GPU"):
 _usual = gc.get_threshold()
 gc.set_threshold(200_000)
 for _module in (
-    "bitkiln.job.pipeline",
-    "bitkiln.job.look",
-    "bitkiln.job.compare",
-    "bitkiln.job.generate",
-    "bitkiln.storage.hub_repo",
+    "bitkiln.commands.quantize",
+    "bitkiln.commands.inspect.summary",
+    "bitkiln.commands.compare",
+    "bitkiln.commands.generate",
+    "bitkiln.storage.hub.repo",
     "bitkiln_ui.jobs.tasks",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",

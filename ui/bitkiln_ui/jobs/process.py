@@ -15,11 +15,10 @@ import psutil
 
 import bitkiln
 from bitkiln.records.events import Emit, Event
-from bitkiln.records.units import human_bytes, human_seconds
+from bitkiln.records.wording import human_bytes, human_seconds
 from bitkiln.storage.work_folder import discard, work_root
 from bitkiln_ui.jobs import child
-from bitkiln_ui.jobs.line import Claimed, GpuWanted, Outcome, SliceEnded, Started
-from bitkiln_ui.jobs.order import Order
+from bitkiln_ui.jobs.messages import Claimed, GpuWanted, Order, Outcome, SliceEnded, Started
 
 Lend = Callable[[GpuWanted, Emit, threading.Event], SliceEnded]
 """Does one slice on a GPU, and leaves early once the event is set."""

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field, replace
 from bitkiln.records.errors import BitkilnError, redact
 from bitkiln.records.limits import limits
 from bitkiln_ui.jobs.job import Job
-from bitkiln_ui.jobs.line import Outcome
-from bitkiln_ui.jobs.order import Order
+from bitkiln_ui.jobs.messages import Order, Outcome
 from bitkiln_ui.jobs.process import CANCELLED
 
 _QUICK_AT_ONCE = 4

@@ -15,7 +15,7 @@ from bitkiln.records.plan import Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.report import Report
 from bitkiln.records.request import Request
-from bitkiln_ui.jobs.line import Line
+from bitkiln_ui.jobs.messages import Line
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Preview:
 
 
 def plan(request: Request, zero_gpu: bool, line: Line) -> Plan:
-    from bitkiln.job import pipeline
+    from bitkiln.commands import quantize as pipeline
 
     return pipeline.preview(_placed(request), "cuda" if zero_gpu else None)
 
@@ -59,8 +59,8 @@ def preview(request: Request, zero_gpu: bool, line: Line) -> Preview:
 
 
 def quantize(request: Request, zero_gpu: bool, line: Line) -> Plotted[Report]:
-    from bitkiln.job import pipeline
-    from bitkiln.steps.plots import plot_layers
+    from bitkiln.commands import quantize as pipeline
+    from bitkiln.output.plots import plot_layers
 
     gpu = line.gpu if zero_gpu else None
     report = pipeline.run(_placed(request), line.send, gpu, line.claimed)
@@ -69,7 +69,7 @@ def quantize(request: Request, zero_gpu: bool, line: Line) -> Plotted[Report]:
 
 
 def inspect(source: str, access: Access, line: Line, **options: Any) -> Inspection:
-    from bitkiln.job.look import inspect_source
+    from bitkiln.commands.inspect.summary import inspect_source
 
     return inspect_source(source, access, emit=line.send, **options)
 
@@ -77,8 +77,8 @@ def inspect(source: str, access: Access, line: Line, **options: Any) -> Inspecti
 def compare(
     original: str, others: Sequence[str], access: Access, line: Line, **options: Any
 ) -> Plotted[Comparison]:
-    from bitkiln.job.compare import compare_models
-    from bitkiln.steps.plots import plot_comparison
+    from bitkiln.commands.compare import compare_models
+    from bitkiln.output.plots import plot_comparison
 
     found = compare_models(original, others, access, emit=line.send, **options)
     return Plotted(found, _png(plot_comparison, found.results))
@@ -87,7 +87,7 @@ def compare(
 def generate(
     sources: Sequence[str], prompt: str, access: Access, line: Line, **options: Any
 ) -> list[Answer]:
-    from bitkiln.job.generate import answer_prompt
+    from bitkiln.commands.generate import answer_prompt
 
     return answer_prompt(sources, prompt, access, emit=line.send, **options)
 
@@ -96,8 +96,8 @@ def _placed(request: Request) -> Request:
     """A request that pushes nothing gets a folder, named like the repo that it would have made."""
     if request.push is not None:
         return request
-    from bitkiln.storage.hub_target import default_repo_name
     from bitkiln.storage.locate import open_repo
+    from bitkiln.storage.publish.hub import default_repo_name
 
     source = open_repo(request.source, request.access, request.recipe.revision)
     name = default_repo_name(source.name, request.recipe.type)

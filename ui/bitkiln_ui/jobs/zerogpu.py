@@ -15,7 +15,7 @@ import spaces
 from bitkiln.records.errors import BitkilnError, redact
 from bitkiln.records.events import Emit, Event
 from bitkiln.records.limits import limits
-from bitkiln_ui.jobs.line import GpuWanted, SliceEnded
+from bitkiln_ui.jobs.messages import GpuWanted, SliceEnded
 
 _SHORTEST_SECONDS = 20
 _START_UP_SECONDS = 10
@@ -39,7 +39,7 @@ def gpu_slice(folder: Path, seconds: float) -> Generator[Event | SliceEnded, Non
     try:
         import torch
 
-        from bitkiln.job.compute import advance
+        from bitkiln.job.stages import advance
 
         device = "cuda" if torch.cuda.is_available() else "cpu"
         yield from advance(folder, device, _WORKING_SHARE * seconds)

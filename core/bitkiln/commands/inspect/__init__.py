@@ -1,0 +1,1 @@
+"""Describing a checkpoint from its headers and config."""

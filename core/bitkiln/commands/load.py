@@ -1,0 +1,175 @@
+"""Loading a whole model through transformers, to use it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from bitkiln.commands.temporary_model import Borrowed, borrow
+from bitkiln.model.config import without_redirects
+from bitkiln.model.skeleton import CAUSAL, VISION_LANGUAGE
+from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
+from bitkiln.numerics.dtypes import TORCH_DTYPES
+from bitkiln.numerics.matmul import fast_at_bf16
+from bitkiln.records import types
+from bitkiln.records.access import Access
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.events import Emit, ignore
+from bitkiln.records.recipe import Recipe
+from bitkiln.source.locate import choose_device
+from bitkiln.source.side_files import has_tokenizer
+from bitkiln.storage.repo import Repo
+from bitkiln.storage.tensors.safetensors import read_header
+from bitkiln.storage.text_files import read_json, write_json
+
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+def load_model(source: str, recipe: Recipe, access: Access, device: str) -> tuple[Any, Any]:
+    """`recipe.type` is what to quantize to while loading."""
+    if types.TYPES[recipe.type].family not in (types.BITSANDBYTES, types.DENSE):
+        raise BitkilnError(
+            f"transformers cannot quantize to {recipe.type} while loading. Use nf4, fp4 or int8."
+        )
+    with borrow(source, access, recipe) as borrowed:
+        return load_borrowed(borrowed, recipe, device, ignore)
+
+
+def load_borrowed(borrowed: Borrowed, recipe: Recipe, device: str, emit: Emit) -> tuple[Any, Any]:
+    source, on_cpu = borrowed.source, choose_device(device) == "cpu"
+    checkpoint = source.checkpoint
+    if checkpoint.quantized and recipe.type != "none":
+        raise BitkilnError(f"{borrowed.name} is already quantized. Load it without `quantize`.")
+    tokenizer = _tokenizer(borrowed) if has_tokenizer(borrowed.side_files()) else None
+    dtype = working_dtype(source.skeleton.dtype, recipe, on_cpu)
+    options: dict[str, Any] = {"dtype": dtype, "device_map": "cpu" if on_cpu else "auto"}
+    if recipe.type != "none" or checkpoint.format == types.BITSANDBYTES:
+        bitsandbytes_functions()
+    if recipe.type != "none":
+        options["quantization_config"] = _bitsandbytes_config(recipe.type, dtype)
+    borrowed.fetch(emit)
+    model_class = type(source.skeleton.module)
+    if _stock_loader_reads(borrowed, on_cpu):
+        _link_checkpoint(borrowed)
+        model = model_class.from_pretrained(borrowed.folder, local_files_only=True, **options)
+    else:
+        state = {key: _cast(source.tensors.read(key), dtype) for key in source.names.paths}
+        model = model_class.from_pretrained(
+            None, config=source.skeleton.config, state_dict=state, **options
+        )
+        if model.can_generate() and (borrowed.folder / "generation_config.json").exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(borrowed.folder)
+    if checkpoint.format == types.BITSANDBYTES:
+        _compute_in(model, dtype)
+    model.name_or_path = model.config.name_or_path = str(
+        checkpoint.repo.folder or checkpoint.repo.name
+    )
+    if source.adapter and checkpoint.format == types.BITSANDBYTES:
+        model = _attach_adapter(model, source.adapter.repo, borrowed.folder / "adapter")
+    return model.eval(), tokenizer
+
+
+def working_dtype(stored: str, recipe: Recipe, on_cpu: bool) -> torch.dtype:
+    native = stored == "BF16" and fast_at_bf16(torch.device("cpu"))
+    widen = recipe.dtype == "auto" and on_cpu and not native
+    return torch.float32 if widen else TORCH_DTYPES[stored]
+
+
+def _compute_in(model: Any, dtype: torch.dtype) -> None:
+    """transformers ignores the dtype that it is given for a bitsandbytes checkpoint."""
+    for parameter in model.parameters():
+        if type(parameter) is torch.nn.Parameter and parameter.dtype in _NARROW:
+            parameter.data = parameter.data.to(dtype)
+    for layer in model.modules():
+        if hasattr(layer, "compute_dtype"):
+            layer.compute_dtype = dtype
+
+
+def _stock_loader_reads(borrowed: Borrowed, on_cpu: bool) -> bool:
+    """If not, the loader is handed the dense tensors instead of the files."""
+    checkpoint = borrowed.source.checkpoint
+    if checkpoint.format == types.BITSANDBYTES:
+        return True
+    if borrowed.source.adapter or not _plain_files(borrowed):
+        return False
+    sparse = (checkpoint.quantization.get("sparsity_config") or {}).get(
+        "format", "dense"
+    ) != "dense"
+    # On a CPU transformers would unpack it at the first pass anyway, and to bf16.
+    return checkpoint.format == types.DENSE or (
+        checkpoint.format == types.COMPRESSED and not sparse and not on_cpu
+    )
+
+
+def _plain_files(borrowed: Borrowed) -> bool:
+    """Whether the weights are safetensors whose keys carry no training wrapper's prefix."""
+    files = _weight_files(borrowed)
+    if not all(file.endswith(".safetensors") for file in files):
+        return False
+    infos = borrowed.source.checkpoint.stored.infos
+    return all(key in infos for key in read_header(borrowed.repos.model, files[0]))
+
+
+def _weight_files(borrowed: Borrowed) -> list[str]:
+    stored = borrowed.source.checkpoint.stored
+    return list(dict.fromkeys(span.file for key in stored.infos for span in stored.spans(key)))
+
+
+def _link_checkpoint(borrowed: Borrowed) -> None:
+    """A folder of only what was checked, so that no config can send the loader elsewhere."""
+    checkpoint, folder = borrowed.source.checkpoint, borrowed.folder
+    folder.mkdir(exist_ok=True)
+    config = without_redirects(checkpoint.config)
+    if checkpoint.quantization:
+        config["quantization_config"] = checkpoint.quantization
+    write_json(folder / "config.json", config)
+    names = {
+        file: f"weights-{n}{Path(file).suffix}" for n, file in enumerate(_weight_files(borrowed))
+    }
+    for file, name in names.items():
+        (folder / name).symlink_to(checkpoint.repo.local_path(file).resolve())
+    stored = checkpoint.stored
+    weight_map = {key: names[stored.spans(key)[0].file] for key in stored.infos}
+    pickled = not next(iter(names)).endswith(".safetensors")
+    index = "pytorch_model.bin.index.json" if pickled else "model.safetensors.index.json"
+    write_json(folder / index, {"metadata": {}, "weight_map": weight_map})
+
+
+def _attach_adapter(model: Any, repo: Repo, folder: Path) -> Any:
+    """Merging into 4 or 8 bits would round the adapter away, so it stays beside them."""
+    from peft import PeftModel
+
+    folder.mkdir()
+    write_json(folder / "adapter_config.json", read_json(repo, "adapter_config.json"))
+    for file in repo.files:
+        if file.startswith("adapter_model."):
+            (folder / file).symlink_to(repo.local_path(file).resolve())
+    return PeftModel.from_pretrained(model, folder)
+
+
+def _bitsandbytes_config(kind: str, dtype: torch.dtype) -> Any:
+    settings: Mapping[str, Any] = {"load_in_8bit": True}
+    if kind != "int8":
+        settings = {
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": kind,
+            "bnb_4bit_use_double_quant": True,
+            "bnb_4bit_compute_dtype": dtype,
+        }
+    return transformers.BitsAndBytesConfig(**settings)
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    # Small tensors are left to the loader, which keeps some of them in fp32.
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.ndim > 1 else tensor
+
+
+def _tokenizer(borrowed: Borrowed) -> Any:
+    tokenizer = borrowed.tokenizer()
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    if borrowed.source.skeleton.kind in (CAUSAL, VISION_LANGUAGE):
+        tokenizer.padding_side = "left"
+    return tokenizer

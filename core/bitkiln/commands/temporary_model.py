@@ -1,0 +1,109 @@
+"""A model that is on this machine for one comparison or one answer, and then gone."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bitkiln.job.transfers import fetch_whole
+from bitkiln.model.walk.replay import text_blocks
+from bitkiln.output.prepare import write_side_files
+from bitkiln.planning import estimate
+from bitkiln.planning.resources import memory_budget
+from bitkiln.planning.weights import decide
+from bitkiln.records.access import Access
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.events import Emit
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.tensors import Span
+from bitkiln.records.wording import human_bytes
+from bitkiln.source.locate import open_repos
+from bitkiln.source.open import Repos, Source, open_source
+from bitkiln.source.side_files import has_tokenizer
+from bitkiln.storage.mirror.mirror import Mirror, bytes_to_fetch
+from bitkiln.storage.work_folder import claim, discard, disk_budget
+from bitkiln.text.windows import load_tokenizer
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    repos: Repos
+    source: Source
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return self.repos.all[-1].name
+
+    @property
+    def spans(self) -> list[Span]:
+        tensors = self.source.tensors
+        return [span for key in tensors.infos for span in tensors.spans(key)]
+
+    def fetch(self, emit: Emit) -> None:
+        fetch_whole(self.repos.model, self.spans, emit)
+        if adapter := self.source.adapter:
+            fetch_whole(adapter.repo, adapter.spans(), emit)
+
+    def side_files(self) -> tuple[str, ...]:
+        """Write them into `folder`, and give their names."""
+        return write_side_files(self.repos, self.source, self.folder)
+
+    def tokenizer(self) -> Any:
+        if not has_tokenizer(self.side_files()):
+            raise BitkilnError(f"{self.name} has no tokenizer. Add its tokenizer files to it.")
+        return load_tokenizer(self.folder, self.source.skeleton)
+
+    def size(self) -> estimate.Size:
+        weights = decide(self.source, Recipe(type="none"), None)
+        return estimate.Size.of(weights, len(text_blocks(self.source.skeleton)), 1)
+
+
+@contextmanager
+def borrow(name: str, access: Access, recipe: Recipe | None = None) -> Iterator[Borrowed]:
+    """Opens configs and headers. No weight is downloaded before `fetch`."""
+    recipe = recipe or Recipe()
+    remote = open_repos(name, access, recipe.revision, recipe.adapter)
+    folder = None
+    try:
+        with claim(uuid.uuid4().hex, {}) as work:
+            folder = work.path
+            mirrors = [
+                Mirror(folder / str(number), repo, use_cache=not access.hosted)
+                for number, repo in enumerate(remote.all)
+            ]
+            repos = Repos(*mirrors)
+            source = open_source(repos, recipe, pickles=not access.hosted)
+            if not isinstance(source, Source):
+                raise BitkilnError(
+                    f"{remote.model.name} is a diffusion model, and bitkiln runs only transformers "
+                    "models. Load it with diffusers; the card of an output shows how."
+                )
+            if misfit := source.first_misfit():
+                raise BitkilnError(
+                    f"The weights of {remote.model.name} do not fit its config.json: {misfit}. "
+                    "Download both again."
+                )
+            yield Borrowed(repos, source, folder / "files")
+    finally:
+        # Nothing here can be resumed.
+        if folder:
+            discard(folder)
+
+
+def check_room(models: Sequence[Borrowed], *, whole: bool, item_bytes: int = 4) -> None:
+    """Refuse what does not fit: one model at a time if `whole`, else all, a block at a time."""
+    sizes = [model.size() for model in models]
+    if whole:
+        memory = max(estimate.rounding_memory(size) + item_bytes * size.total for size in sizes)
+    else:
+        memory = estimate.measuring_memory(sizes[0]) + sum(4 * size.outside for size in sizes[2:])
+    disk = sum(bytes_to_fetch(model.repos.model, model.spans) for model in models)
+    for what, needed, there in (("memory", memory, memory_budget()), ("disk", disk, disk_budget())):
+        if needed > there:
+            raise BitkilnError(
+                f"This needs about {human_bytes(needed)} of {what}, and there is "
+                f"{human_bytes(there)}. Use fewer or smaller models, or a larger machine."
+            )

@@ -1,0 +1,106 @@
+"""Running an original and its quantized forms side by side, one block at a time."""
+
+import math
+import re
+from collections.abc import Generator, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from bitkiln.model.names import natural_order
+from bitkiln.model.skeleton import Skeleton
+from bitkiln.model.walk import supported
+from bitkiln.model.walk.replay import Replay, Trail
+from bitkiln.numerics.metrics import Divergence, RelativeError
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.events import Event
+from bitkiln.records.quality import LayerError, Quality, text_summary, weight_summary
+from bitkiln.source.open import Source
+from bitkiln.storage.tensors.source import TensorSource
+from bitkiln.text.windows import model_inputs
+
+_BLOCK = re.compile(r".*?\.\d+(?=\.)")
+# Every source's chunks are a multiple of this, so two sources' pieces line up.
+_PIECE = 1 << 18
+
+
+def score_text(
+    original: Source, others: Sequence[Source], windows: Tensor, device: torch.device
+) -> Generator[Event, None, list[Quality]]:
+    """The original runs once, however many others there are."""
+    replays: list[Replay] = []
+    for source in (original, *others):
+        replays.append(Replay(Skeleton(source.config, code=source.code), source.tensors, device))
+        replays[-1].share_weights(replays[0])
+    first = replays[0]
+    start = [Trail(model_inputs(window, first.skeleton)) for window in windows.to(device).split(1)]
+    trails = [list(start) for _ in replays]
+    layers: list[list[LayerError]] = [[] for _ in others]
+    total = len(first.blocks) * 1.3
+    for index, block in enumerate(first.blocks):
+        yield Event("measure", f"block {index + 1} of {len(first.blocks)}", index, total)
+        for replay, batches in zip(replays, trails, strict=True):
+            with replay.loaded(index):
+                batches[:] = map(replay.step, batches)
+        for found, replay, batches in zip(layers, replays[1:], trails[1:], strict=True):
+            error = RelativeError()
+            for mine, theirs in zip(batches, trails[0], strict=True):
+                error.add_tokens(replay.hidden(mine, index), first.hidden(theirs, index))
+            found.append(LayerError(block, error.value))
+    divergences = [Divergence() for _ in others]
+    for number, trail in enumerate(trails[0]):
+        done = len(first.blocks) * (1 + 0.3 * number / len(start))
+        yield Event("measure", f"window {number + 1} of {len(start)}", done, total)
+        tokens = trail.inputs.get("decoder_input_ids", trail.inputs["input_ids"])[0]
+        expected = first.logits(trail)[0]
+        for divergence, replay, batches in zip(divergences, replays[1:], trails[1:], strict=True):
+            divergence.add(expected, replay.logits(batches[number])[0], tokens)
+    return [_quality(*row) for row in zip(divergences, layers, others, strict=True)]
+
+
+def _quality(divergence: Divergence, layers: list[LayerError], other: Source) -> Quality:
+    per_token = divergence.per_token
+    kl, top1 = per_token.mean().item(), divergence.agreed / len(per_token)
+    if not math.isfinite(kl):
+        raise BitkilnError(f"{other.checkpoint.repo.name} or its original gives NaN on this text.")
+    notes = supported.untested_note(other.skeleton)
+    if other.checkpoint.rounds_activations:
+        notes.append(
+            "The figures cover the rounding of weights. They do not include the rounding of "
+            "activations that this format adds at run time."
+        )
+    return Quality(
+        kind="text",
+        layers=tuple(layers),
+        kl=kl,
+        kl_error=divergence.standard_error,
+        kl_p99=per_token.quantile(0.99).item(),
+        top1=top1,
+        perplexity=divergence.perplexity(1),
+        original_perplexity=divergence.perplexity(0),
+        tokens=len(per_token),
+        summary=text_summary(kl, top1),
+        notes=tuple(notes),
+    )
+
+
+def score_weights(
+    original: TensorSource, other: TensorSource, keys: Sequence[str]
+) -> Generator[Event, None, Quality]:
+    whole = RelativeError()
+    blocks: dict[str, RelativeError] = {}
+    for number, key in enumerate(sorted(keys, key=natural_order)):
+        yield Event("measure", key, number, len(keys))
+        error = RelativeError()
+        for found, expected in zip(_pieces(other, key), _pieces(original, key), strict=True):
+            error.add(found, expected)
+        name = block[0] if (block := _BLOCK.match(key)) else key.removesuffix(".weight")
+        for total in (whole, blocks.setdefault(name, RelativeError())):
+            total.error += error.error
+            total.size += error.size
+    layers = tuple(LayerError(name, error.value) for name, error in blocks.items())
+    return Quality("weights", layers, weight_error=whole.value, summary=weight_summary(whole.value))
+
+
+def _pieces(tensors: TensorSource, key: str) -> Iterator[Tensor]:
+    return (piece for chunk in tensors.chunks(key) for piece in chunk.split(_PIECE))

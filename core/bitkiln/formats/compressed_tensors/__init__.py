@@ -1,0 +1,1 @@
+"""compressed-tensors, the format that vLLM serves."""

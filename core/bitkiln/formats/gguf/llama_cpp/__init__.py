@@ -1,0 +1,1 @@
+"""How llama.cpp's names and layouts differ from transformers'."""

@@ -1,0 +1,63 @@
+"""The tokenizer and generation files of a llama.cpp model, from its metadata."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerFast
+from transformers.integrations.gguf import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
+
+from bitkiln.records.errors import BitkilnError
+from bitkiln.storage.tensors.gguf.read import Gguf
+
+_SPECIAL = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
+
+
+def side_files(file: Gguf) -> dict[str, bytes]:
+    """Empty for a file that holds no vocabulary."""
+    if not file.metadata.get("tokenizer.ggml.tokens"):
+        return {}
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            _tokenizer(file).save_pretrained(folder)
+        except Exception as error:
+            raise BitkilnError(
+                f"transformers cannot rebuild this GGUF file's tokenizer ({str(error)[:200]}). "
+                "Use the model's dense original."
+            ) from None
+        saved = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+    return saved | {"generation_config.json": json.dumps(_generation(file), indent=2).encode()}
+
+
+def _token_id(file: Gguf, role: str) -> int | None:
+    token = file.metadata.get(f"tokenizer.ggml.{role}_token_id")
+    return token if type(token) is int else None
+
+
+def _tokenizer(file: Gguf) -> PreTrainedTokenizerFast:
+    """What `gguf_file=` does, which takes nothing but a whole file on disk."""
+    vocabulary, options = (
+        {
+            ours: file.metadata[f"tokenizer.{theirs}"]
+            for theirs, ours in GGUF_TOKENIZER_MAPPING[group].items()
+            if f"tokenizer.{theirs}" in file.metadata
+        }
+        for group in ("tokenizer", "tokenizer_config")
+    )
+    if vocabulary["tokenizer_type"] == "llama":
+        options.setdefault("add_bos_token", True)
+    for theirs, ours in _SPECIAL.items():
+        if (token := _token_id(file, theirs)) is not None:
+            options[f"{ours}_token"] = vocabulary["tokens"][token]
+    backend, _ = convert_gguf_tokenizer(file.architecture, vocabulary)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **options)
+
+
+def _generation(file: Gguf) -> dict[str, object]:
+    """A chat model also stops at the end of its turn."""
+    ends = (_token_id(file, role) for role in ("eos", "eot", "eom"))
+    return {
+        "bos_token_id": _token_id(file, "bos"),
+        "eos_token_id": list(dict.fromkeys(end for end in ends if end is not None)) or None,
+        "pad_token_id": _token_id(file, "padding"),
+    }

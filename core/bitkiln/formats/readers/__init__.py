@@ -1,1 +1,0 @@
-"""Readers of quantized checkpoints, whoever wrote them. `known` lists them."""

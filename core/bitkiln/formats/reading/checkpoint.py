@@ -1,0 +1,190 @@
+"""Any model's files, quantized or not, opened as the dense model that they stand for."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from bitkiln.formats.bitsandbytes import read as bitsandbytes
+from bitkiln.formats.reading import detect
+from bitkiln.formats.reading.known import FORMATS, Format
+from bitkiln.formats.reading.packed import Packed, Unpacked, Unreadable
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.tensors import CONFIG_NAMES, Span
+from bitkiln.records.types import BITSANDBYTES, DENSE, GGUF
+from bitkiln.storage.repo import Repo
+from bitkiln.storage.tensors import diffusers
+from bitkiln.storage.tensors.find import open_weights
+from bitkiln.storage.tensors.gguf.find import find_gguf, read_gguf
+from bitkiln.storage.tensors.source import TensorSource
+from bitkiln.storage.text_files import read_json
+
+_MODEL_DTYPES = ("BF16", "F16", "F32")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    repo: Repo
+    config: dict[str, Any]
+    """config.json as a dense model would have it."""
+    tensors: TensorSource
+    """The dense view: an `Unpacked` when quantized. In an unknown format it refuses to be read."""
+    stored: TensorSource
+    format: str
+    quantization: dict[str, Any]
+    prefix: str = ""
+    """The model's subfolder in the repo with its slash, or nothing."""
+    problem: str = ""
+    """Why the format is unknown, as a clause with no full stop."""
+    make_side_files: Callable[[], dict[str, bytes]] = field(default=dict, repr=False)
+
+    @property
+    def quantized(self) -> bool:
+        return self.format != DENSE
+
+    @property
+    def unknown(self) -> bool:
+        return self.format.startswith("unknown")
+
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether the format also rounds activations or the KV cache as the model runs."""
+        known = (kind for kind in FORMATS if kind.name == self.format)
+        return any(kind.rounds_activations(self.quantization) for kind in known)
+
+    def side_files(self) -> dict[str, bytes]:
+        """Files that a restored copy needs and the repo lacks, such as a GGUF's tokenizer."""
+        return self.make_side_files()
+
+
+def open_checkpoint(repo: Repo, *, pickles: bool) -> Checkpoint:
+    """Reads configs and headers, and no weights."""
+    if file := find_gguf(repo):
+        return _open_gguf(repo, file)
+    prefix = diffusers.denoiser_prefix(repo) or _model_prefix(repo)
+    if f"{prefix}config.json" not in repo.files:
+        raise _no_config(repo)
+    config, quantization = detect.split_config(read_json(repo, f"{prefix}config.json"))
+    stored = open_weights(repo, pickles=pickles, stem=_stem(repo, prefix))
+    undecoded = detect.first_undecoded(stored.infos)
+    # A side config often stays behind in the folder of a model that was made dense again.
+    if undecoded and not quantization:
+        quantization = detect.side_config(repo, prefix)
+    if not undecoded and not quantization:
+        return Checkpoint(repo, config, stored, stored, DENSE, {}, prefix)
+    settings = detect.standard(quantization)
+    method = detect.method_of(settings)
+    try:
+        kind = _format(method, stored, undecoded)
+        tensors = _unpack(kind, config, settings, stored)
+    except Unreadable as error:
+        name, refusing = f"unknown ({method or 'undeclared'})", _Refusing(stored, error.fact)
+        return Checkpoint(repo, config, refusing, stored, name, quantization, prefix, error.fact)
+    return Checkpoint(repo, config, tensors, stored, kind.name, quantization, prefix)
+
+
+def _open_gguf(repo: Repo, file: str) -> Checkpoint:
+    from bitkiln.formats.gguf import read as gguf
+
+    opened, prefix = read_gguf(repo, file), file[: file.rfind("/") + 1]
+    view = gguf.dense_view(repo, opened, prefix)
+    quantization = {"quant_method": GGUF, "file": file}
+    return Checkpoint(
+        repo,
+        view.config,
+        view.tensors,
+        view.stored,
+        GGUF,
+        quantization,
+        prefix,
+        "",
+        view.side_files,
+    )
+
+
+def _model_prefix(repo: Repo) -> str:
+    folder = repo.focus.strip("/")
+    return f"{folder}/" if f"{folder}/config.json" in repo.files else ""
+
+
+def _no_config(repo: Repo) -> BitkilnError:
+    folders = [name.rpartition("/")[0] for name in repo.files if name.endswith("/config.json")]
+    if "adapter_config.json" in repo.files:
+        advice = "It is an adapter: give its base model, and name this one with --adapter."
+    elif folders:
+        advice = f"Give one of its folders that has one: {', '.join(sorted(folders)[:8])}."
+    else:
+        advice = "Give the repo or folder that holds the model's config and weights."
+    return BitkilnError(f"{repo.name} has no config.json. {advice}")
+
+
+def _stem(repo: Repo, prefix: str) -> str:
+    def present(stem: str, endings: tuple[str, ...] = (".safetensors", ".bin")) -> bool:
+        names = (f"{prefix}{stem}{end}{index}" for end in endings for index in ("", ".index.json"))
+        return any(name in repo.files for name in names)
+
+    if present("model", (".safetensors",)):
+        return f"{prefix}model"
+    stem = prefix + diffusers.STEM
+    if any(name.startswith(stem) for name in repo.files):
+        variant = diffusers.needed_variant(repo.files, prefix)
+        return f"{stem}.{variant}" if variant else stem
+    if present("pytorch_model"):
+        return f"{prefix}pytorch_model" if prefix else "model"
+    # AutoGPTQ names its one file for its settings, such as gptq_model-4bit-128g.
+    if prefix + "quantize_config.json" in repo.files:
+        beside = [name for name in repo.files if name.rpartition("/")[0] == prefix[:-1]]
+        if len(found := [name for name in beside if name.endswith(".safetensors")]) == 1:
+            return found[0].removesuffix(".safetensors")
+    return f"{prefix}model"
+
+
+def _format(method: str, stored: TensorSource, undecoded: str | None) -> Format:
+    if not method and bitsandbytes.find({}, stored):
+        method = BITSANDBYTES
+    for kind in FORMATS:
+        if method in kind.methods:
+            return kind
+    if method:
+        raise Unreadable(f"The model is quantized by an unknown method, {method}")
+    raise Unreadable(f"{undecoded or 'The model'} is quantized, and no config names the method")
+
+
+def _unpack(
+    kind: Format, config: Mapping[str, Any], quantization: Mapping[str, Any], stored: TensorSource
+) -> Unpacked:
+    packed = kind.find(quantization, stored)
+    tensors = Unpacked(stored, packed, _dense_dtype(config, stored, packed))
+    if key := detect.first_undecoded(tensors.infos):
+        raise Unreadable(f"{key} is not laid out as in any known {kind.name} checkpoint")
+    if kind.packs_weights(quantization) and not any(weight.scheme for weight in packed):
+        raise Unreadable(f"The config says {kind.name}, but no weight is stored that way")
+    return tensors
+
+
+def _dense_dtype(config: Mapping[str, Any], stored: TensorSource, packed: Sequence[Packed]) -> str:
+    """That of the weights that were left alone, since a config's word is often stale."""
+    parts = {part for weight in packed if weight.scheme for part in weight.parts}
+    counts: Counter[str] = Counter()
+    for key, info in stored.infos.items():
+        if key not in parts and info.dtype in _MODEL_DTYPES:
+            counts[info.dtype] += info.numel
+    if counts:
+        return counts.most_common(1)[0][0]
+    named = config.get("dtype") or config.get("torch_dtype")
+    return next((dtype for dtype in _MODEL_DTYPES if CONFIG_NAMES[dtype] == named), "F32")
+
+
+class _Refusing(TensorSource):
+    def __init__(self, stored: TensorSource, problem: str) -> None:
+        self._stored = stored
+        self._problem = problem
+        self.infos = stored.infos
+
+    def read(self, key: str) -> torch.Tensor:
+        raise Unreadable(self._problem)
+
+    def spans(self, key: str) -> list[Span]:
+        return self._stored.spans(key)

@@ -1,0 +1,111 @@
+"""Quantized checkpoints seen as dense ones: what every format's reader provides."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from bitkiln.numerics.dtypes import TORCH_DTYPES
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.tensors import Span, TensorInfo
+from bitkiln.storage.tensors.source import TensorSource
+
+
+@dataclass(frozen=True)
+class Packed:
+    """One weight that is stored as several tensors, or as one that is not its plain values."""
+
+    key: str
+    """Its key in a dense checkpoint."""
+    shape: tuple[int, ...]
+    """[outputs, inputs] for a linear layer, or [count] where the headers give no more."""
+    parts: tuple[str, ...]
+    """Every stored key that belongs to it: codes, scales, code books and so on."""
+    scheme: str
+    """Such as `nf4` or `int4, groups of 128`; empty where the values are stored plainly."""
+    decode: Callable[[], torch.Tensor]
+    """Reads the parts and gives the values as the format's own loader would."""
+    padding: int = 0
+    """By how much `shape` may overstate its last dimension, where rows are padded to words."""
+    decode_chunks: Callable[[], Iterator[torch.Tensor]] | None = None
+    """The values flat and piece by piece, where the format allows that."""
+
+
+class Unreadable(BitkilnError):
+    """A variant or a damaged layout that a reader cannot decode rightly."""
+
+    def __init__(self, fact: str) -> None:
+        super().__init__(f"{fact}, so bitkiln cannot decode it. Use the model's dense original.")
+        self.fact = fact
+
+
+Reader = Callable[[Mapping[str, Any], TensorSource], list[Packed]]
+"""Finds a format's weights from its quantization config and the headers, or is `Unreadable`."""
+
+
+class Unpacked(TensorSource):
+    """`stored` with each packed weight in place of its parts.
+
+    Values are rounded to `dtype`, or with `wide` left in float32 as their format's loader has them.
+    """
+
+    def __init__(
+        self, stored: TensorSource, packed: Sequence[Packed], dtype: str, wide: bool = False
+    ) -> None:
+        self._read_as = torch.float32 if wide else TORCH_DTYPES[dtype]
+        self._stored = stored
+        self._dtype = dtype
+        self._transposed: set[str] = set()
+        self.packed = {weight.key: weight for weight in packed}
+        owners = {part: weight for weight in packed for part in weight.parts}
+        self._infos: dict[str, TensorInfo] = {}
+        for key, info in stored.infos.items():
+            if weight := owners.get(key):
+                self._infos[weight.key] = TensorInfo(weight.shape, dtype)
+            else:
+                self._infos[key] = info
+        self.infos = self._infos
+
+    def reshape(self, key: str, shape: tuple[int, ...], transposed: bool) -> None:
+        """Give a packed weight the model's shape. Formats store a Conv1D as a linear layer."""
+        weight = self.packed[key]
+        wanted = shape[::-1] if transposed else shape
+        if len(weight.shape) == 1:
+            wanted = (math.prod(shape),)
+        if (
+            weight.shape[:-1] == wanted[:-1]
+            and 0 <= weight.shape[-1] - wanted[-1] <= weight.padding
+        ):
+            self._infos[key] = TensorInfo(shape, self._dtype)
+            if transposed:
+                self._transposed.add(key)
+
+    def read(self, key: str) -> torch.Tensor:
+        if key not in self.packed:
+            return self._stored.read(key)
+        values = self.packed[key].decode().to(self._read_as)
+        shape = self.infos[key].shape
+        if key in self._transposed:
+            values = values.T
+        if shape not in (values.shape, (values.numel(),)):
+            raise BitkilnError(
+                f"{key} decodes to the shape {list(values.shape)}, where {list(shape)} is "
+                "expected. Download the model again, or use its dense original."
+            )
+        return values.reshape(shape).contiguous()
+
+    def spans(self, key: str) -> list[Span]:
+        parts = self.packed[key].parts if key in self.packed else (key,)
+        return [span for part in parts for span in self._stored.spans(part)]
+
+    def chunks(self, key: str) -> Iterator[torch.Tensor]:
+        if key not in self.packed:
+            return self._stored.chunks(key)
+        if (pieces := self.packed[key].decode_chunks) and key not in self._transposed:
+            return (piece.to(self._read_as) for piece in pieces())
+        return super().chunks(key)
+
+    def sample(self, key: str) -> bytes | None:
+        return None if key in self.packed else self._stored.sample(key)

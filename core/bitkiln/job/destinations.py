@@ -1,0 +1,118 @@
+"""Where a job's output goes: a folder, a Hub repo, or both."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from bitkiln.output.snippet import loading_snippet
+from bitkiln.planning.shards import upload_mark
+from bitkiln.records.errors import BitkilnError, Interrupted
+from bitkiln.records.report import Report
+from bitkiln.records.request import Request
+from bitkiln.records.version import REPORT_FILE
+from bitkiln.source.locate import near
+from bitkiln.source.open import Repos
+from bitkiln.storage.hub.calls import Refused
+from bitkiln.storage.mirror.pieces import new_file
+from bitkiln.storage.publish.folder import FolderTarget
+from bitkiln.storage.publish.hub import HubTarget, Uploaded, default_repo_name
+from bitkiln.storage.work_folder import place_of
+from bitkiln.workspace import Workspace
+
+# A copy of the report, by which a rerun knows a target that this very job has filled.
+PUBLISHING = "publishing.json"
+
+
+class Targets:
+    """Making one checks everything and changes nothing."""
+
+    def __init__(self, request: Request, repos: Repos) -> None:
+        if request.out is None and request.push is None:
+            raise BitkilnError("Say where the output goes, with --out DIR or --push REPO.")
+        self._near = near(request)
+        self.folder: FolderTarget | None = None
+        self.hub: HubTarget | None = None
+        if request.push is not None:
+            self.hub = HubTarget(
+                request.push or default_repo_name(repos.all[-1].name, request.recipe.type),
+                request.access,
+                private=request.private,
+                overwrite=request.overwrite,
+                sources=repos.all,
+                own_report=self._own_report,
+            )
+        if request.out:
+            self.folder = FolderTarget(
+                request.out,
+                overwrite=request.overwrite,
+                sources=repos.all,
+                own_report=lambda: self._own_report(self.hub.identity if self.hub else None),
+            )
+
+    @property
+    def identity(self) -> str:
+        """The same for the same user's same destination, and for no one else's."""
+        return self._identity(self.hub.identity if self.hub else None)
+
+    @property
+    def location(self) -> str:
+        """What the card's snippet loads."""
+        target = self.hub or self.folder
+        assert target
+        return target.repo_id if isinstance(target, HubTarget) else f"./{target.path.name}"
+
+    @contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Prove write access by creating the repo, and take an empty one back after a refusal."""
+        if self.folder:
+            self.folder.check()
+        if self.hub:
+            self.hub.create()
+        try:
+            yield
+        except BitkilnError as error:
+            if self.hub and not isinstance(error, Interrupted):
+                self.hub.abandon()
+            raise
+
+    def upload(self, path: Path, name: str) -> Uploaded | None:
+        assert self.hub
+        with _work_kept():
+            return self.hub.upload(path, name)
+
+    def publish(self, space: Workspace, report: Report) -> Report:
+        with new_file(space.folder / PUBLISHING) as stream:
+            stream.write((space.output / REPORT_FILE).read_bytes())
+        if self.hub:
+            marks = (space.recall(upload_mark(part), Uploaded) for part in space.plan.parts)
+            gone = [mark for mark in marks if mark and not (space.output / mark.name).exists()]
+            message = f"Add {report.source.name} as {report.recipe.type}, made by bitkiln"
+            with _work_kept():
+                commit = self.hub.commit(space.output, gone, message)
+            report = replace(report, url=self.hub.url, commit=commit)
+        if self.folder:
+            self.folder.publish(space.output)
+            report = replace(report, path=str(self.folder.path))
+            if not self.hub:
+                report = replace(report, snippet=loading_snippet(space.plan, str(self.folder.path)))
+        return report
+
+    def _identity(self, on_hub: str | None) -> str:
+        """A job that gains a second destination goes on in the folder of its first."""
+        names = [name for name in (on_hub, self._near and str(self._near)) if name]
+        return next((name for name in names if place_of(name, self._near).exists()), names[0])
+
+    def _own_report(self, on_hub: str | None) -> bytes | None:
+        with suppress(OSError):
+            return (place_of(self._identity(on_hub), self._near) / PUBLISHING).read_bytes()
+        return None
+
+
+@contextmanager
+def _work_kept() -> Iterator[None]:
+    """A full storage quota or a withdrawn right can be put right, and must not cost the work."""
+    try:
+        yield
+    except Refused as refusal:
+        raise Interrupted(f"{refusal} Finished work is kept.") from None

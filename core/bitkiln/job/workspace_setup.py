@@ -1,0 +1,72 @@
+"""Giving a planned job its folder, new or resumed."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from bitkiln.job.destinations import Targets
+from bitkiln.job.resuming import resume
+from bitkiln.records.events import Emit, Event
+from bitkiln.records.plan import Plan
+from bitkiln.records.request import Request
+from bitkiln.source.locate import near
+from bitkiln.source.open import Repos
+from bitkiln.storage.mirror.mirror import Mirror
+from bitkiln.storage.work_folder import claim, disk_budget, held_bytes
+from bitkiln.text.corpus import Corpus
+from bitkiln.workspace import Workspace
+
+# The cache takes whole files, of which the plan counts only the tensors that it needs.
+_SPARE = 1.2
+
+
+def usable_disk(request: Request, targets: Targets | None) -> int:
+    """What an interrupted run of the same job holds is this run's to use."""
+    held = held_bytes(targets.identity, near(request)) if targets else 0
+    return disk_budget(near(request), held=held)
+
+
+@contextmanager
+def workspace(
+    request: Request,
+    repos: Repos,
+    targets: Targets,
+    plan: Plan,
+    corpus: Corpus | None,
+    emit: Emit,
+    claimed: Callable[[Path], None],
+) -> Iterator[Workspace]:
+    with claim(targets.identity, _settings(plan, repos, corpus), near(request)) as work:
+        claimed(work.path)
+        if work.notice:
+            emit(Event("plan", work.notice, notice=True))
+        use_cache = not request.access.hosted and not plan.streamed and _cache_has_room(plan)
+        model = Mirror(work.path / "source", repos.model, use_cache=use_cache)
+        adapter = repos.adapter and Mirror(work.path / "adapter", repos.adapter, use_cache=False)
+        space = Workspace(work.path, plan, Repos(model, adapter), request.access.hosted)
+        if earlier := Workspace.saved_plan(work.path):
+            resume(space, earlier, targets)
+        else:
+            space.save()
+        yield space
+
+
+def _settings(plan: Plan, repos: Repos, corpus: Corpus | None) -> dict[str, str]:
+    """All that decides the weights' bytes. Text and adapter count by content, not by path."""
+    recipe = asdict(replace(plan.recipe, revision=None, adapter=None, calibration=None))
+    text = corpus and hashlib.sha256(repr(corpus.documents).encode()).hexdigest()[:12]
+    return {
+        "source": f"{repos.model.name}/{repos.model.focus}".rstrip("/"),
+        "source commit": repos.model.commit,
+        **{name: str(value) for name, value in recipe.items()},
+        "adapter": f"{repos.adapter.name} at {repos.adapter.commit}" if repos.adapter else "none",
+        "calibration": text or "none",
+    }
+
+
+def _cache_has_room(plan: Plan) -> bool:
+    from huggingface_hub import constants
+
+    return disk_budget(Path(constants.HF_HUB_CACHE)) > _SPARE * plan.disk_bytes

@@ -1,0 +1,104 @@
+"""Watching the layers of one block while it runs."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bitkiln.model.walk.replay import Replay, StopPass, Trail, first_tensor
+
+
+@dataclass
+class Seen:
+    """Each watched module's first call, in the order of the calls."""
+
+    arguments: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    trail: Trail | None = None
+    """Where the batch stands afterwards."""
+
+    def input(self, path: str) -> Tensor:
+        """One token to a row."""
+        return first_tensor(self.arguments[path]).flatten(0, -2).float()
+
+    def output(self, path: str) -> Tensor:
+        return self.outputs[path].flatten(0, -2).float()
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Layers that read the same input."""
+
+    layers: tuple[str, ...]
+    stream: tuple[str, ...] = ()
+    """For a layer that adds to the residual stream: all that have so far, itself included."""
+
+
+def watch(
+    replay: Replay, trail: Trail, paths: Iterable[str], before: str = "", after: str = ""
+) -> Seen:
+    """Run the loaded block, stopping `before` or `after` a module if one is named."""
+    seen = Seen()
+
+    def enter(path: str, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
+        seen.arguments.setdefault(path, (*args, *kwargs.values()))
+        if path == before:
+            raise StopPass
+
+    def leave(path: str, module: nn.Module, args: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            # A copy, since the model may go on to add to it in place.
+            seen.outputs.setdefault(path, output if path == after else output.clone())
+        if path == after:
+            raise StopPass
+
+    with ExitStack() as hooks:
+        for path in dict.fromkeys(paths):
+            module = replay.skeleton.module.get_submodule(path)
+            hooks.enter_context(
+                module.register_forward_pre_hook(partial(enter, path), with_kwargs=True)
+            )
+            hooks.enter_context(module.register_forward_hook(partial(leave, path)))
+        seen.trail = replay.step(trail)
+    return seen
+
+
+def find_stages(replay: Replay, index: int, trail: Trail, layers: Iterable[str]) -> list[Stage]:
+    """Group a block's layers by watching one pass. Layers that never ran are left out."""
+    block, wanted = replay.blocks[index], set(layers)
+    modules = replay.skeleton.module.get_submodule(block).named_modules(prefix=block)
+    leaves = [path for path, module in modules if not list(module.children())]
+    seen = watch(replay, trail, [block, *leaves, *wanted])
+    assert seen.trail
+    inputs = {
+        path: args[0]
+        for path, args in seen.arguments.items()
+        if args and isinstance(args[0], Tensor)
+    }
+    sums = [*inputs.values(), replay.hidden(seen.trail, index)]
+    stream, writers = seen.input(block), []
+    groups: dict[object, list[str]] = {}
+    streams: dict[str, tuple[str, ...]] = {}
+    for path, value in inputs.items():
+        if path in replay.skeleton.linears and _adds_to(stream, seen.output(path), sums):
+            stream = stream + seen.output(path)
+            writers.append(path)
+            streams[path] = tuple(writers)
+        if path in wanted:
+            shares = path in replay.skeleton.linears and path not in streams
+            groups.setdefault((value.data_ptr(), value.shape) if shares else path, []).append(path)
+    return [Stage(tuple(paths), streams.get(paths[0], ())) for paths in groups.values()]
+
+
+def _adds_to(stream: Tensor, output: Tensor, sums: list[Tensor]) -> bool:
+    if output.shape != stream.shape:
+        return False
+    total, tolerance = (stream + output).view(-1), 1e-3 * output.norm()
+    candidates = (
+        found for found in sums if found.numel() == len(total) and found.is_floating_point()
+    )
+    return any(torch.dist(found.reshape(-1).float(), total) < tolerance for found in candidates)

@@ -1,0 +1,184 @@
+"""Running a model with one block in memory.
+
+The model's own `forward` is replayed for every block, so each gets the masks, positions and other
+arguments that it would get in a whole pass. Finished blocks return their saved output.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bitkiln.model import internals
+from bitkiln.model.names import Names
+from bitkiln.model.roles import Roles
+from bitkiln.model.skeleton import Skeleton, within
+from bitkiln.numerics.dtypes import checked_cast
+from bitkiln.numerics.matmul import linear
+from bitkiln.records.errors import BitkilnError
+from bitkiln.storage.tensors.source import TensorSource
+
+
+class StopPass(BaseException):
+    """Ends a forward pass early. Not an Exception, so that a model's own code cannot catch it."""
+
+
+@dataclass(frozen=True)
+class Trail:
+    """How far one batch has come through the model."""
+
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Any] = field(default_factory=dict)
+    """The last finished block's output in each stack."""
+    shared: dict[str, dict[Any, Any]] = field(default_factory=dict)
+    """What blocks left in dict arguments: Gemma 3n passes keys and values on that way."""
+
+
+def text_blocks(skeleton: Skeleton) -> list[str]:
+    """The blocks that text passes through, in order."""
+    roles = Roles(skeleton)
+    stacks = [stack for stack in skeleton.stacks if not roles.in_tower(stack + ".")]
+    sizes = {stack: len(skeleton.module.get_submodule(stack)) for stack in stacks}
+    return [f"{stack}.{index}" for stack in stacks for index in range(sizes[stack])]
+
+
+class Replay:
+    """Takes over `skeleton`, which must be an fp32 one of its own."""
+
+    def __init__(self, skeleton: Skeleton, tensors: TensorSource, device: torch.device) -> None:
+        self.skeleton = skeleton
+        self.device = device
+        self.blocks = text_blocks(skeleton)
+        self._tensors = tensors
+        self._model = skeleton.module
+        self._names = Names(skeleton, tensors.infos)
+        self._current = len(self.blocks)
+        self._visited = 0
+        self._trail = Trail({})
+        internals.fill_buffers(self._model, device)
+        for index, path in enumerate(self.blocks):
+            block = self._model.get_submodule(path)
+            block.forward = partial(self._visit, index, block.forward)
+        for layer in skeleton.linears.values():
+            if type(layer) is nn.Linear:
+                vars(layer)["forward"] = partial(_fast_forward, layer)
+        roles = Roles(skeleton)
+        self._load(
+            lambda path: (
+                not any(within(path, block) for block in self.blocks)
+                and not roles.in_tower(path.rpartition(".")[0])
+            )
+        )
+        # A model takes its first parameter's device for its own, and that may be a tower's.
+        # Any real use of this empty stand-in fails.
+        path, first = next(self._model.named_parameters())
+        if first.is_meta:
+            self._set(path, nn.Parameter(torch.empty(0, device=device), requires_grad=False))
+
+    def stack_of(self, index: int) -> str:
+        return self.blocks[index].rpartition(".")[0]
+
+    @contextmanager
+    def loaded(self, index: int) -> Iterator[nn.Module]:
+        """Hold block `index` in memory, and make it the one that `step` runs."""
+        block = self._model.get_submodule(self.blocks[index])
+        empty = [(module, dict(module._parameters)) for module in block.modules()]
+        self._load(lambda path: within(path, self.blocks[index]))
+        self._current = index
+        try:
+            yield block
+        finally:
+            self._current = len(self.blocks)
+            for module, parameters in empty:
+                module._parameters.update(parameters)
+
+    def step(self, trail: Trail) -> Trail:
+        """Run the loaded block. If a hook raises `StopPass` first, `trail` comes back as it was."""
+        with suppress(StopPass):
+            self._forward(trail)
+            raise self._out_of_order(self._current)
+        trail, self._trail = self._trail, Trail({})
+        return trail
+
+    def logits(self, trail: Trail) -> Tensor:
+        """The model's output for a trail that has passed every block."""
+        logits: Tensor = self._forward(trail).logits
+        return logits
+
+    def hidden(self, trail: Trail, index: int) -> Tensor:
+        """The hidden states that block `index` has just left in `trail`."""
+        return first_tensor(trail.outputs[self.stack_of(index)])
+
+    def share_weights(self, other: "Replay") -> None:
+        """Hold one copy of what the two models have in common outside their blocks."""
+        theirs = dict(other._model.named_parameters(remove_duplicate=False))
+        for path, mine in self._model.named_parameters():
+            same = theirs.get(path)
+            if same is not None and not (mine.is_meta or same.is_meta) and torch.equal(mine, same):
+                mine.data = same.data
+
+    @torch.no_grad()
+    def _forward(self, trail: Trail) -> Any:
+        self._trail, self._visited = trail, 0
+        return self._model(**trail.inputs, use_cache=False, return_dict=True)
+
+    def _visit(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if index != self._visited:
+            raise self._out_of_order(self._visited)
+        self._visited += 1
+        trail, stack = self._trail, self.stack_of(index)
+        if index < self._current:
+            return trail.outputs[stack]
+        named = {str(position): value for position, value in enumerate(args)} | kwargs
+        shared = {name: value for name, value in named.items() if isinstance(value, MutableMapping)}
+        for name, mapping in shared.items():
+            mapping.update(trail.shared.get(name, {}))
+        # A block may change its input in place, and the saved one is needed again.
+        if args and isinstance(args[0], Tensor):
+            args = (args[0].clone(), *args[1:])
+        outputs = trail.outputs | {stack: forward(*args, **kwargs)}
+        self._trail = replace(
+            trail, outputs=outputs, shared={n: dict(m) for n, m in shared.items()}
+        )
+        raise StopPass
+
+    def _out_of_order(self, index: int) -> BitkilnError:
+        block = self.blocks[min(index, len(self.blocks) - 1)]
+        return BitkilnError(
+            f"{self.skeleton.architecture} does not run {block} exactly once and in turn on text, "
+            "so it cannot be run one block at a time. Use --method nearest."
+        )
+
+    def _load(self, wanted: Callable[[str], bool]) -> None:
+        state = {}
+        for key, path in self._names.paths.items():
+            if wanted(path):
+                tensor = self._tensors.read(key)
+                state[key] = (
+                    checked_cast(tensor, "F32", key) if tensor.is_floating_point() else tensor
+                )
+        internals.load_into(self._model, state, self.device)
+        self._model.requires_grad_(False)
+        for pair in self.skeleton.ties.items():
+            tied = sorted(pair, key=lambda path: self._model.get_parameter_or_buffer(path).is_meta)
+            held, other = (self._model.get_parameter_or_buffer(path) for path in tied)
+            if other.is_meta and not held.is_meta:
+                self._set(tied[1], held)
+
+    def _set(self, path: str, value: Tensor) -> None:
+        owner, _, name = path.rpartition(".")
+        setattr(self._model.get_submodule(owner), name, value)
+
+
+def first_tensor(value: Any) -> Tensor:
+    while not isinstance(value, Tensor):
+        value = next(iter(value.values() if isinstance(value, Mapping) else value))
+    return value
+
+
+def _fast_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    return linear(inputs, layer.weight, layer.bias)

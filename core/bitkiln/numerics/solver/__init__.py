@@ -1,0 +1,1 @@
+"""Choosing codes and scales from a layer's statistics."""

@@ -1,0 +1,120 @@
+"""The output's README.md."""
+
+from typing import Any
+from urllib.parse import quote
+
+import yaml
+
+from bitkiln.planning.libraries import library_of
+from bitkiln.records import types
+from bitkiln.records.plan import Origin
+from bitkiln.records.report import Report
+from bitkiln.records.version import REPORT_FILE
+from bitkiln.records.wording import (
+    code,
+    fenced,
+    kept_table,
+    plain,
+    quality_table,
+    size_change,
+    table,
+)
+from bitkiln.source.card import SourceCard
+from bitkiln.source.side_files import PLOT_FILE
+
+
+def render_card(report: Report, source: SourceCard, location: str) -> str:
+    header = yaml.safe_dump(_metadata(report, source), sort_keys=False, allow_unicode=True)
+    sections = [
+        f"---\n{header}---",
+        f"# {plain(location.rpartition('/')[2])}",
+        _introduction(report),
+        *(f"> [!WARNING]\n> **{plain(warning)}**" for warning in report.warnings),
+        "## Use",
+        f"It loads in {report.loads_in}, with no code from bitkiln.",
+        fenced(report.snippet, "python"),
+        "## Quality",
+        *_quality(report),
+        "## How it was made",
+        table(("Setting", "Value"), _settings(report)),
+        kept_table(report.kept) if report.recipe.type != "none" else "",
+        "\n".join(f"- {plain(note)}" for note in report.notes),
+        f"To make it again (all figures are also in `{REPORT_FILE}`):",
+        fenced(report.command, "sh"),
+    ]
+    if source.text.strip():
+        sections += ["## The original model's card", source.text.strip()]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _metadata(report: Report, source: SourceCard) -> dict[str, Any]:
+    family = types.TYPES[report.recipe.type].family
+    metadata: dict[str, Any] = {}
+    if report.source.on_hub:
+        metadata["base_model"] = report.source.name
+        if family != types.DENSE:
+            metadata["base_model_relation"] = "quantized"
+    metadata |= source.metadata
+    metadata["library_name"] = library_of(report.kind).name
+    metadata["tags"] = ["bitkiln"] + [family, report.recipe.type] * (family != types.DENSE)
+    return metadata
+
+
+def _introduction(report: Report) -> str:
+    merged = f", merged with {_link(report.adapter)}," if report.adapter else ""
+    form = (
+        f"in {report.dtype}"
+        if report.recipe.type == "none"
+        else f"quantized to {report.recipe.type}"
+    )
+    return (
+        f"{_link(report.source)}{merged} {form} by bitkiln: "
+        f"{size_change(report.source_bytes, report.output_bytes)}."
+    )
+
+
+def _link(origin: Origin) -> str:
+    if not origin.on_hub:
+        return code(origin.name)
+    return f"[{plain(origin.name)}](https://huggingface.co/{quote(origin.name)})"
+
+
+def _quality(report: Report) -> list[str]:
+    checked = "Every tensor's name, shape and dtype was checked against the output's config."
+    if not (quality := report.quality):
+        return [f"Quality was not measured. {checked}"]
+    method = (
+        "The original and these files were run in fp32 on model-written prose, chat, code, maths "
+        "and several languages that no calibration saw. Lower KL is closer; \u00b1 is one "
+        "standard error."
+    )
+    return [
+        quality.summary,
+        quality_table(quality),
+        f"![Error by layer]({PLOT_FILE})",
+        f"{method} {checked}" if quality.kind == "text" else checked,
+    ]
+
+
+def _settings(report: Report) -> list[tuple[str, str]]:
+    recipe, calibration = report.recipe, report.calibration
+    four_bit = recipe.type in ("nf4", "fp4")
+    commit = report.source.commit
+    tree = f"https://huggingface.co/{quote(report.source.name)}/tree/{quote(commit or '')}"
+    rows = {
+        "Source commit": commit and f"[{code(commit)}]({tree})",
+        "Type": recipe.type,
+        "Method": recipe.type != "none" and recipe.method,
+        "Calibration": calibration
+        and f"{calibration.tokens:,} tokens of {plain(calibration.text)}",
+        "Dtype": report.dtype,
+        "Weights per scale": ", ".join(map(str, report.groups)),
+        "Double quantization": four_bit and ("on" if recipe.double_quant else "off"),
+        "Storage": four_bit and recipe.quant_storage,
+        "Parameters": f"{report.parameters:,}",
+        "Size of the weights": size_change(report.source_bytes, report.output_bytes),
+        "Bits per weight (linear layers)": report.bits_per_weight
+        and f"{report.bits_per_weight:.2f}",
+        "bitkiln": report.bitkiln,
+    }
+    return [(name, str(value)) for name, value in rows.items() if value]

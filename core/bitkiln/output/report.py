@@ -1,0 +1,99 @@
+"""Gathering what a job did into its report, and writing that with the card."""
+
+from bitkiln.evaluation.measure import Measured
+from bitkiln.output import snippet
+from bitkiln.output.card import render_card
+from bitkiln.output.plots import plot_layers
+from bitkiln.output.verify import Verified, index_file
+from bitkiln.records import types
+from bitkiln.records.plan import Plan
+from bitkiln.records.report import Calibration, Report
+from bitkiln.records.version import REPORT_FILE
+from bitkiln.source.card import read_card
+from bitkiln.source.side_files import CARD_FILE, PLOT_FILE
+from bitkiln.storage.text_files import write_json
+from bitkiln.workspace import Workspace
+
+
+def planned_files(plan: Plan) -> list[str]:
+    """Every file of the output but the plot, which only a measured one has."""
+    index = [name] if (name := index_file(plan)) else []
+    weights = [part.file for part in plan.parts]
+    return sorted({*plan.side_files, *weights, *index, "config.json", CARD_FILE, REPORT_FILE})
+
+
+def write_report(space: Workspace, location: str) -> Report:
+    """`location` is what the card's snippet loads: the new repo's id, or the folder's name."""
+    plan = space.plan
+    measured = space.recall("measure", Measured) or Measured(None)
+    calibration = space.recall("calibrate", Calibration)
+    verified = space.recall("verify", Verified)
+    assert verified
+    recipe = snippet.shareable_recipe(plan, calibration.text if calibration else None)
+    report = Report(
+        source=plan.source,
+        adapter=plan.adapter,
+        recipe=recipe,
+        kind=plan.kind,
+        dtype=plan.dtype,
+        parameters=plan.parameters,
+        source_bytes=plan.source_bytes,
+        output_bytes=verified.weight_bytes,
+        bits_per_weight=plan.bits_per_weight,
+        groups=tuple(plan.groups),
+        kept=plan.kept,
+        loads_in=plan.loads_in,
+        calibration=calibration,
+        quality=measured.quality,
+        notes=_notes(space, measured, calibration) + verified.notes,
+        warnings=_warnings(plan, measured),
+        snippet=snippet.loading_snippet(plan, location),
+        command=snippet.command(plan.source, recipe),
+        files=tuple(sorted(planned_files(plan) + [PLOT_FILE] * bool(measured.quality))),
+    )
+    if measured.quality:
+        plot_layers(measured.quality, space.output / PLOT_FILE)
+    card = render_card(report, read_card(space.repos.model), location)
+    (space.output / CARD_FILE).write_text(card, encoding="utf-8", newline="\n")
+    write_json(space.output / REPORT_FILE, report.to_dict())
+    return report
+
+
+def _notes(
+    space: Workspace, measured: Measured, calibration: Calibration | None
+) -> tuple[str, ...]:
+    notes = [*space.plan.notes, *(measured.quality.notes if measured.quality else ())]
+    if measured.problem:
+        notes.append(measured.problem)
+    if pruning := space.sparsity().sentence():
+        notes.append(pruning)
+    if calibration and calibration.starved_experts:
+        notes.append(
+            f"{calibration.starved_experts} experts saw too few calibration tokens, and got a "
+            "scale search alone."
+        )
+    if calibration and calibration.fallback_layers:
+        notes.append(
+            f"{len(calibration.fallback_layers)} layers had unusable statistics and were rounded "
+            f"plainly, {calibration.fallback_layers[0]} first."
+        )
+    return tuple(dict.fromkeys(notes))
+
+
+def _warnings(plan: Plan, measured: Measured) -> tuple[str, ...]:
+    warnings = []
+    if measured.quality and measured.quality.far_off:
+        better = (
+            "the calibrated method, "
+            if plan.can_calibrate and plan.recipe.method == "nearest"
+            else ""
+        )
+        warnings.append(
+            f"This output is far from the original. Try {better}a type with more bits, or keeping "
+            "the layers with the most error."
+        )
+    if plan.source_format != types.DENSE and plan.recipe.type != "none":
+        warnings.append(
+            f"This is a quant of a quant ({plan.source_format}), so its loss is compounded."
+        )
+    return tuple(warnings)

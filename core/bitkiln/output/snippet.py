@@ -1,0 +1,47 @@
+"""Code that loads an output, and the command that makes it again."""
+
+import shlex
+from dataclasses import replace
+
+from bitkiln.planning.libraries import library_of
+from bitkiln.records.plan import Origin, Plan
+from bitkiln.records.recipe import Recipe
+
+
+def loading_snippet(plan: Plan, location: str) -> str:
+    """`location` is the output's Hub id or folder."""
+    return library_of(plan.kind).snippet(plan, location)
+
+
+def address(origin: Origin) -> str:
+    return f"{origin.name}/{origin.focus}" if origin.focus else origin.name
+
+
+def shareable_recipe(plan: Plan, calibration_name: str | None) -> Recipe:
+    """The recipe pinned to the source's commit, with names in place of this machine's paths."""
+    adapter = plan.adapter
+    pinned = (
+        adapter
+        and adapter.on_hub
+        and f"https://huggingface.co/{adapter.name}/tree/{adapter.commit}"
+    )
+    return replace(
+        plan.recipe,
+        revision=plan.source.commit,
+        adapter=pinned or (adapter.name if adapter else None),
+        calibration=plan.recipe.calibration and calibration_name,
+    )
+
+
+def command_words(source: Origin, recipe: Recipe) -> list[str]:
+    name = address(source)
+    return [
+        "bitkiln",
+        "quantize",
+        f"./{name}" if name.startswith("-") else name,
+        *recipe.arguments(),
+    ]
+
+
+def command(source: Origin, recipe: Recipe) -> str:
+    return shlex.join([*command_words(source, recipe), "--out", f"{recipe.type}-output"])

@@ -1,0 +1,1 @@
+"""Deciding what a job will do, from configs and headers alone."""

@@ -1,0 +1,161 @@
+"""Fitting a plan to the machine: its parts, its disk, its memory and its time."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from bitkiln.planning import estimate
+from bitkiln.planning.shards import split
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.limits import GB, limits
+from bitkiln.records.plan import Part, Plan
+from bitkiln.records.wording import human_bytes, human_seconds
+
+AUTO_MEASURE_SECONDS = 60
+# One is being fetched, one written and one uploaded.
+_PARTS_IN_FLIGHT = 3
+# What the job's own records take for each tensor.
+_RECORD_BYTES = 2000
+_STREAMED_PARTS = 32
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and how a job would run."""
+
+    device: str
+    disk: int
+    hosted: bool = False
+    measure: bool | None = None
+    pushes: bool = False
+    may_stream: bool = True
+    """False when a local copy of the output is wanted."""
+    beside: int = 0
+    """Disk for all but the model's weights: side files, headers and an adapter."""
+
+
+class TooLarge(BitkilnError):
+    """This machine cannot do the job; one with `disk` and `memory` could."""
+
+    def __init__(self, problem: str, plan: Plan, disk: int, memory: int) -> None:
+        super().__init__(problem)
+        self.plan, self.disk, self.memory = plan, disk, memory
+
+
+def fit(plan: Plan, size: estimate.Size, to_fetch: dict[str, int], setting: Setting) -> Plan:
+    """`to_fetch` is the bytes that each key still needs downloaded."""
+    fetched, memory = sum(to_fetch.values()), memory_budget()
+    pushed = plan.output_bytes if setting.pushes else 0
+    calibrated = plan.recipe.method == "calibrated"
+    beside = setting.beside + _RECORD_BYTES * len(plan.weights)
+    whole = fetched + plan.output_bytes + beside
+    solving = whole + sum(w.output_bytes for w in plan.quantized) + estimate.checkpoint_bytes(size)
+    if plan.can_calibrate and whole <= setting.disk < solving:
+        note = f"Calibrating would need about {human_bytes(solving)} of disk, more than there is."
+        plan = replace(plan, notes=(*plan.notes, note))
+    plan = replace(
+        plan,
+        device=setting.device,
+        parts=plan.parts or split(plan.weights, to_fetch, pushed=setting.pushes),
+        cpu=estimate.estimate(size, "cpu", plan.measures_text, fetched, pushed),
+        cuda=estimate.estimate(size, "cuda", plan.measures_text, fetched, pushed),
+        disk_bytes=solving if calibrated else whole,
+        memory_bytes=(estimate.calibrating_memory if calibrated else estimate.rounding_memory)(
+            size
+        ),
+        can_calibrate=plan.can_calibrate
+        and solving <= setting.disk
+        and estimate.calibrating_memory(size) <= memory,
+    )
+    streams = not calibrated and bool(re.fullmatch(r"model.*\.safetensors", plan.parts[0].file))
+    # As small as parts get, since a bundle is never divided.
+    least = beside + _largest(plan, split(plan.weights, to_fetch, 1), to_fetch)
+    needs = (least if streams and not setting.measure else plan.disk_bytes, plan.memory_bytes)
+    instead = (
+        " Use --method nearest, or a larger machine." if calibrated else " Use a larger machine."
+    )
+    if plan.memory_bytes > memory:
+        raise TooLarge(_short_of("memory", plan.memory_bytes, memory) + instead, plan, *needs)
+    if plan.disk_bytes > setting.disk:
+        problem = _short_of("disk", plan.disk_bytes, setting.disk)
+        if calibrated:
+            raise TooLarge(problem + instead, plan, *needs)
+        if streams and setting.may_stream and least > setting.disk:
+            problem = _short_of("disk even part by part", least, setting.disk)
+        if not (streams and setting.may_stream and least <= setting.disk):
+            tip = " With --push and no --out it needs far less." * (
+                streams and not setting.may_stream
+            )
+            raise TooLarge(f"{problem} Free some, or use a larger machine.{tip}", plan, *needs)
+        plan = _streamed(plan, to_fetch, setting.disk, beside)
+    plan = _decide_measuring(plan, size, setting, memory)
+    if setting.hosted and plan.seconds() > 3600 * (limits().max_job_hours or float("inf")):
+        problem = (
+            f"This job would take about {human_seconds(plan.seconds())}, and the limit here is "
+            f"{limits().max_job_hours:g} hours."
+        )
+        raise TooLarge(problem + instead, plan, *needs)
+    return plan
+
+
+def _short_of(what: str, needed: int, there: int) -> str:
+    return (
+        f"This job needs about {human_bytes(needed)} of {what}, and there is {human_bytes(there)}."
+    )
+
+
+def _largest(plan: Plan, parts: Sequence[Part], to_fetch: dict[str, int]) -> int:
+    """The most disk that one part takes, with its source."""
+    costs = {weight.key: weight.output_bytes + to_fetch[weight.key] for weight in plan.weights}
+    return max(sum(costs[key] for key in part.keys) for part in parts)
+
+
+def _streamed(plan: Plan, to_fetch: dict[str, int], disk: int, beside: int) -> Plan:
+    """Its `disk_bytes` is what the parts under way may take together."""
+    room = int(0.95 * (disk - beside))
+    # Smaller than the disk demands, since the first fetch and the last upload overlap nothing.
+    parts = split(
+        plan.weights, to_fetch, min(room / _PARTS_IN_FLIGHT, plan.disk_bytes / _STREAMED_PARTS)
+    )
+    largest = _largest(plan, parts, to_fetch)
+    # Fetching further ahead evens out parts that are slow to upload, such as an embedding.
+    peak = max(min(room, 2 * _PARTS_IN_FLIGHT * largest), largest)
+    note = (
+        f"Holding the source and the output would take {human_bytes(plan.disk_bytes)} of disk, and "
+        f"there is {human_bytes(disk)}. So it can only be pushed, part by part, on the CPU. "
+        "Calibrating and measuring would need more disk than there is."
+    )
+    return replace(
+        plan, parts=parts, streamed=True, device="cpu", disk_bytes=peak, notes=(*plan.notes, note)
+    )
+
+
+def _decide_measuring(plan: Plan, size: estimate.Size, setting: Setting, memory: int) -> Plan:
+    if setting.measure is False or plan.streamed:
+        return plan
+    seconds = (plan.cuda if plan.device == "cuda" else plan.cpu).measure
+    needed = estimate.measuring_memory(size) if plan.measures_text else 0
+    if needed > memory:
+        note = f"Quality is not measured: that needs about {human_bytes(needed)} of memory."
+    elif setting.measure is None and seconds > AUTO_MEASURE_SECONDS:
+        note = f"Quality is not measured by default: --measure adds about {human_seconds(seconds)}."
+    else:
+        return replace(plan, measure=True, memory_bytes=max(plan.memory_bytes, needed))
+    return replace(plan, notes=(*plan.notes, note))
+
+
+def memory_budget() -> int:
+    """The owner's limit, or else the least of the machine's, the container's and the Space's."""
+    if limits().max_memory_gb:
+        return int(limits().max_memory_gb * GB)
+    bounds = [int(psutil.virtual_memory().total)]
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.is_file() and (text := container.read_text().strip()).isdecimal():
+        bounds.append(int(text))
+    if found := re.fullmatch(r"(\d+)G\w*", os.environ.get("MEMORY", "")):
+        bounds.append(int(found[1]) * GB)
+    return min(bounds)

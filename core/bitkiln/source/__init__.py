@@ -1,0 +1,1 @@
+"""Opening the model that a job starts from."""

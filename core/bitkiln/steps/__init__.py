@@ -1,1 +1,0 @@
-"""The steps of a job, each usable without the others."""

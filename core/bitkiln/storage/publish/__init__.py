@@ -1,0 +1,1 @@
+"""Putting a finished output into a folder or a Hub repo."""

@@ -1,0 +1,119 @@
+"""A job's folder: what a worker without network or token needs, and what it has finished."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from bitkiln.formats.base import Format
+from bitkiln.formats.registry import format_for
+from bitkiln.numerics.sparsity import SparsityTally
+from bitkiln.records.plan import Part, Plan, Weight
+from bitkiln.records.tensors import FROM_RECIPE, TensorInfo
+from bitkiln.source.open import Component, Repos, Source, open_source
+from bitkiln.storage.mirror.mirror import Mirror
+from bitkiln.storage.text_files import write_json
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """A finished part, as read back from its file. It outlives the file when that is uploaded."""
+
+    tensors: dict[str, TensorInfo]
+    sparsity: SparsityTally
+
+
+class Deadline:
+    def __init__(self, seconds: float = float("inf")) -> None:
+        self._end = time.monotonic() + seconds
+
+    def allows(self, seconds: float) -> bool:
+        """Whether work that is expected to take this long fits, with room to spare."""
+        return time.monotonic() + 1.5 * seconds < self._end
+
+
+class Workspace:
+    def __init__(self, folder: Path, plan: Plan, repos: Repos, hosted: bool) -> None:
+        self.folder = folder
+        self.plan = plan
+        self.repos = repos
+        self.hosted = hosted
+        self.output = folder / "output"
+        self.solved = folder / "solved"
+        for inner in (self.output, self.solved, folder / "done"):
+            inner.mkdir(exist_ok=True)
+
+    @classmethod
+    def reopen(cls, folder: Path) -> "Workspace":
+        stored = json.loads((folder / "job.json").read_text(encoding="utf-8"))
+        plan = _record(Plan, stored["plan"])
+        adapter = Mirror.reopen(folder / "adapter") if plan.adapter else None
+        return cls(folder, plan, Repos(Mirror.reopen(folder / "source"), adapter), stored["hosted"])
+
+    @staticmethod
+    def saved_plan(folder: Path) -> Plan | None:
+        if not (path := folder / "job.json").exists():
+            return None
+        return _record(Plan, json.loads(path.read_text(encoding="utf-8"))["plan"])
+
+    def save(self) -> None:
+        write_json(self.folder / "job.json", {"plan": asdict(self.plan), "hosted": self.hosted})
+
+    @cached_property
+    def source(self) -> Source | Component:
+        return open_source(self.repos, self.plan.recipe, pickles=not self.hosted)
+
+    @property
+    def transformers_source(self) -> Source:
+        """For work that the plan only gives to such a model."""
+        assert isinstance(self.source, Source)
+        return self.source
+
+    @cached_property
+    def format(self) -> Format | None:
+        return format_for(self.plan.recipe, FROM_RECIPE[self.plan.dtype])
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        return {weight.key: weight for weight in self.plan.weights}
+
+    def remember(self, name: str, record: Any) -> None:
+        """Store a dataclass as the mark that the work called `name` is finished."""
+        write_json(self._mark(name), asdict(record))
+
+    def has(self, name: str) -> bool:
+        return self._mark(name).exists()
+
+    def recall(self, name: str, kind: type[T]) -> T | None:
+        if not self.has(name):
+            return None
+        return _record(kind, json.loads(self._mark(name).read_text(encoding="utf-8")))
+
+    def receipt(self, part: Part) -> Receipt:
+        if (receipt := self.recall(part.file, Receipt)) is None:
+            raise ValueError(f"{part.file} has not been written")
+        return receipt
+
+    def sparsity(self) -> SparsityTally:
+        whole = SparsityTally()
+        for part in self.plan.parts:
+            whole.merge(self.receipt(part).sparsity)
+        return whole
+
+    def _mark(self, name: str) -> Path:
+        return self.folder / "done" / f"{name}.json"
+
+
+def _record(kind: type[T], fields: object) -> T:
+    return cast(T, _validator(cast(type, kind)).validate_python(fields))
+
+
+@cache
+def _validator(kind: type) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)

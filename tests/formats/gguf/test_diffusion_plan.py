@@ -1,0 +1,115 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import diffusers
+import pytest
+
+import bitkiln
+from bitkiln import BitkilnError
+from bitkiln.planning import resources
+from support import pipelines
+
+OFFERED = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "none")
+
+
+@pytest.fixture
+def component(pipeline_folder, tmp_path):
+    return shutil.copytree(pipeline_folder() / "transformer", tmp_path / "component")
+
+
+def test_planning_no_quantization_tells_the_types_that_fit(pipeline_folder):
+    plan = bitkiln.plan(pipeline_folder(), type="none")
+    assert (plan.kind, plan.types, plan.can_calibrate) == ("diffusion", OFFERED, False)
+
+
+@pytest.mark.parametrize("options", [{}, {"type": "fp8"}, {"method": "calibrated"}])
+def test_another_type_is_refused_with_those_that_fit(options, pipeline_folder):
+    with pytest.raises(BitkilnError, match=", ".join(OFFERED)):
+        bitkiln.plan(pipeline_folder(), **options)
+
+
+def test_a_language_model_is_told_that_gguf_is_not_offered_yet(tiny_folder):
+    with pytest.raises(BitkilnError, match=r"not offered yet.*nf4"):
+        bitkiln.plan(tiny_folder(), type="q4_0")
+
+
+def test_an_adapter_is_refused(pipeline_folder, tiny_folder):
+    with pytest.raises(BitkilnError, match="no adapters into diffusion"):
+        bitkiln.plan(pipeline_folder(), type="q4_0", adapter=tiny_folder())
+
+
+def test_a_diffusion_model_is_not_loaded_as_a_language_model(pipeline_folder):
+    with pytest.raises(BitkilnError, match="is a diffusion model"):
+        bitkiln.load(pipeline_folder())
+
+
+def test_a_class_without_a_single_file_loader_is_offered_no_gguf(tmp_path):
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "sample_size": 8}
+    diffusers.DiTTransformer2DModel(num_layers=1, **sizes).save_pretrained(tmp_path)
+    assert bitkiln.plan(tmp_path, type="none").types == ("none",)
+    with pytest.raises(BitkilnError, match="DiTTransformer2DModel from a single file"):
+        bitkiln.plan(tmp_path, type="q8_0")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_single_layers": 10**9}, "claims 1,000,000,000 layers"),
+        ({"num_layers": 3}, r"transformer_blocks\.2\..* is missing"),
+        ({"joint_attention_dim": 10**12}, "context_embedder.weight is"),
+        ({"attention_head_dim": "wide"}, "cannot build a model"),
+        ({"_class_name": "FluxPipeline"}, "no model class"),
+        ({"_class_name": "__class__"}, "no model class"),
+        ({"_class_name": ["own_code", "Model"]}, "no model class"),
+    ],
+)
+def test_a_bad_config_is_refused(change, message, component):
+    config = json.loads((component / "config.json").read_text())
+    (component / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(BitkilnError, match=message):
+        bitkiln.plan(component, type="q4_0", trust_remote_code=True)
+
+
+def test_of_two_denoisers_the_user_picks_one_by_its_url(pipeline_folder, hub, tmp_path):
+    source = shutil.copytree(pipeline_folder(), tmp_path / "two")
+    shutil.copytree(source / "transformer", source / "transformer_2")
+    hub.add_repo("acme/two", source)
+    with pytest.raises(BitkilnError, match="transformer, transformer_2"):
+        bitkiln.plan("acme/two", type="q4_0")
+    plan = bitkiln.plan("https://huggingface.co/acme/two/tree/main/transformer_2", type="q4_0")
+    assert (plan.pipeline.name, plan.pipeline.component) == ("acme/two", "transformer_2")
+
+
+def test_plain_weights_win_over_a_variant(component):
+    pipelines.build().transformer.half().save_pretrained(component, variant="fp16")
+    assert bitkiln.plan(component, type="q4_0").dtype == "fp32"
+    (component / "diffusion_pytorch_model.safetensors").unlink()
+    assert bitkiln.plan(component, type="q4_0").dtype == "fp16"
+
+
+def test_a_gguf_without_its_config_says_what_to_do(component, tmp_path):
+    bitkiln.quantize(component, out=tmp_path / "out", type="q8_0", measure=False)
+    with pytest.raises(BitkilnError, match="--requantize"):
+        bitkiln.plan(tmp_path / "out", type="q4_0")
+    (tmp_path / "out/config.json").unlink()
+    with pytest.raises(BitkilnError, match=r"Put the config\.json"):
+        bitkiln.plan(tmp_path / "out", type="none")
+
+
+def test_a_missing_diffusers_names_the_extra(component, monkeypatch):
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    with pytest.raises(BitkilnError, match=r"bitkiln\[diffusers\]"):
+        bitkiln.plan(component, type="q4_0")
+
+
+def test_a_language_model_never_imports_diffusers(tiny_folder):
+    code = "import sys, bitkiln; bitkiln.plan(sys.argv[1]); sys.exit('diffusers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code, tiny_folder()]).returncode == 0
+
+
+def test_weight_error_is_measured_unless_declined_even_if_that_is_slow(component, monkeypatch):
+    monkeypatch.setattr(resources, "AUTO_MEASURE_SECONDS", 0)
+    assert bitkiln.plan(component, type="q4_0").measure
+    assert not bitkiln.plan(component, type="q4_0", measure=False).measure

@@ -1,0 +1,77 @@
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from bitkiln.formats.gguf.write import BLOCK_TYPES, holds
+from bitkiln.numerics import rounding
+
+
+def awkward_blocks(seed):
+    seeded = torch.Generator().manual_seed(seed)
+
+    def normal(count=256):
+        return torch.randn(count, 32, generator=seeded)
+
+    def whole(top):
+        return torch.randint(-top, top + 1, (256, 32), generator=seeded).float()
+
+    sizes = 10 ** torch.linspace(-36, 36, 1024)[:, None]
+    # With a peak of twice the number of steps, every odd value lies halfway between two codes.
+    ties = [whole(top).index_fill(1, torch.tensor(seed), top) for top in (1, 15, 16, 31, 32, 254)]
+    pruned = normal().masked_fill(normal() > 0, 0)
+    constant = normal()[:, :1].expand(-1, 32)
+    zeros = torch.zeros(2, 32)
+    return torch.cat([normal(1024) * sizes, *ties, pruned, constant, normal().abs(), zeros])
+
+
+@pytest.fixture(params=["fused", "torch"])
+def path(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr(rounding, "fused", lambda tensor: False)
+
+
+def encoded(values, name):
+    # A tensor that is made without naming a device fails here, as it would on a GPU.
+    with torch.device("meta"):
+        return BLOCK_TYPES[name].encode(values).numpy()
+
+
+def reference(values, name):
+    with np.errstate(all="ignore"):
+        return gguf.quantize(values.float().numpy(), gguf.GGMLQuantizationType[name])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_blocks_have_the_bytes_of_the_gguf_package(path, name, dtype):
+    for seed in range(4):
+        values = awkward_blocks(seed).to(dtype)
+        # Which of +0 and -0 is a block's minimum is up to the CPU, also in the reference.
+        values = values[values.isfinite().all(1)] + 0.0
+        assert np.array_equal(encoded(values, name), reference(values, name))
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_subnormal_weights_decode_to_zero(path, name):
+    values = torch.randn(64, 32, generator=torch.Generator().manual_seed(0)) * 1e-40
+    assert not gguf.dequantize(encoded(values, name), gguf.GGMLQuantizationType[name]).any()
+
+
+def test_a_tensor_of_many_slices_is_rounded_like_a_small_one():
+    values = torch.randn(70_001, 32, generator=torch.Generator().manual_seed(0))
+    assert np.array_equal(encoded(values, "Q5_1"), reference(values, "Q5_1"))
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_whatever_a_type_is_said_to_hold_survives_in_diffusers(name):
+    from diffusers.quantizers.gguf.utils import GGUFParameter, dequantize_gguf_tensor
+
+    peaks = [peak for peak in np.logspace(-10, 8, 400).tolist() if holds(name, peak)]
+    assert 1e-8 < min(peaks) < 1e-3 < 1e4 < max(peaks) < 1e5
+    values = torch.tensor(peaks)[:, None] * torch.linspace(-1, 1, 32)
+    packed = GGUFParameter(
+        BLOCK_TYPES[name].encode(values), quant_type=gguf.GGMLQuantizationType[name]
+    )
+    errors = (dequantize_gguf_tensor(packed).float() - values).norm(dim=1) / values.norm(dim=1)
+    assert errors.max() < 0.1

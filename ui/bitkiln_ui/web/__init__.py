@@ -1,0 +1,1 @@
+"""The Gradio app: its page and its API."""

@@ -1,0 +1,154 @@
+"""The form that Quantize and Restore share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import gradio as gr
+
+from bitkiln.records.plan import Plan
+from bitkiln.records.recipe import DTYPES, STORAGES
+from bitkiln.records.types import TYPES
+from bitkiln.records.wording import human_seconds
+from bitkiln_ui.web.forms import QuantizeForm
+from bitkiln_ui.web.page.parts import Page, Values, by_name, line_box, text_upload
+
+MEASURE = {"auto": None, "yes": True, "no": False}
+_METHODS = {"nearest": "Fast", "calibrated": "Best"}
+_PACKED = ("nf4", "fp4")
+
+
+class RecipeControls:
+    """`named` holds the controls under the names of the form's fields."""
+
+    def __init__(self, page: Page, form: type[QuantizeForm], model: gr.Textbox) -> None:
+        self.form = form
+        self.named: dict[str, Any] = {"repo_id": model}
+        with gr.Group():
+            with gr.Row():
+                self.named["quant_type"] = gr.Dropdown(
+                    type_choices(TYPES),
+                    value=form.quant_type,
+                    label="Quant type",
+                    info=_loads_in(form.quant_type),
+                    filterable=False,
+                    scale=3,
+                    min_width=290,
+                )
+                self.named["dtype"] = gr.Dropdown(
+                    DTYPES,
+                    value=form.dtype,
+                    label="Dtype",
+                    info="For what stays dense.",
+                    filterable=False,
+                    min_width=130,
+                )
+            self.named["method"] = gr.Radio(
+                method_choices(None),
+                value=form.method,
+                label="Method",
+                info="Best calibrates on text: the same size and loader, closer to the original.",
+                visible=TYPES[form.quant_type].calibrates,
+            )
+            self.named["token"] = page.token_box(writes=True)
+        # Until the visitor picks a method, the plan does.
+        self.method_chosen = gr.Checkbox(visible=False)
+
+    def add_options(self) -> None:
+        with gr.Accordion("More options", open=False) as self.options:
+            self._add_output()
+            self._add_source()
+            self._add_calibration()
+            with gr.Group(visible=self.form.quant_type in _PACKED) as self._packing:
+                self.named["double_quant"] = gr.Checkbox(
+                    True, label="Double quantization", info="Saves about 0.4 bits per weight."
+                )
+                self.named["quant_storage"] = gr.Radio(
+                    STORAGES,
+                    value=STORAGES[0],
+                    label="Storage",
+                    info="vLLM takes only uint8. The others are for FSDP training.",
+                )
+
+    def _add_output(self) -> None:
+        with gr.Group():
+            self.named["new_repo_id"] = line_box("New repo id", placeholder="<you>/<model>-<type>")
+            self.named["private"] = gr.Checkbox(True, label="Private")
+            self.named["overwrite"] = gr.Checkbox(
+                label="Overwrite", info="Replace the weights in a repo or folder that exists."
+            )
+            self.named["measure"] = gr.Radio(
+                list(MEASURE),
+                value="auto",
+                label="Measure quality",
+                info="auto measures when that takes under a minute.",
+            )
+
+    def _add_source(self) -> None:
+        with gr.Group():
+            self.named["revision"] = line_box("Revision", placeholder="A branch, tag or commit")
+            self.named["adapter"] = line_box("Adapter", placeholder="A LoRA repo to merge first")
+            self.named["keep"] = line_box("Keep dense", placeholder="down_proj, layers.0.*")
+            self.named["requantize"] = gr.Checkbox(
+                self.form.requantize,
+                label="Requantize",
+                info="Accept a source that is already quantized. The losses add up.",
+                visible=not self.form.requantize,
+            )
+
+    def _add_calibration(self) -> None:
+        with gr.Group(visible=False) as self._calibration:
+            self.named["calibration"] = line_box(
+                "Calibration dataset",
+                info="With no dataset and no file, bitkiln uses its own text.",
+                placeholder="A Hub dataset's id",
+            )
+            self.named["calibration_file"] = text_upload("Calibration file (txt or jsonl)")
+
+    @property
+    def inputs(self) -> set[Any]:
+        return {*self.named.values(), self.method_chosen}
+
+    @property
+    def outputs(self) -> list[Any]:
+        names = ("quant_type", "method", "keep")
+        return [*(self.named[name] for name in names), self._calibration, self._packing]
+
+    def read(self, values: Values, **changes: Any) -> QuantizeForm:
+        """Controls that are hidden count for nothing."""
+        fields = by_name(self.named, values) | changes
+        kind = TYPES[fields["quant_type"] or self.form.quant_type]
+        hidden = []
+        if not kind.calibrates or fields["method"] != "calibrated":
+            hidden += ["method", "calibration", "calibration_file"]
+        if kind.name not in _PACKED:
+            hidden += ["double_quant", "quant_storage"]
+        if kind.name == "none":
+            hidden += ["keep"]
+        fields |= {"quant_type": kind.name, "measure": MEASURE.get(fields["measure"])}
+        return self.form(**{name: value for name, value in fields.items() if name not in hidden})
+
+    def fitted(self, form: QuantizeForm, plan: Plan | None = None) -> Values:
+        """Updates that show only what applies to the form's type and method."""
+        calibrates = plan.can_calibrate if plan else TYPES[form.quant_type].calibrates
+        return {
+            self.named["quant_type"]: gr.update(info=_loads_in(form.quant_type)),
+            self.named["method"]: gr.update(choices=method_choices(plan), visible=calibrates),
+            self.named["keep"]: gr.update(visible=form.quant_type != "none"),
+            self._calibration: gr.update(visible=form.method == "calibrated"),
+            self._packing: gr.update(visible=form.quant_type in _PACKED),
+        }
+
+
+def type_choices(names: Iterable[str]) -> list[tuple[str, str]]:
+    return [(f"{name}: {TYPES[name].audience}", name) for name in names]
+
+
+def method_choices(plan: Plan | None) -> list[tuple[str, str]]:
+    return [
+        (f"{label}, about {human_seconds(plan.seconds(method=method))}" if plan else label, method)
+        for method, label in _METHODS.items()
+    ]
+
+
+def _loads_in(quant_type: str) -> str:
+    return f"Loads in {TYPES[quant_type].loads_in}."

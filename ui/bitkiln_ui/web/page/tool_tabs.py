@@ -1,0 +1,105 @@
+"""The tabs that read models and make none: Inspect, Compare and Try it."""
+
+from functools import partial
+from typing import Any
+
+import gradio as gr
+
+from bitkiln.records.comparison import Answer
+from bitkiln_ui import views
+from bitkiln_ui.web.forms import CompareForm, GenerateForm, InspectForm
+from bitkiln_ui.web.page.job_panel import JobPanel, Show, ordering
+from bitkiln_ui.web.page.parts import (
+    Page,
+    Values,
+    by_name,
+    html,
+    line_box,
+    markdown,
+    model_box,
+    text_upload,
+)
+from bitkiln_ui.web.page.wording import plot_html
+
+
+def inspect_tab(page: Page) -> None:
+    with gr.Row():
+        with gr.Column(scale=2, min_width=300):
+            named: dict[str, Any] = {
+                "repo_id": model_box("Model to inspect", page.site),
+                "context": gr.Number(
+                    InspectForm.context,
+                    label="Context length",
+                    info="In tokens, to size the KV cache.",
+                    precision=0,
+                ),
+                "weights": gr.Checkbox(
+                    label="Read the weights too", info="Finds sparsity, but downloads the model."
+                ),
+                "token": page.token_box(),
+            }
+            panel = JobPanel(page, "Inspect")
+        with gr.Column(scale=3, min_width=300):
+            result = markdown(elem_classes="card result")
+
+    def show(seen: Any, values: Values) -> Values:
+        return {result: views.inspection_view(seen)}
+
+    _connect(panel, InspectForm, named, show, [result], also_on=[named["repo_id"].submit])
+
+
+def compare_tab(page: Page) -> None:
+    with gr.Row():
+        with gr.Column(scale=2, min_width=300):
+            named: dict[str, Any] = {
+                "original": model_box("Original model", page.site),
+                "others": gr.Textbox(
+                    label="Its quants", info="One a line, in any format.", lines=3
+                ),
+                "token": page.token_box(),
+            }
+            panel = JobPanel(page, "Compare")
+            with gr.Accordion("Measure on your own text", open=False):
+                named["text"] = line_box("Dataset", placeholder="A Hub dataset's id")
+                named["text_file"] = text_upload("Text file (txt or jsonl)")
+        with gr.Column(scale=3, min_width=300):
+            result, plot = markdown(elem_classes="card result"), html()
+
+    def show(done: Any, values: Values) -> Values:
+        return {
+            result: views.comparison_view(done.record),
+            plot: plot_html(done.png, "Each quant's KL divergence against its bits per weight"),
+        }
+
+    _connect(panel, CompareForm, named, show, [result, plot])
+
+
+def generate_tab(page: Page) -> None:
+    with gr.Row():
+        named: dict[str, Any] = {
+            "original": model_box("Original (optional)", page.site),
+            "repo_id": model_box("Quant", page.site),
+        }
+    named["prompt"] = gr.Textbox("Explain in two sentences why the sky is blue.", label="Prompt")
+    with gr.Row():
+        named["max_new_tokens"] = gr.Number(
+            GenerateForm.max_new_tokens, label="Longest answer", info="In tokens.", precision=0
+        )
+        named["token"] = page.token_box()
+    panel = JobPanel(page, "Answer")
+    with gr.Row():
+        boxes = [
+            gr.Textbox(label=f"The {side} answers", lines=6, interactive=False)
+            for side in ("original", "quant")
+        ]
+
+    def show(answers: list[Answer], values: Values) -> Values:
+        return {box: answer.text for box, answer in zip(boxes[::-1], answers[::-1], strict=False)}
+
+    _connect(panel, GenerateForm, named, show, boxes, also_on=[named["prompt"].submit])
+
+
+def _connect(
+    panel: JobPanel, form: type, named: dict[str, Any], show: Show, results: list[Any], **more: Any
+) -> None:
+    panel.connect(named.values(), ordering(form, partial(by_name, named)), show, results, **more)
