@@ -14,7 +14,7 @@ import gguf
 import numpy as np
 import torch
 
-from bitkiln.formats.gguf.write import BLOCK_TYPES
+from bitkiln.formats.gguf.codecs import CODECS
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.tensors.safetensors import write_shard
 from processes import BITKILN, machine, run
@@ -30,15 +30,20 @@ def best_seconds(function, repeats=5):
     return min(times)
 
 
+def encode(values, name):
+    codec = CODECS[name]
+    return codec.pack(codec.grid(values, None).nearest(values))["weight"]
+
+
 def compare_rounding():
     """Both get the same fp32 matrix. The gguf package has one thread, so that is shown too."""
     values = 0.02 * torch.randn(3072, 3072, generator=torch.Generator().manual_seed(0))
     threads, millions = torch.get_num_threads(), values.numel() / 1e6
     print(f"| Type | gguf, M weights/s | bitkiln, 1 thread | bitkiln, {threads} | Same bytes |")
     print("|---|---|---|---|---|")
-    for name, blocks in BLOCK_TYPES.items():
+    for name in CODECS:
         theirs = partial(gguf.quantize, values.numpy(), gguf.GGMLQuantizationType[name])
-        ours = partial(blocks.encode, values)
+        ours = partial(encode, values, name)
         same = np.array_equal(ours().numpy().ravel(), theirs().ravel())
         baseline, cells = best_seconds(theirs), []
         for count in (1, threads):

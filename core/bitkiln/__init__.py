@@ -1,6 +1,7 @@
 """Quantize a Hugging Face model into a stock, checked and measured checkpoint."""
 
 from bitkiln.api import compare, inspect, load, plan, quantize
+from bitkiln.formats import registry as _registry  # noqa: F401 (it lists the quant types)
 from bitkiln.records.comparison import Compared, Comparison
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Event

@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
 from bitkiln.records.access import Access
 from bitkiln.records.comparison import Comparison
-from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, ignore
 from bitkiln.records.inspection import Inspection
 from bitkiln.records.plan import Plan
-from bitkiln.records.recipe import Recipe, RecipeOptions, check_flag, clean_text
+from bitkiln.records.recipe import Recipe, RecipeOptions, clean_text, required_text
 from bitkiln.records.report import Report
 from bitkiln.records.request import Request, check_device
 
@@ -85,7 +85,6 @@ def inspect(
     """A checkpoint's format, true size and memory needs. Only `weights=True` reads its weights."""
     from bitkiln.commands.inspect.summary import inspect_source
 
-    check_flag("weights", weights)
     return inspect_source(
         _text("source", source),
         own_access(token),
@@ -155,7 +154,4 @@ def own_access(token: str | None) -> Access:
     return given if given.token else Access(saved_token())
 
 
-def _text(name: str, value: object) -> str:
-    if not (text := clean_text(name, value)):
-        raise BitkilnError(f"{name} is empty. Give a Hub id, a URL or a path.")
-    return text
+_text = partial(required_text, advice="Give a Hub id, a URL or a path.")

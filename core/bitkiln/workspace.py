@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from bitkiln.formats.base import Format
+from bitkiln.formats.reading.source import Component, Source
 from bitkiln.formats.registry import format_for
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.records.plan import Part, Plan, Weight
-from bitkiln.records.tensors import FROM_RECIPE, TensorInfo
-from bitkiln.source.open import Component, Repos, Source, open_source
+from bitkiln.records.tensors import TensorInfo
+from bitkiln.source.open import Repos, open_source
 from bitkiln.storage.mirror.mirror import Mirror
 from bitkiln.storage.text_files import write_json
 
@@ -74,27 +75,27 @@ class Workspace:
         return self.source
 
     @cached_property
-    def format(self) -> Format | None:
-        return format_for(self.plan.recipe, FROM_RECIPE[self.plan.dtype])
+    def format(self) -> Format[Any]:
+        return format_for(self.plan.recipe, self.source)
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
         return {weight.key: weight for weight in self.plan.weights}
 
-    def remember(self, name: str, record: Any) -> None:
+    def mark_done(self, name: str, record: Any) -> None:
         """Store a dataclass as the mark that the work called `name` is finished."""
         write_json(self._mark(name), asdict(record))
 
-    def has(self, name: str) -> bool:
+    def is_done(self, name: str) -> bool:
         return self._mark(name).exists()
 
-    def recall(self, name: str, kind: type[T]) -> T | None:
-        if not self.has(name):
+    def load_mark(self, name: str, kind: type[T]) -> T | None:
+        if not self.is_done(name):
             return None
         return _record(kind, json.loads(self._mark(name).read_text(encoding="utf-8")))
 
     def receipt(self, part: Part) -> Receipt:
-        if (receipt := self.recall(part.file, Receipt)) is None:
+        if (receipt := self.load_mark(part.file, Receipt)) is None:
             raise ValueError(f"{part.file} has not been written")
         return receipt
 
@@ -117,3 +118,7 @@ def _validator(kind: type) -> Any:
     from pydantic import TypeAdapter
 
     return TypeAdapter(kind)
+
+
+def upload_mark(part: Part) -> str:
+    return f"uploaded-{part.file}"

@@ -16,7 +16,7 @@ CASES = [
         (name, "nf4")
         for name in ("gemma3", "gemma3n", "gpt2", "gpt_neox", "opt", "t5", "bart", "llava")
     ),
-    *(("llama", kind) for kind in ("nf4", "fp4", "w4a16", "nvfp4")),
+    *(("llama", kind) for kind in ("nf4", "fp4", "w4a16", "w8a16", "nvfp4")),
     *((name, "w4a16") for name in tiny.MIXTURES),
 ]
 
@@ -120,6 +120,6 @@ def test_what_cannot_be_walked_is_refused(tiny_folder, refusal, tmp_path):
     )
     assert "rwkv model cannot be calibrated" in refusal(rwkv, method="calibrated")
     assert "text alone" in refusal(tiny_folder("whisper"), method="calibrated")
-    assert "works for nf4, fp4, w4a16, nvfp4" in refusal(
+    assert "works for nf4, fp4, w4a16, w8a16, nvfp4" in refusal(
         tiny_folder(), type="int8", method="calibrated"
     )

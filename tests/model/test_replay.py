@@ -7,7 +7,7 @@ from bitkiln.model import experts
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.walk import supported
 from bitkiln.model.walk.capture import find_stages
-from bitkiln.model.walk.replay import Replay, Trail
+from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.find import open_weights
 from support import stock, tiny
@@ -20,19 +20,19 @@ def replay_of(folder):
     return Replay(Skeleton(stock.config_of(folder)), tensors, torch.device("cpu"))
 
 
-def walk(replay, trail):
+def walk(replay, state):
     for index in range(len(replay.blocks)):
         with replay.loaded(index):
-            # Calibration runs a block many times on one trail, which must leave no trace.
-            replay.step(trail)
-            trail = replay.step(trail)
-    return replay.logits(trail)
+            # Calibration runs a block many times on one state, which must leave no trace.
+            replay.step(state)
+            state = replay.step(state)
+    return replay.logits(state)
 
 
 @pytest.mark.parametrize("name", TEXT)
 def test_the_walk_equals_the_stock_forward_pass(name, tiny_folder):
     model = stock.load(tiny_folder(name), dtype=torch.float32)
-    logits = walk(replay_of(tiny_folder(name)), Trail(tiny.inputs(model)))
+    logits = walk(replay_of(tiny_folder(name)), BatchState(tiny.inputs(model)))
     assert tiny.distance(logits, tiny.outputs(model)) < 1e-5
 
 
@@ -65,7 +65,7 @@ def test_a_block_that_runs_twice_fails_loudly(tmp_path):
     config = tf.AlbertConfig(**tiny.BERT, embedding_size=64)
     tf.AlbertForMaskedLM(config).save_pretrained(tmp_path)
     with pytest.raises(BitkilnError, match="exactly once"):
-        walk(replay_of(tmp_path), Trail({"input_ids": torch.tensor([[4, 5, 6]])}))
+        walk(replay_of(tmp_path), BatchState({"input_ids": torch.tensor([[4, 5, 6]])}))
 
 
 @pytest.mark.parametrize(("name", "adds"), [("llama", [0, 1, 0, 2]), ("gemma2", [0, 0, 0, 0])])
@@ -75,7 +75,9 @@ def test_stages_group_layers_by_input_and_find_those_that_add_to_the_stream(
     replay = replay_of(tiny_folder(name))
     layers = [path for path in replay.skeleton.linears if ".layers.0." in path]
     with replay.loaded(0):
-        stages = find_stages(replay, 0, Trail({"input_ids": torch.tensor([[4, 5, 6]])}), layers)
+        stages = find_stages(
+            replay, 0, BatchState({"input_ids": torch.tensor([[4, 5, 6]])}), layers
+        )
     found = [[layer.rpartition(".")[2][:-5] for layer in stage.layers] for stage in stages]
     assert found == [["q", "k", "v"], ["o"], ["gate", "up"], ["down"]]
     assert [len(stage.stream) for stage in stages] == adds

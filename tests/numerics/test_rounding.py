@@ -6,6 +6,7 @@ from bitkiln import BitkilnError
 from bitkiln.formats.bitsandbytes.codecs import FourBitGrid, code_book
 from bitkiln.numerics import rounding
 from bitkiln.numerics.dtypes import checked_cast
+from bitkiln.numerics.levels import midpoints
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -17,7 +18,7 @@ def awkward(seed, dtype):
     weight *= 10.0 ** torch.randint(-6, 2, (96, 1), generator=seeded)
     weight[0], weight[1, ::2], weight[2, :64] = 0, 0, -0.0
     for row, kind in enumerate(("nf4", "fp4"), 3):
-        bounds = torch.tensor(rounding.midpoints(sorted(code_book(kind)[0].tolist())))
+        bounds = torch.tensor(midpoints(sorted(code_book(kind)[0].tolist())))
         near = [bounds, bounds.nextafter(bounds + 1), bounds.nextafter(bounds - 1)]
         weight[row, :64] = torch.cat([*near, torch.ones(19)])
     return weight.to(dtype)

@@ -1,13 +1,15 @@
 """The check before publishing has to fail for each way in which an output can be wrong."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
 import bitkiln
-from bitkiln.formats.bitsandbytes.write import Bitsandbytes
-from bitkiln.formats.hf_checkpoint import check_tensors
+from bitkiln.formats.bitsandbytes.codecs import FourBit
+from bitkiln.formats.registry import format_for
 from bitkiln.records.tensors import TensorInfo
+from bitkiln.source.open import Repos, open_source
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.find import open_weights
 from support import stock
@@ -52,12 +54,18 @@ def checker(tiny_folder, make):
     def prepare(kind):
         source = tiny_folder("tied_llama")
         out = make(source, type=kind)
-        weights = {weight.key: weight for weight in bitkiln.plan(source, type=kind).weights}
+        plan = bitkiln.plan(source, type=kind)
+        opened = open_source(Repos(FolderRepo(source)), plan.recipe, pickles=False)
         config, written = (
             stock.config_of(out),
             dict(open_weights(FolderRepo(out), pickles=False).infos),
         )
-        return config, written, lambda: check_tensors(config, written, weights, "BF16")
+
+        def check():
+            (out / "config.json").write_text(json.dumps(config))
+            format_for(plan.recipe, opened).check(plan, out, written)
+
+        return config, written, check
 
     return prepare
 
@@ -81,9 +89,9 @@ def test_a_config_that_vllm_would_refuse_or_misread_is_found(change, checker):
 
 
 def test_a_faulty_writer_publishes_nothing(tiny_folder, refusal, monkeypatch):
-    pack = Bitsandbytes.pack
+    pack = FourBit.pack
     monkeypatch.setattr(
-        Bitsandbytes,
+        FourBit,
         "pack",
         lambda *args: {k: v for k, v in pack(*args).items() if "quant_map" not in k},
     )

@@ -14,7 +14,7 @@ from support import stock
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `bitkiln` in this process, and gives its exit status, stdout and stderr."""
-    monkeypatch.setattr(commands, "quiet_libraries", lambda: None)
+    monkeypatch.setattr(commands, "configure_process", lambda: None)
     monkeypatch.setattr(
         commands, "gc", type("Gc", (), dict.fromkeys(("set_threshold", "freeze"), lambda *_: None))
     )
@@ -53,9 +53,7 @@ def test_a_real_process_prints_one_object_or_one_message(tiny_folder, tmp_path):
 
 
 def test_help_does_not_import_torch():
-    check = (
-        "import sys, bitkiln_ui.cli; sys.exit('torch' in sys.modules or 'gradio' in sys.modules)"
-    )
+    check = "import sys, bitkiln_ui.cli; sys.exit(bool({'torch', 'gradio'} & {*sys.modules}))"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
 
 

@@ -21,7 +21,7 @@ _DEFAULTS = {
 }
 
 
-def quiet_libraries() -> None:
+def configure_process() -> None:
     """Call before the engine is imported."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from bitkiln.formats.encoder import Encoder
 from bitkiln.model import experts
-from bitkiln.model.walk.attention_cache import AttentionMemo
-from bitkiln.model.walk.capture import Seen, Stage, find_stages, watch
-from bitkiln.model.walk.replay import Replay, Trail
-from bitkiln.numerics.dtypes import checked_cast
-from bitkiln.numerics.matmul import coarse
+from bitkiln.model.walk.attention_cache import AttentionCache
+from bitkiln.model.walk.capture import Captured, LayerGroup, find_groups, watch
+from bitkiln.model.walk.replay import BatchState, Replay
+from bitkiln.numerics.matmul import bf16_autocast
 from bitkiln.numerics.solver.problem import UnusableStatistics
 from bitkiln.numerics.solver.scale_search import round_with_search
 from bitkiln.numerics.solver.solve import solve
@@ -27,8 +26,8 @@ FEWEST_EXPERT_TOKENS = 128
 class Streams:
     """Every batch, as it stands in the original and in the model quantized so far."""
 
-    original: list[Trail]
-    quantized: list[Trail]
+    original: list[BatchState]
+    quantized: list[BatchState]
 
 
 @dataclass
@@ -57,67 +56,69 @@ class BlockSolver:
             owner = weight.module.rsplit(".", 2)[0] if weight.expert else weight.module
             self._owners.setdefault(owner, []).append(weight)
         # A pass ends at the first layer that is not yet rounded, so all that it runs is final.
-        self._memos = [(AttentionMemo(), AttentionMemo()) for _ in streams.original]
+        self._attention = [(AttentionCache(), AttentionCache()) for _ in streams.original]
         self.solved = Solved()
 
     def run(self) -> Iterator[None]:
         """Yields after each batch, so that a caller can show life or stop."""
         streams = self._streams
-        with coarse(self._replay.device):
-            stages = find_stages(self._replay, self._index, streams.original[0], self._owners)
-            if not stages:
+        with bf16_autocast(self._replay.device):
+            groups = find_groups(self._replay, self._index, streams.original[0], self._owners)
+            if not groups:
                 streams.original[:] = map(self._replay.step, streams.original)
-        for stage in stages:
-            weights = [weight for layer in stage.layers for weight in self._owners.pop(layer)]
-            solver = self._solve_experts if weights[0].expert else self._solve_stage
-            yield from solver(stage, weights, stage is stages[-1])
+        for group in groups:
+            weights = [weight for layer in group.layers for weight in self._owners.pop(layer)]
+            solver = self._solve_experts if weights[0].expert else self._solve_group
+            yield from solver(group, weights, group is groups[-1])
         for unused in self._owners.values():
             for weight in unused:
-                self._settle([weight], None)
-        for batch, trail in enumerate(streams.quantized):
-            with self._quantized(), coarse(self._replay.device), self._memos[batch][0]:
-                streams.quantized[batch] = self._replay.step(trail)
+                self._solve([weight], None)
+        for batch, state in enumerate(streams.quantized):
+            with self._quantized(), bf16_autocast(self._replay.device), self._attention[batch][0]:
+                streams.quantized[batch] = self._replay.step(state)
             yield
 
-    def _passes(self, stage: Stage, last: bool) -> Iterator[tuple[Seen, Seen]]:
-        """Each batch up to the stage, in the quantized model and in the original."""
-        layer, streams = stage.layers[0], self._streams
-        paths = [self._block, *stage.stream, layer]
-        stop = {"after" if stage.stream else "before": layer}
-        for batch, trail in enumerate(streams.quantized):
-            with self._quantized(), coarse(self._replay.device), self._memos[batch][0]:
-                mine = watch(self._replay, trail, paths, **stop)
-            # The last stage's pass runs on, and so moves the original stream for free.
-            with coarse(self._replay.device), self._memos[batch][1]:
+    def _passes(self, group: LayerGroup, last: bool) -> Iterator[tuple[Captured, Captured]]:
+        """Each batch up to the group, in the quantized model and in the original."""
+        layer, streams = group.layers[0], self._streams
+        paths = [self._block, *group.stream, layer]
+        stop = {"after" if group.stream else "before": layer}
+        for batch, state in enumerate(streams.quantized):
+            with self._quantized(), bf16_autocast(self._replay.device), self._attention[batch][0]:
+                mine = watch(self._replay, state, paths, **stop)
+            # The last group's pass runs on, and so moves the original stream for free.
+            with bf16_autocast(self._replay.device), self._attention[batch][1]:
                 theirs = watch(self._replay, streams.original[batch], paths, **{} if last else stop)
-            if last and theirs.trail:
-                streams.original[batch] = theirs.trail
+            if last and theirs.state:
+                streams.original[batch] = theirs.state
             yield mine, theirs
 
-    def _solve_stage(self, stage: Stage, weights: list[Weight], last: bool) -> Iterator[None]:
-        layer = stage.layers[0]
-        seen = Statistics.empty(self._matrix(weights[0]), weights[0].matrix[1])
-        for mine, theirs in self._passes(stage, last):
-            if stage.stream:
+    def _solve_group(self, group: LayerGroup, weights: list[Weight], last: bool) -> Iterator[None]:
+        layer = group.layers[0]
+        captured = Statistics.empty(self._matrix(weights[0]), weights[0].matrix[1])
+        for mine, theirs in self._passes(group, last):
+            if group.stream:
                 # Aim at the original's whole residual stream, so that this layer also takes out the
                 # error that came down it. Later norms divide by its size, so tokens count by that.
-                goal = self._stream(theirs, stage)
+                goal = self._stream(theirs, group)
                 size = goal.norm(dim=1, keepdim=True).clamp(min=1e-12)
-                seen.add_outputs(
-                    mine.input(layer) / size, (goal - self._stream(mine, stage)) / size
+                captured.add_outputs(
+                    mine.input(layer) / size, (goal - self._stream(mine, group)) / size
                 )
             else:
-                seen.add_inputs(mine.input(layer), theirs.input(layer))
+                captured.add_inputs(mine.input(layer), theirs.input(layer))
             yield
-        self._settle(weights, seen)
+        self._solve(weights, captured)
 
-    def _stream(self, seen: Seen, stage: Stage) -> Tensor:
-        return sum((seen.output(layer) for layer in stage.stream), seen.input(self._block))
+    def _stream(self, captured: Captured, group: LayerGroup) -> Tensor:
+        return sum((captured.output(layer) for layer in group.stream), captured.input(self._block))
 
-    def _solve_experts(self, stage: Stage, weights: list[Weight], last: bool) -> Iterator[None]:
-        owner = stage.layers[0]
+    def _solve_experts(
+        self, group: LayerGroup, weights: list[Weight], last: bool
+    ) -> Iterator[None]:
+        owner = group.layers[0]
         batches = []
-        for mine, original in self._passes(stage, last):
+        for mine, original in self._passes(group, last):
             routing = mine.arguments[owner][1:3]
             batches.append((mine.input(owner), *routing, original.input(owner)))
             yield
@@ -137,29 +138,29 @@ class BlockSolver:
             if len(tokens) < FEWEST_EXPERT_TOKENS:
                 self.solved.starved_experts += 1
                 for weight in (gate, up, down):
-                    self._settle([weight], None)
+                    self._solve([weight], None)
                 continue
             # A token counts by the share that the router gives this expert.
             share, ours, theirs = shares[tokens, slots, None], inputs[tokens], originals[tokens]
-            self._settle([gate, up], _statistics(ours * share, theirs * share))
+            self._solve([gate, up], _statistics(ours * share, theirs * share))
             theirs = experts.activate(module, number, theirs)
             with self._quantized():
                 ours = experts.activate(module, number, ours)
-            self._settle([down], _statistics(ours * share, theirs * share))
+            self._solve([down], _statistics(ours * share, theirs * share))
             yield
 
-    def _settle(self, weights: list[Weight], seen: Statistics | None) -> None:
-        """Choose the weights' codes; by a scale search alone when nothing was seen."""
-        stored = [checked_cast(self._matrix(w), w.dtype, w.key).contiguous() for w in weights]
+    def _solve(self, weights: list[Weight], captured: Statistics | None) -> None:
+        """Choose the weights' codes; by a scale search alone when nothing was captured."""
+        stored = [self._encoder.cast(w, self._matrix(w)).contiguous() for w in weights]
         grids = [self._encoder.grid(w, values) for w, values in zip(weights, stored, strict=True)]
         matrices = [self._matrix(weight) for weight in weights]
-        if seen is None:
+        if captured is None:
             results = [
                 round_with_search(m.contiguous(), g) for m, g in zip(matrices, grids, strict=True)
             ]
         else:
             try:
-                results = solve(matrices, grids, seen)
+                results = solve(matrices, grids, captured)
             except UnusableStatistics:
                 self.solved.fallback_layers += [weight.module for weight in weights]
                 results = [grid.nearest(values) for grid, values in zip(grids, stored, strict=True)]
@@ -198,6 +199,6 @@ class BlockSolver:
 
 
 def _statistics(inputs: Tensor, originals: Tensor) -> Statistics:
-    seen = Statistics.empty(inputs, inputs.shape[1])
-    seen.add_inputs(inputs, originals)
-    return seen
+    captured = Statistics.empty(inputs, inputs.shape[1])
+    captured.add_inputs(inputs, originals)
+    return captured

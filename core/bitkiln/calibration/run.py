@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 
 from bitkiln.calibration.block import BlockSolver, Solved, Streams
+from bitkiln.evaluation.tokens import calibration_windows
 from bitkiln.formats.encoder import Encoder
 from bitkiln.model.skeleton import Skeleton, within
-from bitkiln.model.walk.replay import Replay, Trail
+from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.numerics.dtypes import DTYPE_NAMES
 from bitkiln.numerics.solver.scale_search import round_with_search
-from bitkiln.output.prepare import calibration_windows
 from bitkiln.records.events import Event
 from bitkiln.records.report import Calibration
 from bitkiln.records.tensors import TensorInfo
@@ -25,70 +25,67 @@ _SAVE_EVERY_SECONDS = 20
 _BATCH_VALUES = 1 << 22
 
 
-def calibrate(space: Workspace, device: torch.device, deadline: Deadline) -> Iterator[Event]:
+def calibrate(workspace: Workspace, device: torch.device, deadline: Deadline) -> Iterator[Event]:
     """Stops between blocks when the deadline is near, having done at least one."""
-    if space.plan.recipe.method != "calibrated" or space.has("calibrate"):
-        return
-    assert space.format
-    source = space.source
+    source = workspace.source
     replay = Replay(Skeleton(source.config, code=source.code), source.tensors, device)
-    encoder = Encoder(space, space.format, device)
-    start, streams = _resume(space, replay)
+    encoder = Encoder(workspace.format, workspace.plan.quantized, device)
+    start, streams = _resume(workspace, replay)
     total, saved = len(replay.blocks), time.monotonic()
     for index in range(start, total):
         began, block = time.monotonic(), replay.blocks[index]
-        weights = [weight for weight in space.plan.quantized if within(weight.module, block)]
+        weights = [weight for weight in workspace.plan.quantized if within(weight.module, block)]
         with replay.loaded(index):
             solver = BlockSolver(replay, index, weights, encoder, streams)
             for _ in solver.run():
                 yield Event("calibrate", f"block {index + 1} of {total}", index, total)
-        _store(space, str(index), solver.solved)
+        _store(workspace, str(index), solver.solved)
         del solver
         out_of_time = not deadline.allows(time.monotonic() - began + 1)
         if index + 1 < total and (out_of_time or time.monotonic() - saved > _SAVE_EVERY_SECONDS):
-            _save(space, index + 1, streams)
+            _save(workspace, index + 1, streams)
             saved = time.monotonic()
             if out_of_time:
                 return
-    _store(space, "outside", _solve_outside(space, replay, encoder))
-    _finish(space, [*map(str, range(total)), "outside"])
+    _store(workspace, "outside", _solve_outside(workspace, replay, encoder))
+    _finish(workspace, [*map(str, range(total)), "outside"])
     yield Event("calibrate", f"block {total} of {total}", total, total)
 
 
-def saved_state(space: Workspace) -> int:
+def saved_state(workspace: Workspace) -> int:
     """Changes whenever a calibration has saved progress."""
-    path = space.folder / _STATE
+    path = workspace.folder / _STATE
     return path.stat().st_mtime_ns if path.exists() else 0
 
 
-def _resume(space: Workspace, replay: Replay) -> tuple[int, Streams]:
-    if saved_state(space):
-        state = torch.load(space.folder / _STATE, map_location=replay.device, weights_only=True)
-        original, quantized = ([Trail(**trail) for trail in side] for side in state["streams"])
+def _resume(workspace: Workspace, replay: Replay) -> tuple[int, Streams]:
+    if saved_state(workspace):
+        state = torch.load(workspace.folder / _STATE, map_location=replay.device, weights_only=True)
+        original, quantized = ([BatchState(**state) for state in side] for side in state["streams"])
         return state["block"], Streams(original, quantized)
-    windows = calibration_windows(space).to(replay.device)
-    widest = max(max(weight.shape) for weight in space.plan.quantized)
+    windows = calibration_windows(workspace).to(replay.device)
+    widest = max(max(weight.shape) for weight in workspace.plan.quantized)
     size = min(max(_BATCH_VALUES // (widest * windows.shape[1]), 2), 8)
-    trails = [Trail(model_inputs(batch, replay.skeleton)) for batch in windows.split(size)]
-    return 0, Streams(trails, list(trails))
+    states = [BatchState(model_inputs(batch, replay.skeleton)) for batch in windows.split(size)]
+    return 0, Streams(states, list(states))
 
 
-def _save(space: Workspace, block: int, streams: Streams) -> None:
-    sides = [[vars(trail) for trail in side] for side in (streams.original, streams.quantized)]
-    partial = space.folder / f"{_STATE}.partial"
+def _save(workspace: Workspace, block: int, streams: Streams) -> None:
+    sides = [[vars(state) for state in side] for side in (streams.original, streams.quantized)]
+    partial = workspace.folder / f"{_STATE}.partial"
     # Through a Python file, so that a full disk is an OSError.
     with partial.open("wb") as stream:
         try:
             torch.save({"block": block, "streams": sides}, stream)
         except RuntimeError as error:
             raise error.__context__ or error from None
-    partial.replace(space.folder / _STATE)
+    partial.replace(workspace.folder / _STATE)
 
 
-def _solve_outside(space: Workspace, replay: Replay, encoder: Encoder) -> Solved:
+def _solve_outside(workspace: Workspace, replay: Replay, encoder: Encoder) -> Solved:
     """The rare layers that are quantized but lie in no block get a scale search."""
     solved = Solved()
-    for weight in space.plan.quantized:
+    for weight in workspace.plan.quantized:
         if not any(within(weight.module, block) for block in replay.blocks):
             values = encoder.read(weight)
             rounded = round_with_search(values.float(), encoder.grid(weight, values))
@@ -96,23 +93,25 @@ def _solve_outside(space: Workspace, replay: Replay, encoder: Encoder) -> Solved
     return solved
 
 
-def _store(space: Workspace, name: str, solved: Solved) -> None:
+def _store(workspace: Workspace, name: str, solved: Solved) -> None:
     infos = {k: TensorInfo(tuple(t.shape), DTYPE_NAMES[t.dtype]) for k, t in solved.tensors.items()}
-    with write_shard(space.solved / f"{name}.safetensors", infos.items()) as shard:
+    with write_shard(workspace.solved / f"{name}.safetensors", infos.items()) as shard:
         for key, tensor in solved.tensors.items():
             shard.add(key, tensor)
     record = Calibration("", 0, solved.starved_experts, tuple(solved.fallback_layers))
-    space.remember(f"block-{name}", record)
+    workspace.mark_done(f"block-{name}", record)
 
 
-def _finish(space: Workspace, names: list[str]) -> None:
-    blocks = [found for name in names if (found := space.recall(f"block-{name}", Calibration))]
-    text = space.recall("text", Calibration)
+def _finish(workspace: Workspace, names: list[str]) -> None:
+    blocks = [
+        found for name in names if (found := workspace.load_mark(f"block-{name}", Calibration))
+    ]
+    text = workspace.load_mark("text", Calibration)
     assert text
     whole = replace(
         text,
         starved_experts=sum(block.starved_experts for block in blocks),
         fallback_layers=tuple(layer for block in blocks for layer in block.fallback_layers),
     )
-    space.remember("calibrate", whole)
-    (space.folder / _STATE).unlink(missing_ok=True)
+    workspace.mark_done("calibrate", whole)
+    (workspace.folder / _STATE).unlink(missing_ok=True)

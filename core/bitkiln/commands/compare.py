@@ -7,17 +7,17 @@ from pathlib import Path
 import torch
 
 from bitkiln.commands.inspect.summary import inspect_repo
-from bitkiln.commands.temporary_model import Borrowed, borrow, check_room
+from bitkiln.commands.temporary_model import TemporaryModel, check_room, temporary_model
 from bitkiln.evaluation.score import score_text
 from bitkiln.model.walk import supported
 from bitkiln.output.plots import plot_comparison
+from bitkiln.planning.resources import choose_device
 from bitkiln.records import types
 from bitkiln.records.access import Access
 from bitkiln.records.comparison import Compared, Comparison
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.quality import Quality
-from bitkiln.source.locate import choose_device
 from bitkiln.text import windows
 from bitkiln.text.corpus import default_corpus, open_corpus
 
@@ -50,7 +50,7 @@ def compare_models(
     with ExitStack() as stack:
         emit(Event("plan", "reading the configs and the headers"))
         first, *rest = models = [
-            stack.enter_context(borrow(name, access)) for name in (original, *others)
+            stack.enter_context(temporary_model(name, access)) for name in (original, *others)
         ]
         _check_runnable(first)
         for other in rest:
@@ -75,7 +75,7 @@ def compare_models(
     return Comparison(original, perplexity, stored, corpus.name, count, rows)
 
 
-def _check_runnable(model: Borrowed) -> None:
+def _check_runnable(model: TemporaryModel) -> None:
     skeleton = model.source.skeleton
     predicts = None if supported.predicts_text(skeleton) else "it does not predict text"
     if reason := supported.obstacle(skeleton) or predicts:
@@ -84,7 +84,7 @@ def _check_runnable(model: Borrowed) -> None:
         )
 
 
-def _check_alike(first: Borrowed, other: Borrowed) -> None:
+def _check_alike(first: TemporaryModel, other: TemporaryModel) -> None:
     mine, theirs = first.source.skeleton, other.source.skeleton
     advice = "Compare takes quants of one and the same model."
     sizes = [
@@ -108,7 +108,9 @@ def _check_alike(first: Borrowed, other: Borrowed) -> None:
         )
 
 
-def _check_vocabulary(first: Borrowed, vocabulary: dict[str, int], other: Borrowed) -> None:
+def _check_vocabulary(
+    first: TemporaryModel, vocabulary: dict[str, int], other: TemporaryModel
+) -> None:
     try:
         theirs = other.tokenizer().get_vocab()
     except BitkilnError:
@@ -124,7 +126,7 @@ def _check_vocabulary(first: Borrowed, vocabulary: dict[str, int], other: Borrow
         )
 
 
-def _row(name: str, model: Borrowed, quality: Quality, access: Access) -> Compared:
+def _row(name: str, model: TemporaryModel, quality: Quality, access: Access) -> Compared:
     seen = inspect_repo(model.repos.model, pickles=not access.hosted)
     return Compared(
         name=name,

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from bitkiln.commands.load import load_borrowed, working_dtype
-from bitkiln.commands.temporary_model import Borrowed, borrow, check_room
+from bitkiln.commands.load import load_temporary, working_dtype
+from bitkiln.commands.temporary_model import TemporaryModel, check_room, temporary_model
+from bitkiln.planning.resources import choose_device
 from bitkiln.records.access import Access
 from bitkiln.records.comparison import Answer
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.recipe import Recipe
-from bitkiln.source.locate import choose_device
 from bitkiln.text.windows import chat_text
 
 MOST_NEW_TOKENS = 2048
@@ -38,7 +38,9 @@ def answer_prompt(
     if type(max_new_tokens) is not int or not 0 < max_new_tokens <= MOST_NEW_TOKENS:
         raise BitkilnError(f"max_new_tokens must be a whole number from 1 to {MOST_NEW_TOKENS}.")
     with ExitStack() as stack:
-        models = [stack.enter_context(borrow(source, access, recipe)) for source in sources]
+        models = [
+            stack.enter_context(temporary_model(source, access, recipe)) for source in sources
+        ]
         for model in models:
             module = model.source.skeleton.module
             if not module.can_generate() or module.main_input_name != "input_ids":
@@ -63,9 +65,9 @@ def answer_prompt(
 
 @torch.no_grad()
 def _answer(
-    borrowed: Borrowed, recipe: Recipe, prompt: str, count: int, device: str, emit: Emit
+    temporary: TemporaryModel, recipe: Recipe, prompt: str, count: int, device: str, emit: Emit
 ) -> str:
-    model, tokenizer = load_borrowed(borrowed, recipe, device, emit)
+    model, tokenizer = load_temporary(temporary, recipe, device, emit)
     chat = chat_text([{"role": "user", "content": prompt}], tokenizer, add_generation_prompt=True)
     inputs: Any = tokenizer(chat or prompt, return_tensors="pt", add_special_tokens=not chat)
     length = inputs.input_ids.shape[1]

@@ -7,22 +7,21 @@ from typing import Any
 import torch
 import transformers
 
-from bitkiln.commands.temporary_model import Borrowed, borrow
+from bitkiln.commands.temporary_model import TemporaryModel, temporary_model
 from bitkiln.model.config import without_redirects
 from bitkiln.model.skeleton import CAUSAL, VISION_LANGUAGE
 from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
 from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.matmul import fast_at_bf16
+from bitkiln.planning.resources import choose_device
 from bitkiln.records import types
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, ignore
 from bitkiln.records.recipe import Recipe
-from bitkiln.source.locate import choose_device
-from bitkiln.source.side_files import has_tokenizer
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.safetensors import read_header
-from bitkiln.storage.text_files import read_json, write_json
+from bitkiln.storage.text_files import has_tokenizer, read_json, write_json
 
 _NARROW = (torch.bfloat16, torch.float16)
 
@@ -33,41 +32,45 @@ def load_model(source: str, recipe: Recipe, access: Access, device: str) -> tupl
         raise BitkilnError(
             f"transformers cannot quantize to {recipe.type} while loading. Use nf4, fp4 or int8."
         )
-    with borrow(source, access, recipe) as borrowed:
-        return load_borrowed(borrowed, recipe, device, ignore)
+    with temporary_model(source, access, recipe) as temporary:
+        return load_temporary(temporary, recipe, device, ignore)
 
 
-def load_borrowed(borrowed: Borrowed, recipe: Recipe, device: str, emit: Emit) -> tuple[Any, Any]:
-    source, on_cpu = borrowed.source, choose_device(device) == "cpu"
+def load_temporary(
+    temporary: TemporaryModel, recipe: Recipe, device: str, emit: Emit
+) -> tuple[Any, Any]:
+    source, on_cpu = temporary.source, choose_device(device) == "cpu"
     checkpoint = source.checkpoint
     if checkpoint.quantized and recipe.type != "none":
-        raise BitkilnError(f"{borrowed.name} is already quantized. Load it without `quantize`.")
-    tokenizer = _tokenizer(borrowed) if has_tokenizer(borrowed.side_files()) else None
+        raise BitkilnError(f"{temporary.name} is already quantized. Load it without `quantize`.")
+    tokenizer = _tokenizer(temporary) if has_tokenizer(temporary.side_files()) else None
     dtype = working_dtype(source.skeleton.dtype, recipe, on_cpu)
     options: dict[str, Any] = {"dtype": dtype, "device_map": "cpu" if on_cpu else "auto"}
     if recipe.type != "none" or checkpoint.format == types.BITSANDBYTES:
         bitsandbytes_functions()
     if recipe.type != "none":
         options["quantization_config"] = _bitsandbytes_config(recipe.type, dtype)
-    borrowed.fetch(emit)
+    temporary.fetch(emit)
     model_class = type(source.skeleton.module)
-    if _stock_loader_reads(borrowed, on_cpu):
-        _link_checkpoint(borrowed)
-        model = model_class.from_pretrained(borrowed.folder, local_files_only=True, **options)
+    if _stock_loader_reads(temporary, on_cpu):
+        _link_checkpoint(temporary)
+        model = model_class.from_pretrained(temporary.folder, local_files_only=True, **options)
     else:
         state = {key: _cast(source.tensors.read(key), dtype) for key in source.names.paths}
         model = model_class.from_pretrained(
             None, config=source.skeleton.config, state_dict=state, **options
         )
-        if model.can_generate() and (borrowed.folder / "generation_config.json").exists():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(borrowed.folder)
+        if model.can_generate() and (temporary.folder / "generation_config.json").exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(
+                temporary.folder
+            )
     if checkpoint.format == types.BITSANDBYTES:
         _compute_in(model, dtype)
     model.name_or_path = model.config.name_or_path = str(
         checkpoint.repo.folder or checkpoint.repo.name
     )
     if source.adapter and checkpoint.format == types.BITSANDBYTES:
-        model = _attach_adapter(model, source.adapter.repo, borrowed.folder / "adapter")
+        model = _attach_adapter(model, source.adapter.repo, temporary.folder / "adapter")
     return model.eval(), tokenizer
 
 
@@ -87,12 +90,12 @@ def _compute_in(model: Any, dtype: torch.dtype) -> None:
             layer.compute_dtype = dtype
 
 
-def _stock_loader_reads(borrowed: Borrowed, on_cpu: bool) -> bool:
+def _stock_loader_reads(temporary: TemporaryModel, on_cpu: bool) -> bool:
     """If not, the loader is handed the dense tensors instead of the files."""
-    checkpoint = borrowed.source.checkpoint
+    checkpoint = temporary.source.checkpoint
     if checkpoint.format == types.BITSANDBYTES:
         return True
-    if borrowed.source.adapter or not _plain_files(borrowed):
+    if temporary.source.adapter or not _plain_files(temporary):
         return False
     sparse = (checkpoint.quantization.get("sparsity_config") or {}).get(
         "format", "dense"
@@ -103,30 +106,30 @@ def _stock_loader_reads(borrowed: Borrowed, on_cpu: bool) -> bool:
     )
 
 
-def _plain_files(borrowed: Borrowed) -> bool:
+def _plain_files(temporary: TemporaryModel) -> bool:
     """Whether the weights are safetensors whose keys carry no training wrapper's prefix."""
-    files = _weight_files(borrowed)
+    files = _weight_files(temporary)
     if not all(file.endswith(".safetensors") for file in files):
         return False
-    infos = borrowed.source.checkpoint.stored.infos
-    return all(key in infos for key in read_header(borrowed.repos.model, files[0]))
+    infos = temporary.source.checkpoint.stored.infos
+    return all(key in infos for key in read_header(temporary.repos.model, files[0]))
 
 
-def _weight_files(borrowed: Borrowed) -> list[str]:
-    stored = borrowed.source.checkpoint.stored
+def _weight_files(temporary: TemporaryModel) -> list[str]:
+    stored = temporary.source.checkpoint.stored
     return list(dict.fromkeys(span.file for key in stored.infos for span in stored.spans(key)))
 
 
-def _link_checkpoint(borrowed: Borrowed) -> None:
+def _link_checkpoint(temporary: TemporaryModel) -> None:
     """A folder of only what was checked, so that no config can send the loader elsewhere."""
-    checkpoint, folder = borrowed.source.checkpoint, borrowed.folder
+    checkpoint, folder = temporary.source.checkpoint, temporary.folder
     folder.mkdir(exist_ok=True)
     config = without_redirects(checkpoint.config)
     if checkpoint.quantization:
         config["quantization_config"] = checkpoint.quantization
     write_json(folder / "config.json", config)
     names = {
-        file: f"weights-{n}{Path(file).suffix}" for n, file in enumerate(_weight_files(borrowed))
+        file: f"weights-{n}{Path(file).suffix}" for n, file in enumerate(_weight_files(temporary))
     }
     for file, name in names.items():
         (folder / name).symlink_to(checkpoint.repo.local_path(file).resolve())
@@ -166,10 +169,10 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.ndim > 1 else tensor
 
 
-def _tokenizer(borrowed: Borrowed) -> Any:
-    tokenizer = borrowed.tokenizer()
+def _tokenizer(temporary: TemporaryModel) -> Any:
+    tokenizer = temporary.tokenizer()
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-    if borrowed.source.skeleton.kind in (CAUSAL, VISION_LANGUAGE):
+    if temporary.source.skeleton.kind in (CAUSAL, VISION_LANGUAGE):
         tokenizer.padding_side = "left"
     return tokenizer

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bitkiln.formats.dense import Dense
+from bitkiln.formats.reading.source import Source
 from bitkiln.job.transfers import fetch_whole
-from bitkiln.model.walk.replay import text_blocks
-from bitkiln.output.prepare import write_side_files
 from bitkiln.planning import estimate
 from bitkiln.planning.resources import memory_budget
 from bitkiln.planning.weights import decide
@@ -20,15 +20,16 @@ from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import Span
 from bitkiln.records.wording import human_bytes
 from bitkiln.source.locate import open_repos
-from bitkiln.source.open import Repos, Source, open_source
-from bitkiln.source.side_files import has_tokenizer
+from bitkiln.source.open import Repos, open_source
+from bitkiln.source.side_files import write_side_files
 from bitkiln.storage.mirror.mirror import Mirror, bytes_to_fetch
+from bitkiln.storage.text_files import has_tokenizer
 from bitkiln.storage.work_folder import claim, discard, disk_budget
 from bitkiln.text.windows import load_tokenizer
 
 
 @dataclass(frozen=True)
-class Borrowed:
+class TemporaryModel:
     repos: Repos
     source: Source
     folder: Path
@@ -57,12 +58,14 @@ class Borrowed:
         return load_tokenizer(self.folder, self.source.skeleton)
 
     def size(self) -> estimate.Size:
-        weights = decide(self.source, Recipe(type="none"), None)
-        return estimate.Size.of(weights, len(text_blocks(self.source.skeleton)), 1)
+        dense = Dense(Recipe(type="none"), self.source)
+        return estimate.Size.of(decide(dense), dense)
 
 
 @contextmanager
-def borrow(name: str, access: Access, recipe: Recipe | None = None) -> Iterator[Borrowed]:
+def temporary_model(
+    name: str, access: Access, recipe: Recipe | None = None
+) -> Iterator[TemporaryModel]:
     """Opens configs and headers. No weight is downloaded before `fetch`."""
     recipe = recipe or Recipe()
     remote = open_repos(name, access, recipe.revision, recipe.adapter)
@@ -86,14 +89,14 @@ def borrow(name: str, access: Access, recipe: Recipe | None = None) -> Iterator[
                     f"The weights of {remote.model.name} do not fit its config.json: {misfit}. "
                     "Download both again."
                 )
-            yield Borrowed(repos, source, folder / "files")
+            yield TemporaryModel(repos, source, folder / "files")
     finally:
         # Nothing here can be resumed.
         if folder:
             discard(folder)
 
 
-def check_room(models: Sequence[Borrowed], *, whole: bool, item_bytes: int = 4) -> None:
+def check_room(models: Sequence[TemporaryModel], *, whole: bool, item_bytes: int = 4) -> None:
     """Refuse what does not fit: one model at a time if `whole`, else all, a block at a time."""
     sizes = [model.size() for model in models]
     if whole:

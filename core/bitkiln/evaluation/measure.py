@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from bitkiln.evaluation.score import score_text, score_weights
-from bitkiln.output.prepare import measuring_windows
+from bitkiln.evaluation.tokens import measuring_windows
+from bitkiln.formats.reading.source import Component, Source
 from bitkiln.records.events import Event
 from bitkiln.records.quality import Quality
 from bitkiln.records.recipe import Recipe
-from bitkiln.source.open import Component, Repos, Source, open_source
+from bitkiln.source.open import Repos, open_source
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.workspace import Workspace
 
@@ -21,38 +22,38 @@ class Measured:
     problem: str | None = None
 
 
-def measure(space: Workspace, device: torch.device) -> Iterator[Event]:
-    if not space.plan.measure or space.has("measure"):
-        return
+def measure(workspace: Workspace, device: torch.device) -> Iterator[Event]:
     try:
-        recipe = Recipe(trust_remote_code=space.plan.recipe.trust_remote_code)
-        written = open_source(Repos(FolderRepo(space.output)), recipe, pickles=False)
-        measured = Measured((yield from _best_measure(space, written, device)))
+        recipe = Recipe(trust_remote_code=workspace.plan.recipe.trust_remote_code)
+        written = open_source(Repos(FolderRepo(workspace.output)), recipe, pickles=False)
+        measured = Measured((yield from _best_measure(workspace, written, device)))
     except Exception as error:
-        measured = Measured(None, f"Quality could not be measured: {_cause(error, space)}")
-    space.remember("measure", measured)
+        measured = Measured(None, f"Quality could not be measured: {_cause(error, workspace)}")
+    workspace.mark_done("measure", measured)
 
 
 def _best_measure(
-    space: Workspace, written: Source | Component, device: torch.device
+    workspace: Workspace, written: Source | Component, device: torch.device
 ) -> Generator[Event, None, Quality]:
     notes: tuple[str, ...] = ()
-    if space.plan.measures_text and isinstance(written, Source):
+    if workspace.plan.measures_text and isinstance(written, Source):
         try:
             (quality,) = yield from score_text(
-                space.transformers_source, [written], measuring_windows(space), device
+                workspace.transformers_source, [written], measuring_windows(workspace), device
             )
             return quality
         except Exception as error:
-            notes = (f"The model could not be run on text: {_cause(error, space)}",)
-    changed = space.plan.quantized or [w for w in space.plan.weights if w.linear and w.output_bytes]
+            notes = (f"The model could not be run on text: {_cause(error, workspace)}",)
+    changed = workspace.plan.quantized or [
+        w for w in workspace.plan.weights if w.linear and w.output_bytes
+    ]
     quality = yield from score_weights(
-        space.source.tensors, written.tensors, [w.key for w in changed]
+        workspace.source.tensors, written.tensors, [w.key for w in changed]
     )
     return replace(quality, notes=notes)
 
 
-def _cause(error: Exception, space: Workspace) -> str:
+def _cause(error: Exception, workspace: Workspace) -> str:
     """Fit for the card: one line, and no path of this machine."""
-    text = " ".join(str(error).replace(str(space.folder), "").split())
+    text = " ".join(str(error).replace(str(workspace.folder), "").split())
     return text[:300] or type(error).__name__

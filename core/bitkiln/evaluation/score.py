@@ -7,15 +7,15 @@ from collections.abc import Generator, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from bitkiln.formats.reading.source import Source
 from bitkiln.model.names import natural_order
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.walk import supported
-from bitkiln.model.walk.replay import Replay, Trail
+from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.numerics.metrics import Divergence, RelativeError
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Event
 from bitkiln.records.quality import LayerError, Quality, text_summary, weight_summary
-from bitkiln.source.open import Source
 from bitkiln.storage.tensors.source import TensorSource
 from bitkiln.text.windows import model_inputs
 
@@ -33,27 +33,29 @@ def score_text(
         replays.append(Replay(Skeleton(source.config, code=source.code), source.tensors, device))
         replays[-1].share_weights(replays[0])
     first = replays[0]
-    start = [Trail(model_inputs(window, first.skeleton)) for window in windows.to(device).split(1)]
-    trails = [list(start) for _ in replays]
+    start = [
+        BatchState(model_inputs(window, first.skeleton)) for window in windows.to(device).split(1)
+    ]
+    states = [list(start) for _ in replays]
     layers: list[list[LayerError]] = [[] for _ in others]
     total = len(first.blocks) * 1.3
     for index, block in enumerate(first.blocks):
         yield Event("measure", f"block {index + 1} of {len(first.blocks)}", index, total)
-        for replay, batches in zip(replays, trails, strict=True):
+        for replay, batches in zip(replays, states, strict=True):
             with replay.loaded(index):
                 batches[:] = map(replay.step, batches)
-        for found, replay, batches in zip(layers, replays[1:], trails[1:], strict=True):
+        for found, replay, batches in zip(layers, replays[1:], states[1:], strict=True):
             error = RelativeError()
-            for mine, theirs in zip(batches, trails[0], strict=True):
+            for mine, theirs in zip(batches, states[0], strict=True):
                 error.add_tokens(replay.hidden(mine, index), first.hidden(theirs, index))
             found.append(LayerError(block, error.value))
     divergences = [Divergence() for _ in others]
-    for number, trail in enumerate(trails[0]):
+    for number, state in enumerate(states[0]):
         done = len(first.blocks) * (1 + 0.3 * number / len(start))
         yield Event("measure", f"window {number + 1} of {len(start)}", done, total)
-        tokens = trail.inputs.get("decoder_input_ids", trail.inputs["input_ids"])[0]
-        expected = first.logits(trail)[0]
-        for divergence, replay, batches in zip(divergences, replays[1:], trails[1:], strict=True):
+        tokens = state.inputs.get("decoder_input_ids", state.inputs["input_ids"])[0]
+        expected = first.logits(state)[0]
+        for divergence, replay, batches in zip(divergences, replays[1:], states[1:], strict=True):
             divergence.add(expected, replay.logits(batches[number])[0], tokens)
     return [_quality(*row) for row in zip(divergences, layers, others, strict=True)]
 

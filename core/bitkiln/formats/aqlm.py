@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from bitkiln.formats.reading.layer import Layer, layers_with
-from bitkiln.formats.reading.packed import Packed
+from bitkiln.formats.reading.packed import Packed, Reader
 from bitkiln.records.tensors import FLOATS
 from bitkiln.storage.tensors.source import TensorSource
 
@@ -34,3 +34,6 @@ def _decode(layer: Layer) -> torch.Tensor:
     for index in range(1, len(books)):
         tiles += books[index][codes[..., index]]
     return tiles.mul_(layer.read("scales").float()).transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+READER = Reader("aqlm", find)

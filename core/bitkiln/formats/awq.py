@@ -7,7 +7,7 @@ import torch
 
 from bitkiln.formats.reading.bits import describe_tile, scale_tiles, unpack_stream
 from bitkiln.formats.reading.layer import Layer, layers_with
-from bitkiln.formats.reading.packed import Packed, Unreadable
+from bitkiln.formats.reading.packed import Packed, Reader, Unreadable
 from bitkiln.records.tensors import FLOATS
 from bitkiln.storage.tensors.source import TensorSource
 
@@ -42,3 +42,6 @@ def _weight(layer: Layer) -> Packed:
 
     scheme = f"int4, {describe_tile((1, size)) if groups > 1 else 'per channel'}"
     return layer.weight((outputs, inputs), ("qweight", "qzeros", "scales"), scheme, decode)
+
+
+READER = Reader("awq", find)

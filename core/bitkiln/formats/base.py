@@ -1,67 +1,177 @@
-"""What the pipeline needs to know of an output format."""
+"""What the pipeline needs to know of a tensor type, and of an output format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from bitkiln.model.skeleton import Skeleton
+from bitkiln.formats.reading.source import Component, Source
 from bitkiln.numerics.grid import Grid, Rounded
-from bitkiln.records.plan import Weight
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.plan import Part, Plan, Role, Weight
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import TensorInfo
+from bitkiln.records.types import TYPES
+from bitkiln.storage.tensors.source import Chunked
 
-Quantization = Mapping[str, Any]
+S = TypeVar("S", Source, Component)
+Add = Callable[[Weight, Mapping[str, Chunked]], None]
 
 
-class Format(ABC):
-    """Tensor names here are suffixes: they take the place of `weight` in a layer's key."""
+class Codec(ABC):
+    """One tensor type. Its tensors go by suffixes, which replace `weight` in a layer's key."""
 
-    def __init__(self, recipe: Recipe, dtype: str) -> None:
+    name: str
+    group: int = 0
+    """How many weights share a scale. Zero is a whole row."""
+    block: int = 0
+    """If runs of this many weights are encoded independently, no tensor is ever held whole."""
+    casts: bool = True
+    """Whether weights take the output's dtype before they are rounded."""
+
+    def misfit(self, rows: int, columns: int) -> str | None:
+        """Why a matrix of this shape cannot take the type."""
+        size = self.block or self.group
+        return f"its width is no multiple of {size}" if size and columns % size else None
+
+    @abstractmethod
+    def shapes(self, rows: int, columns: int) -> dict[str, TensorInfo]:
+        """The tensors that one matrix becomes."""
+
+    @abstractmethod
+    def grid(self, values: Tensor, peak: Callable[[], float]) -> Grid:
+        """The grid for these values. `peak` finds the largest magnitude in their bundle."""
+
+    @abstractmethod
+    def pack(self, rounded: Rounded) -> dict[str, Tensor]:
+        """The tensors of `shapes`."""
+
+
+class Format(ABC, Generic[S]):
+    """One container. It assigns codecs, names and writes the tensors, and checks the files."""
+
+    source_type: type[S]
+    library: str
+    """The card's `library_name`."""
+    roles: tuple[Role, ...] = ("linear", "expert")
+    """Those of the weights that it quantizes."""
+    sharded = True
+    always_measures = False
+    """Whether to measure unless told not to, however long it takes."""
+
+    def __init__(self, recipe: Recipe, source: S) -> None:
         self.recipe = recipe
-        self.dtype = dtype
-
-    @abstractmethod
-    def assign(self, weights: Sequence[Weight], skeleton: Skeleton) -> list[Weight]:
-        """Give each weight its group size or a reason to stay dense, or refuse the model."""
-
-    @abstractmethod
-    def layout(self, rows: int, columns: int, group: int) -> dict[str, TensorInfo]:
-        """The tensors that one quantized layer becomes."""
-
-    @abstractmethod
-    def grid(self, weight: Weight, values: Tensor, peak: Callable[[], float]) -> Grid:
-        """The grid for these values. `peak` finds the largest magnitude in the weight's bundle."""
-
-    @abstractmethod
-    def pack(self, weight: Weight, rounded: Rounded) -> dict[str, Tensor]:
-        """The tensors of `layout`."""
-
-    @abstractmethod
-    def config(self, weights: Sequence[Weight], skeleton: Skeleton) -> dict[str, Any]:
-        """The `quantization_config` of the output."""
+        self.source: S = source
 
     @classmethod
-    @abstractmethod
-    def described_by(cls, quantization: Quantization, dtype: str) -> Self:
-        """The format that a loader would take a written config to mean."""
+    def obstacle(cls, source: S) -> str | None:
+        """Why the format cannot hold this source, as a sentence with no full stop."""
+        return None
 
-    @abstractmethod
-    def loaded_group(
-        self, quantization: Quantization, skeleton: Skeleton, module: str, columns: int
-    ) -> int | None:
-        """The group size that a loader expects of this layer, or None if it expects it dense."""
+    @property
+    def loads_in(self) -> str:
+        return TYPES[self.recipe.type].loads_in
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         """What the user should know before choosing this."""
         return []
 
+    def codecs(self, weight: Weight) -> Sequence[Codec]:
+        """Those that a weight may take, the best first."""
+        return ()
+
+    def assign(self, weights: Sequence[Weight]) -> list[Weight]:
+        """Give each weight to quantize a codec or a reason to stay dense, or refuse the model."""
+        return [first_fit(w, self.codecs(w)) if w.action == "quantize" else w for w in weights]
+
+    def codec(self, weight: Weight) -> Codec:
+        named = (weight.codec, weight.group)
+        return next(codec for codec in self.codecs(weight) if (codec.name, codec.group) == named)
+
+    def column_order(self, weight: Weight) -> Tensor | None:
+        """The inputs in the file's order, where it differs. Weights are rounded in that order."""
+        return None
+
+    def revised(self, weight: Weight, peak: Callable[[], float]) -> Weight:
+        """The weight as it is written, where that depends on its largest magnitude."""
+        return weight
+
+    def outputs(self, weight: Weight, tensors: Mapping[str, Chunked]) -> Mapping[str, Chunked]:
+        """The tensors that a file holds for a weight's, renamed or rearranged; maybe none.
+
+        Plans call it without chunks, so it must read them lazily.
+        """
+        return tensors
+
+    def layout(self, weight: Weight, codec: Codec | None = None) -> dict[str, TensorInfo]:
+        """The names and shapes of `outputs`, in the weight's own codec unless one is given."""
+        infos = {weight.key: TensorInfo(weight.shape, weight.dtype)}
+        if codec := codec or (self.codec(weight) if weight.codec else None):
+            infos = {stored_key(weight.key, s): i for s, i in codec.shapes(*weight.matrix).items()}
+        outputs = self.outputs(weight, {key: Chunked(info) for key, info in infos.items()})
+        return {name: tensor.info for name, tensor in outputs.items()}
+
+    @abstractmethod
+    def parts(self, groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
+        """A weight file for each group of keys."""
+
+    @abstractmethod
+    def writer(self, path: Path, weights: Sequence[Weight]) -> AbstractContextManager[Add]:
+        """Takes each weight's `outputs` in turn. The file appears only if the block succeeds."""
+
+    @abstractmethod
+    def read_back(self, path: Path) -> dict[str, TensorInfo]:
+        """The header of a written file."""
+
+    @abstractmethod
+    def config(self, plan: Plan) -> dict[str, Any]:
+        """The output's config.json."""
+
+    def index_file(self, parts: Sequence[Part]) -> str | None:
+        """The file that says which part holds each tensor."""
+        return None
+
+    @abstractmethod
+    def check(self, plan: Plan, folder: Path, written: Mapping[str, TensorInfo]) -> list[str]:
+        """Refuse what a loader would misread, or return notes for the card."""
+
+    @abstractmethod
+    def snippet(self, plan: Plan, location: str) -> str:
+        """Code that loads the output from `location`, its Hub id or folder."""
+
+
+def first_fit(weight: Weight, codecs: Sequence[Codec]) -> Weight:
+    reason: str | None = "the type is none"
+    for codec in codecs:
+        if (reason := codec.misfit(*weight.matrix)) is None:
+            return replace(weight, codec=codec.name, group=codec.group)
+    return kept(weight, reason or "")
+
 
 def kept(weight: Weight, reason: str) -> Weight:
-    return replace(weight, action="keep", reason=reason, group=0)
+    return replace(weight, action="keep", reason=reason, group=0, codec="")
 
 
 def stored_key(key: str, suffix: str) -> str:
     return key.removesuffix("weight") + suffix
+
+
+def expect(key: str, found: TensorInfo | None, wanted: TensorInfo) -> None:
+    if found is None:
+        raise failed(f"{key} is missing")
+    if found != wanted:
+        raise failed(
+            f"{key} is {found.dtype} {list(found.shape)}, and a loader expects "
+            f"{wanted.dtype} {list(wanted.shape)}"
+        )
+
+
+def failed(problem: str) -> BitkilnError:
+    return BitkilnError(
+        f"The output failed its check, so nothing was published: {problem}. "
+        "This is a fault in bitkiln; please report it with the model's name."
+    )

@@ -7,7 +7,7 @@ import torch
 
 from bitkiln.formats.reading.bits import describe_tile, scale_tiles
 from bitkiln.formats.reading.layer import Layer, layers_with, positive
-from bitkiln.formats.reading.packed import Packed, Unreadable
+from bitkiln.formats.reading.packed import Packed, Reader, Unreadable
 from bitkiln.formats.reading.runtime_scales import with_runtime_scales
 from bitkiln.storage.tensors.source import TensorSource
 
@@ -37,3 +37,6 @@ def _weight(layer: Layer, block: tuple[int, int]) -> Packed:
         return scale_tiles(layer.read("weight"), scale, None, tile)
 
     return layer.weight((rows, columns), ("weight", _SCALE), f"fp8, {scales}", decode)
+
+
+READER = Reader("fp8", find, rounds_activations=lambda config: True)

@@ -8,7 +8,7 @@ import torch
 
 from bitkiln.formats.reading.bits import describe_tile, scale_columns, unpack_stream
 from bitkiln.formats.reading.layer import Layer, layers_with, positive
-from bitkiln.formats.reading.packed import Packed, Unreadable
+from bitkiln.formats.reading.packed import Packed, Reader, Unreadable
 from bitkiln.records.tensors import FLOATS
 from bitkiln.storage.tensors.source import TensorSource
 
@@ -70,5 +70,8 @@ def _decode(layer: Layer, bits: int, size: int, offset: int) -> torch.Tensor:
 def _zeros(words: torch.Tensor, bits: int, count: int, offset: int) -> torch.Tensor:
     if bits == 3:
         return (unpack_stream(words, bits, count) + offset) & 7
-    # The offset was taken off whole words, so a zero point of 0 borrowed from its neighbour.
+    # The offset was taken off whole words, so a zero point of 0 temporary from its neighbour.
     return unpack_stream(words + offset * ((2**32 - 1) // (2**bits - 1)), bits, count)
+
+
+READER = Reader("gptq", find)

@@ -1,18 +1,79 @@
-"""The output formats. A new one is a module, a line here, and its types in `records.types`."""
+"""Every format that bitkiln writes or reads.
 
-from bitkiln.formats.base import Format
-from bitkiln.formats.bitsandbytes.write import Bitsandbytes
-from bitkiln.formats.compressed_tensors.write import CompressedTensors
-from bitkiln.records import types
+Writers and readers are listed by name, so that listing the types does not import torch.
+"""
+
+from collections.abc import Sequence
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from bitkiln.formats import bitsandbytes, compressed_tensors, gguf
+from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
+from bitkiln.records.types import DENSE, TYPES, QuantType
 
-FORMATS: dict[str, type[Format]] = {
-    types.BITSANDBYTES: Bitsandbytes,
-    types.COMPRESSED: CompressedTensors,
-}
+if TYPE_CHECKING:
+    from bitkiln.formats.base import Format
+    from bitkiln.formats.reading.packed import Reader
+    from bitkiln.formats.reading.source import Component, Source
+
+_NONE = QuantType(
+    "none",
+    DENSE,
+    "no quantization: change the dtype, merge an adapter or restore a quant",
+    "anything that loads the original",
+)
+_WRITERS: list[tuple[tuple[str, ...], Any]] = []
+_READERS: list[Any] = []
 
 
-def format_for(recipe: Recipe, dtype: str) -> Format | None:
-    """None for a dense output, and for GGUF, which is a file of its own kind: see `gguf`."""
-    family = types.TYPES[recipe.type].family
-    return None if family in (types.DENSE, types.GGUF) else FORMATS[family](recipe, dtype)
+def register(types: Sequence[QuantType], writer: Any = None, reader: Any = None) -> None:
+    """`writer` is a `Format` class and `reader` a `Reader`, or `module:name` in this package."""
+    TYPES.update({kind.name: kind for kind in types})
+    if writer:
+        _WRITERS.append((tuple(kind.name for kind in types), writer))
+    if reader:
+        _READERS.append(reader)
+
+
+register(bitsandbytes.TYPES, "bitsandbytes.write:Bitsandbytes", "bitsandbytes.read:READER")
+register(
+    compressed_tensors.TYPES,
+    "compressed_tensors.write:CompressedTensors",
+    "compressed_tensors.read:READER",
+)
+register(gguf.TYPES, "gguf.diffusers:DiffusersGguf")
+register([_NONE], "dense:Dense")
+register([_NONE], "dense:DiffusersDense")
+for _name in ("fp8", "awq", "gptq", "aqlm", "vptq"):
+    register([], reader=f"{_name}:READER")
+
+
+def readers() -> list["Reader"]:
+    return [_loaded(reader) for reader in _READERS]
+
+
+def types_for(source: "Source | Component") -> tuple[str, ...]:
+    """The types of every format that can hold this source."""
+    fitting = (names for names, writer in _writers(source) if not writer.obstacle(source))
+    return tuple(name for names in fitting for name in names)
+
+
+def format_for(recipe: Recipe, source: "Source | Component") -> "Format[Any]":
+    """The source decides between formats that share a type."""
+    writer = next((writer for names, writer in _writers(source) if recipe.type in names), None)
+    problem = (
+        writer.obstacle(source) if writer else f"{recipe.type} is not for {source.kind} models"
+    )
+    if problem or not writer:
+        raise BitkilnError(f"{problem}. For this model use --type {', '.join(types_for(source))}.")
+    return writer(recipe, source)
+
+
+def _writers(source: object) -> list[tuple[tuple[str, ...], "type[Format[Any]]"]]:
+    loaded = ((names, _loaded(writer)) for names, writer in _WRITERS)
+    return [(names, writer) for names, writer in loaded if isinstance(source, writer.source_type)]
+
+
+def _loaded(entry: Any) -> Any:
+    return resolve_name(f"bitkiln.formats.{entry}") if isinstance(entry, str) else entry

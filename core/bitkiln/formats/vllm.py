@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from bitkiln.formats.base import kept
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.plan import Weight
 
@@ -45,3 +46,13 @@ def dense_parts(weights: Sequence[Weight], dense: Sequence[str]) -> list[str]:
     used = {part for w in weights if w.action == "quantize" for part in w.module.split(".")}
     firsts = (next((p for p in path.split(".")[:-1] if p not in used), "") for path in dense)
     return [name for name in dict.fromkeys(firsts) if name.isidentifier()]
+
+
+def keep_fused_whole(weights: Sequence[Weight]) -> list[Weight]:
+    dense = {weight.bundle for weight in weights if weight.action == "keep" and weight.bundle}
+    return [
+        kept(weight, "vLLM fuses it with a layer that stays dense")
+        if weight.action == "quantize" and weight.bundle in dense
+        else weight
+        for weight in weights
+    ]

@@ -9,7 +9,7 @@ import torch
 
 from bitkiln.formats.reading.bits import unpack_stream, words_for
 from bitkiln.formats.reading.layer import Layer, layers_with, positive, section
-from bitkiln.formats.reading.packed import Packed
+from bitkiln.formats.reading.packed import Packed, Reader
 from bitkiln.records.tensors import FLOATS
 from bitkiln.storage.tensors.source import TensorSource
 
@@ -118,3 +118,6 @@ def _columns(books: torch.Tensor, codes: torch.Tensor, length: int) -> torch.Ten
 def _unsigned(indices: torch.Tensor) -> torch.Tensor:
     """16-bit indices are unsigned, whatever dtype carries them."""
     return indices.view(torch.uint16).long() if indices.element_size() == 2 else indices
+
+
+READER = Reader("vptq", find)

@@ -5,32 +5,29 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bitkiln.output.snippet import loading_snippet
-from bitkiln.planning.shards import upload_mark
 from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.records.report import Report
 from bitkiln.records.request import Request
 from bitkiln.records.version import REPORT_FILE
-from bitkiln.source.locate import near
 from bitkiln.source.open import Repos
+from bitkiln.storage.disk import new_file
 from bitkiln.storage.hub.calls import Refused
-from bitkiln.storage.mirror.pieces import new_file
 from bitkiln.storage.publish.folder import FolderTarget
 from bitkiln.storage.publish.hub import HubTarget, Uploaded, default_repo_name
 from bitkiln.storage.work_folder import place_of
-from bitkiln.workspace import Workspace
+from bitkiln.workspace import Workspace, upload_mark
 
 # A copy of the report, by which a rerun knows a target that this very job has filled.
 PUBLISHING = "publishing.json"
 
 
-class Targets:
+class Destinations:
     """Making one checks everything and changes nothing."""
 
     def __init__(self, request: Request, repos: Repos) -> None:
         if request.out is None and request.push is None:
             raise BitkilnError("Say where the output goes, with --out DIR or --push REPO.")
-        self._near = near(request)
+        self._near = request.output_path
         self.folder: FolderTarget | None = None
         self.hub: HubTarget | None = None
         if request.push is not None:
@@ -81,21 +78,24 @@ class Targets:
         with _work_kept():
             return self.hub.upload(path, name)
 
-    def publish(self, space: Workspace, report: Report) -> Report:
-        with new_file(space.folder / PUBLISHING) as stream:
-            stream.write((space.output / REPORT_FILE).read_bytes())
+    def publish(self, workspace: Workspace, report: Report) -> Report:
+        with new_file(workspace.folder / PUBLISHING) as stream:
+            stream.write((workspace.output / REPORT_FILE).read_bytes())
         if self.hub:
-            marks = (space.recall(upload_mark(part), Uploaded) for part in space.plan.parts)
-            gone = [mark for mark in marks if mark and not (space.output / mark.name).exists()]
+            marks = (
+                workspace.load_mark(upload_mark(part), Uploaded) for part in workspace.plan.parts
+            )
+            gone = [mark for mark in marks if mark and not (workspace.output / mark.name).exists()]
             message = f"Add {report.source.name} as {report.recipe.type}, made by bitkiln"
             with _work_kept():
-                commit = self.hub.commit(space.output, gone, message)
+                commit = self.hub.commit(workspace.output, gone, message)
             report = replace(report, url=self.hub.url, commit=commit)
         if self.folder:
-            self.folder.publish(space.output)
+            self.folder.publish(workspace.output)
             report = replace(report, path=str(self.folder.path))
             if not self.hub:
-                report = replace(report, snippet=loading_snippet(space.plan, str(self.folder.path)))
+                snippet = workspace.format.snippet(workspace.plan, str(self.folder.path))
+                report = replace(report, snippet=snippet)
         return report
 
     def _identity(self, on_hub: str | None) -> str:

@@ -4,21 +4,19 @@ import threading
 import time
 from dataclasses import replace
 
+from bitkiln.job.stages import STAGES
 from bitkiln.records.events import Emit, Event
 from bitkiln.records.plan import Plan
 
 _QUIET_SECONDS = 0.1
 # The stages that an event shows to be over, though a resumed job may never report them.
 _OVER = {
-    "calibrate": ("fetch",),
-    "quantize": ("calibrate",),
-    "verify": ("fetch", "calibrate", "quantize", "publish"),
-    "measure": ("fetch", "calibrate", "quantize"),
-    "card": ("measure",),
+    stage.name: [s.name for s in STAGES[:place] if not (s.overlaps and stage.overlaps)]
+    for place, stage in enumerate(STAGES)
 }
 
 
-class Clock:
+class Progress:
     """An `Emit` that may be called from any thread. It passes on ten events a second at most."""
 
     def __init__(self, plan: Plan, emit: Emit) -> None:
@@ -40,8 +38,9 @@ class Clock:
     def seconds_left(self) -> float:
         left, plan = self._left, self._plan
         # Stages that run side by side each see the pace of the slowest, so they do not add up.
-        together = ["quantize", "publish"] * (len(plan.parts) > 1)
-        together += ["fetch"] * (bool(together) and "calibrate" not in left)
+        together = [stage.name for stage in STAGES if stage.overlaps and len(plan.parts) > 1]
+        if together and "calibrate" in left:
+            together.remove("fetch")
         in_turn = sum(seconds for stage, seconds in left.items() if stage not in together)
         return in_turn + max((left[stage] for stage in together), default=0)
 
@@ -67,7 +66,7 @@ class Clock:
             return
         self._shares[event.stage] = share
         planned = self._plan.stages()[event.stage]
-        # The plan's word counts for a twentieth of the stage; what has been seen counts in full.
+        # Blend the plan's estimate, weighted as 5% of the stage, with the speed measured so far.
         self._left[event.stage] = (
             (1 - share) * (now - began + 0.05 * planned) / (share - first + 0.05)
         )

@@ -2,13 +2,10 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-import torch
-
-from bitkiln.job.destinations import Targets
-from bitkiln.output.weights import PartWriter
-from bitkiln.planning.shards import upload_mark
+from bitkiln.job.destinations import Destinations
 from bitkiln.records.errors import Interrupted
 from bitkiln.records.events import Emit, Event
 from bitkiln.records.plan import Part
@@ -16,7 +13,7 @@ from bitkiln.records.tensors import Span
 from bitkiln.records.wording import human_bytes
 from bitkiln.storage.mirror.mirror import Mirror
 from bitkiln.storage.repo import Repo
-from bitkiln.workspace import Workspace
+from bitkiln.workspace import Workspace, upload_mark
 
 _STOPPING_SECONDS = 2
 
@@ -52,50 +49,48 @@ def fetch_whole(repo: Repo, spans: Sequence[Span], emit: Emit) -> None:
     Downloads(repo, spans, emit).fetch(spans)
 
 
-def fetch(space: Workspace, emit: Emit, *, everything: bool) -> None:
-    """The adapter, and with `everything` the model too. Otherwise `write_parts` fetches that."""
-    if adapter := space.source.adapter:
+def fetch(workspace: Workspace, emit: Emit, *, everything: bool) -> None:
+    """The adapter, and with `everything` the model too. Otherwise `Transfers` fetches that."""
+    if adapter := workspace.source.adapter:
         fetch_whole(adapter.repo, adapter.spans(), emit)
     if everything:
-        fetch_whole(space.repos.model, _spans(space, space.plan.parts), emit)
+        fetch_whole(workspace.repos.model, _spans(workspace, workspace.plan.parts), emit)
 
 
-def write_parts(space: Workspace, device: torch.device, targets: Targets, emit: Emit) -> None:
-    _Flow(space, targets, emit).run(PartWriter(space, device))
-
-
-class _Flow:
+class Transfers:
     """Three threads, each of which takes the parts in order. The first failure ends them all.
 
     A streamed part books its source and its output before it is fetched, and each is given back
     when it is deleted. So the disk holds no more than the plan says, however uneven the parts are.
     """
 
-    def __init__(self, space: Workspace, targets: Targets, emit: Emit) -> None:
-        self._space, self._targets, self._emit = space, targets, emit
-        self._parts = space.plan.parts
+    def __init__(self, workspace: Workspace, destinations: Destinations, emit: Emit) -> None:
+        self._workspace, self._destinations, self._emit = workspace, destinations, emit
+        self._parts = workspace.plan.parts
         # Measuring reads the source of finished parts too.
-        measures = space.plan.measure and not space.has("measure")
+        measures = workspace.plan.measure and not workspace.is_done("measure")
         self._needs = [
-            {*_spans(space, [part])} if measures or not space.has(part.file) else set()
+            {*_spans(workspace, [part])} if measures or not workspace.is_done(part.file) else set()
             for part in self._parts
         ]
         # An untied head may read the embedding's bytes again.
         self._last_use = {span: n for n, spans in enumerate(self._needs) for span in spans}
-        self._downloads = Downloads(space.repos.model, list(self._last_use), emit)
-        self._free = space.plan.disk_bytes if space.plan.streamed else math.inf
+        self._downloads = Downloads(workspace.repos.model, list(self._last_use), emit)
+        self._free = workspace.plan.disk_bytes if workspace.plan.streamed else math.inf
         self._fetched = self._written = self._uploaded = 0
         self._failure: BaseException | None = None
         self._left_behind = False
         self._changed = threading.Condition()
 
-    def run(self, writer: PartWriter) -> None:
+    @contextmanager
+    def running(self) -> Iterator[Iterator[Part]]:
+        """Each part once it is fetched. The caller writes it before asking for the next."""
         for part in self._parts:
-            if self._space.has(part.file):
-                self._drop({*_spans(self._space, [part])} - self._last_use.keys())
+            if self._workspace.is_done(part.file):
+                self._drop({*_spans(self._workspace, [part])} - self._last_use.keys())
         threads = [self._start(self._fetch), self._start(self._upload)]
         try:
-            self._write(writer)
+            yield self._to_write()
             self._wait(lambda: self._uploaded == len(self._parts))
         except BaseException as error:
             self._fail(error)
@@ -119,11 +114,10 @@ class _Flow:
                 self._fetched += 1
                 self._changed.notify_all()
 
-    def _write(self, writer: PartWriter) -> None:
+    def _to_write(self) -> Iterator[Part]:
         for number, part in enumerate(self._parts):
             self._wait(lambda: self._fetched > self._written)
-            for event in writer.write(part):
-                self._emit(event)
+            yield part
             freed = self._drop({s for s in self._needs[number] if self._last_use[s] == number})
             with self._changed:
                 self._written += 1
@@ -131,19 +125,19 @@ class _Flow:
                 self._changed.notify_all()
 
     def _upload(self) -> None:
-        space, sent, total = self._space, 0, sum(map(self._output_bytes, self._parts))
+        workspace, sent, total = self._workspace, 0, sum(map(self._output_bytes, self._parts))
         for part in self._parts:
             self._wait(lambda: self._written > self._uploaded)
-            path, size = space.output / part.file, self._output_bytes(part)
-            if self._targets.hub and not space.has(upload_mark(part)):
+            path, size = workspace.output / part.file, self._output_bytes(part)
+            if self._destinations.hub and not workspace.is_done(upload_mark(part)):
                 self._emit(Event("publish", f"uploading {part.file}", sent, total))
-                uploaded = self._targets.upload(path, part.file)
+                uploaded = self._destinations.upload(path, part.file)
                 if self._left_behind:
                     return
                 if uploaded:
-                    space.remember(upload_mark(part), uploaded)
+                    workspace.mark_done(upload_mark(part), uploaded)
                 self._emit(Event("publish", f"uploaded {part.file}", sent + size, total))
-            if space.plan.streamed and space.has(upload_mark(part)):
+            if workspace.plan.streamed and workspace.is_done(upload_mark(part)):
                 path.unlink(missing_ok=True)
             sent += size
             with self._changed:
@@ -158,14 +152,14 @@ class _Flow:
             self._free -= size
 
     def _drop(self, spans: set[Span]) -> int:
-        if not self._space.plan.streamed:
+        if not self._workspace.plan.streamed:
             return 0
         size = self._downloads.mirror.copied_bytes(spans)
         self._downloads.mirror.drop(list(spans))
         return size
 
     def _output_bytes(self, part: Part) -> int:
-        return sum(self._space.weights[key].output_bytes for key in part.keys)
+        return sum(self._workspace.weights[key].output_bytes for key in part.keys)
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         with self._changed:
@@ -190,5 +184,7 @@ class _Flow:
         return thread
 
 
-def _spans(space: Workspace, parts: Iterable[Part]) -> list[Span]:
-    return [span for part in parts for key in part.keys for span in space.source.tensors.spans(key)]
+def _spans(workspace: Workspace, parts: Iterable[Part]) -> list[Span]:
+    return [
+        span for part in parts for key in part.keys for span in workspace.source.tensors.spans(key)
+    ]

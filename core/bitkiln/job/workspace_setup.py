@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from bitkiln.job.destinations import Targets
+from bitkiln.job.destinations import Destinations
 from bitkiln.job.resuming import resume
 from bitkiln.records.events import Emit, Event
 from bitkiln.records.plan import Plan
 from bitkiln.records.request import Request
-from bitkiln.source.locate import near
 from bitkiln.source.open import Repos
 from bitkiln.storage.mirror.mirror import Mirror
 from bitkiln.storage.work_folder import claim, disk_budget, held_bytes
@@ -22,35 +21,35 @@ from bitkiln.workspace import Workspace
 _SPARE = 1.2
 
 
-def usable_disk(request: Request, targets: Targets | None) -> int:
+def usable_disk(request: Request, destinations: Destinations | None) -> int:
     """What an interrupted run of the same job holds is this run's to use."""
-    held = held_bytes(targets.identity, near(request)) if targets else 0
-    return disk_budget(near(request), held=held)
+    held = held_bytes(destinations.identity, request.output_path) if destinations else 0
+    return disk_budget(request.output_path, held=held)
 
 
 @contextmanager
-def workspace(
+def open_workspace(
     request: Request,
     repos: Repos,
-    targets: Targets,
+    destinations: Destinations,
     plan: Plan,
     corpus: Corpus | None,
     emit: Emit,
     claimed: Callable[[Path], None],
 ) -> Iterator[Workspace]:
-    with claim(targets.identity, _settings(plan, repos, corpus), near(request)) as work:
+    with claim(destinations.identity, _settings(plan, repos, corpus), request.output_path) as work:
         claimed(work.path)
         if work.notice:
             emit(Event("plan", work.notice, notice=True))
         use_cache = not request.access.hosted and not plan.streamed and _cache_has_room(plan)
         model = Mirror(work.path / "source", repos.model, use_cache=use_cache)
         adapter = repos.adapter and Mirror(work.path / "adapter", repos.adapter, use_cache=False)
-        space = Workspace(work.path, plan, Repos(model, adapter), request.access.hosted)
+        workspace = Workspace(work.path, plan, Repos(model, adapter), request.access.hosted)
         if earlier := Workspace.saved_plan(work.path):
-            resume(space, earlier, targets)
+            resume(workspace, earlier, destinations)
         else:
-            space.save()
-        yield space
+            workspace.save()
+        yield workspace
 
 
 def _settings(plan: Plan, repos: Repos, corpus: Corpus | None) -> dict[str, str]:

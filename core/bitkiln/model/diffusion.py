@@ -1,6 +1,5 @@
 """A diffusers model's modules and shapes, with no weights behind them."""
 
-import inspect
 import re
 from collections.abc import Mapping
 from functools import cache, cached_property
@@ -18,7 +17,7 @@ from bitkiln.records.tensors import FLOATS, TensorInfo
 DIFFUSION = "diffusion"
 
 _DIRECT_READ = re.compile(r"\bself((?:\.\w+|\[\d+\])*?)\.(weight\b|parameters\(\)\)+\.dtype)")
-_NOT_INFERENCE = re.compile(r"init|reset|fuse|load|^_?set_|^from_")
+_NOT_INFERENCE = "init|reset|fuse|load|^_?set_|^from_"
 
 
 def is_diffusers_config(config: Mapping[str, Any]) -> bool:
@@ -43,6 +42,7 @@ class DiffusionSkeleton:
                 f"{cause}). Correct that, or restore the file from the original model."
             ) from None
         self.architecture: str = model_class.__name__
+        self.loader = self.architecture
         self.tensors: dict[str, torch.Tensor] = self.module.state_dict()
         self._modules: dict[str, nn.Module] = dict(
             self.module.named_modules(remove_duplicate=False)
@@ -107,14 +107,13 @@ class DiffusionSkeleton:
 @cache
 def _direct_reads(owner: type) -> frozenset[tuple[str, bool]]:
     """Paths below this class, each with whether its first parameter is meant, or its weight."""
-    reads = set()
-    for base in owner.__mro__:
-        if base.__module__.startswith("diffusers.models") and "Mixin" not in base.__name__:
-            for name, method in vars(base).items():
-                if inspect.isfunction(method) and not _NOT_INFERENCE.search(name):
-                    for child, what in _DIRECT_READ.findall(inspect.getsource(method)):
-                        reads.add((re.sub(r"\[(\d+)\]", r".\1", child), what != "weight"))
-    return frozenset(reads)
+    ours = (base for base in owner.__mro__ if base.__module__.startswith("diffusers.models"))
+    bases = (base for base in ours if "Mixin" not in base.__name__)
+    return frozenset(
+        (re.sub(r"\[(\d+)\]", r".\1", child), what != "weight")
+        for source in internals.method_sources(bases, _NOT_INFERENCE)
+        for child, what in _DIRECT_READ.findall(source)
+    )
 
 
 def _stock_class(name: object) -> Any:

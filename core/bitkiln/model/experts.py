@@ -45,3 +45,8 @@ def activate(experts: nn.Module, number: int, inputs: Tensor) -> Tensor:
     gate, up = linear(inputs, fused.gate_up_proj[number]).chunk(2, dim=-1)
     activated: Tensor = fused.act_fn(gate) * up
     return activated
+
+
+def stack_is_transposed(skeleton: Skeleton, path: str) -> bool:
+    """Whether the model holds this stack as [experts, inputs, outputs]."""
+    return bool(getattr(skeleton.module.get_submodule(path.rpartition(".")[0]), "is_transposed", 0))

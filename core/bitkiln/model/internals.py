@@ -1,9 +1,10 @@
 """Everything that leans on private parts of transformers, and so on its narrow version range."""
 
+import inspect
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -133,3 +134,12 @@ def load_into(model: Any, state: Mapping[str, torch.Tensor], device: torch.devic
             "Use the config that was saved with these weights."
         )
     return set(model.state_dict()) - set(info.missing_keys)
+
+
+def method_sources(classes: Iterable[type], skipped: str) -> Iterator[str]:
+    """The code of the classes' own methods, but for those whose name holds `skipped`, a regex."""
+    for owner in classes:
+        for name, method in vars(owner).items():
+            if inspect.isfunction(method) and not re.search(skipped, name):
+                with suppress(OSError):
+                    yield inspect.getsource(method)

@@ -1,6 +1,5 @@
-"""Which layers must stay dense whatever the format, and why."""
+"""The role of each layer of a transformers model."""
 
-import inspect
 import re
 from functools import cache
 
@@ -8,9 +7,8 @@ from torch import nn
 
 from bitkiln.model import internals
 from bitkiln.model.skeleton import Skeleton, within
+from bitkiln.records.plan import Role
 
-HEAD = "output head"
-ROUTER = "router"
 _TOWER = re.compile(r"(^|\.)(vision|visual|image|audio|speech)\w*\.|projector|connector|merger")
 _ROUTER_NAMES = ("gate", "router", "shared_expert_gate", "wg")
 _DIRECT_READ = re.compile(
@@ -26,9 +24,6 @@ class Roles:
         self._modules: dict[str, nn.Module] = dict(
             skeleton.module.named_modules(remove_duplicate=False)
         )
-
-    def is_embedding(self, module: str) -> bool:
-        return isinstance(self._modules.get(module), nn.Embedding)
 
     def is_router(self, module: str) -> bool:
         parts = module.split(".")
@@ -55,15 +50,27 @@ class Roles:
         outside = model.base_model is not model and not within(module, model.base_model_prefix)
         return outside and not self._in_stack(module) and not _TOWER.search(module)
 
-    def reason_to_keep(self, module: str) -> str | None:
-        """Why this linear layer cannot be quantized; None when it can."""
-        parent, _, name = module.rpartition(".")
-        if self.is_head(module):
-            return HEAD
-        if self.in_tower(module):
-            return "vision or audio tower, or its projector"
+    def of_other(self, module: str, rank: int) -> tuple[Role, str]:
+        """The role of a tensor that is no linear layer's weight, and the reason to keep it."""
+        if isinstance(self._modules.get(module), nn.Embedding):
+            return "embedding", "embedding"
         if self.is_router(module):
-            return ROUTER
+            return "router", "router"
+        return "other", "norm or bias" if rank < 2 else "not a linear layer"
+
+    def of_linear(self, module: str) -> tuple[Role, str]:
+        """The role of a linear layer, and the reason to keep it if there is one."""
+        if self.is_head(module):
+            return "head", "output head"
+        if self.in_tower(module):
+            return "tower", "vision or audio tower, or its projector"
+        if self.is_router(module):
+            return "router", "router"
+        reason = self._special(module)
+        return ("special", reason) if reason else ("linear", "")
+
+    def _special(self, module: str) -> str | None:
+        parent, _, name = module.rpartition(".")
         if not self._in_stack(module):
             return "linear layer outside the repeated blocks"
         if internals.is_skipped(module, self._fp32):
@@ -82,16 +89,9 @@ class Roles:
 @cache
 def _read_directly(owner: type) -> frozenset[str]:
     """Children whose `.weight` the class computes with, as Mamba does. They cannot be packed."""
-    names: set[str] = set()
-    for base in owner.__mro__[: owner.__mro__.index(nn.Module)]:
-        for name, method in vars(base).items():
-            if not inspect.isfunction(method) or "init" in name or "reset" in name:
-                continue
-            try:
-                source = inspect.getsource(method)
-            except OSError:
-                continue
-            # Bloom slices its weights only in a tensor-parallel emulation that is off by default.
-            if "pretraining_tp" not in source:
-                names.update(_DIRECT_READ.findall(source))
-    return frozenset(names)
+    bases = owner.__mro__[: owner.__mro__.index(nn.Module)]
+    # Bloom slices its weights only in a tensor-parallel emulation that is off by default.
+    sources = (
+        s for s in internals.method_sources(bases, "init|reset") if "pretraining_tp" not in s
+    )
+    return frozenset(name for source in sources for name in _DIRECT_READ.findall(source))

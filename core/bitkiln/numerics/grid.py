@@ -1,7 +1,7 @@
-"""A grid says which values a format can store: a level times its group's scale."""
+"""A grid is the set of values that a tensor type can store: level x scale + offset."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from bitkiln.numerics import rounding
 class Scales:
     values: Tensor
     """[rows, groups] in fp32, as a loader will restore them."""
-    stored: dict[str, Tensor]
-    """The tensors that a file holds for them, by the format's own names."""
+    stored: dict[str, Tensor] = field(default_factory=dict)
+    """The tensors that a file holds for them, by the codec's own names."""
+    offsets: Tensor | None = None
+    """Like `values`, on a grid that has offsets."""
 
 
 @dataclass(frozen=True)
@@ -24,42 +26,74 @@ class Rounded:
     scales: Scales
 
 
-class Grid(ABC):
-    levels: tuple[float, ...]
-    """The value of each code. Solvers take grids of 16 ascending levels."""
-    group: int
-    dtype: torch.dtype
-    """What a loader rounds each restored weight to."""
-    reach: float = 1.0
-    """The level that plain rounding gives to a group's largest magnitude."""
+class Grid:
+    """Each `group` of weights along a row shares a scale, and with `has_offsets` an offset.
+
+    `levels` are 2 to 256 ascending values. `dtype` is what a loader rounds each weight to.
+    `signed` says that a scale may be negative.
+    """
+
     ratios: tuple[float, float] = (0.82, 1.12)
     """The multiples of the plain scale that are worth searching."""
 
-    @abstractmethod
-    def store(self, scales: Tensor) -> Scales:
-        """Round ideal scales [rows, groups] to what the file can hold."""
+    def __init__(
+        self,
+        levels: Iterable[float],
+        group: int,
+        dtype: torch.dtype,
+        *,
+        signed: bool = False,
+        has_offsets: bool = False,
+    ) -> None:
+        self.levels = tuple(map(float, levels))
+        self.group, self.dtype, self.signed, self.has_offsets = group, dtype, signed, has_offsets
+        self.max_level = max(self.levels[::-1], key=abs) if signed else self.levels[-1]
+        """The level that plain rounding gives to a group's largest magnitude."""
 
-    def plain_scales(self, weight: Tensor) -> Tensor:
-        return rounding.absmax(weight.reshape(-1, self.group)).view(len(weight), -1) / self.reach
+    def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:
+        """Round ideal scales and offsets [rows, groups] to what the file can hold."""
+        stored = {"scales": scales.to(self.dtype)}
+        if offsets is not None:
+            stored["offsets"] = offsets.to(self.dtype)
+            offsets = stored["offsets"].float()
+        return Scales(stored["scales"].float(), stored, offsets)
 
-    def codes(self, groups: Tensor, factors: Tensor) -> Tensor:
-        return rounding.table_codes(groups, factors, self.levels)
+    def plain_scales(self, weight: Tensor) -> Scales:
+        """Ideal scales that just span each group."""
+        groups, shape = weight.reshape(-1, self.group), (len(weight), -1)
+        if self.has_offsets:
+            low, high = rounding.bounds(groups)
+            scales = _divide(high - low, self.levels[-1] - self.levels[0])
+            offsets = low - scales * self.levels[0] if self.levels[0] else low
+            return Scales(scales.view(shape), offsets=offsets.view(shape))
+        peaks = rounding.signed_peaks(groups) if self.signed else rounding.absmax(groups)
+        return Scales(_divide(peaks, self.max_level).view(shape))
 
     def nearest(self, weight: Tensor) -> Rounded:
-        return self.round_on(weight, self.store(self.plain_scales(weight)))
+        plain = self.plain_scales(weight)
+        return self.round_on(weight, self.store(plain.values, plain.offsets))
 
     def round_on(self, weight: Tensor, scales: Scales) -> Rounded:
-        codes = self.codes(weight.reshape(-1, self.group), reciprocal(scales.values).view(-1))
+        offsets = None if scales.offsets is None else scales.offsets.reshape(-1)
+        factors = reciprocal(scales.values).reshape(-1)
+        codes = rounding.codes(weight.reshape(-1, self.group), factors, self.levels, offsets)
         return Rounded(codes.view(weight.shape), scales)
 
     def values(self, rounded: Rounded) -> Tensor:
         """The dense fp32 weight that a loader will compute with."""
-        scales = rounded.scales.values
+        scales, offsets = rounded.scales.values, rounded.scales.offsets
         levels = scales.new_tensor(self.levels)[rounded.codes.int()]
-        scaled = levels.view(*scales.shape, -1) * scales[..., None]
-        return scaled.view(rounded.codes.shape).to(self.dtype).float()
+        values = levels.view(*scales.shape, -1) * scales[..., None]
+        if offsets is not None:
+            values += offsets[..., None]
+        return values.view(rounded.codes.shape).to(self.dtype).float()
 
 
 def reciprocal(scales: Tensor) -> Tensor:
     """Zero for a zero scale, so that an empty group rounds to zeros and not to NaN."""
     return torch.where(scales.abs() > 1e-38, 1 / scales, 0)
+
+
+def _divide(values: Tensor, number: float) -> Tensor:
+    # Given a plain number, a GPU multiplies by its reciprocal, which changes the last bit.
+    return values / values.new_tensor(number)

@@ -8,27 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from bitkiln.numerics.jit import bits_of, float_of, inlined, kernel, summing_kernel
+from bitkiln.numerics.jit import bits_of, float_of, kernel
+from bitkiln.numerics.levels import nearest
 
 Array = Any
 
-_CODES = tuple(np.float32(code) for code in range(16))
-
-
-@inlined
-def _of_four(x: Any, m0: Any, m1: Any, m2: Any, v0: Any, v1: Any, v2: Any, v3: Any) -> Any:
-    low, high = v1 if x > m0 else v0, v3 if x > m2 else v2
-    return high if x > m1 else low
-
-
-@inlined
-def _pick(x: Any, m: Any, v: Any) -> Any:
-    """`v[n]`, where n of the 15 midpoints `m` lie below x. A loop over m would not vectorize."""
-    a = _of_four(x, m[0], m[1], m[2], v[0], v[1], v[2], v[3])
-    b = _of_four(x, m[4], m[5], m[6], v[4], v[5], v[6], v[7])
-    c = _of_four(x, m[8], m[9], m[10], v[8], v[9], v[10], v[11])
-    d = _of_four(x, m[12], m[13], m[14], v[12], v[13], v[14], v[15])
-    return _of_four(x, m[3], m[7], m[11], a, b, c, d)
+_MAGNITUDE = np.int32(0x7FFFFFFF)
 
 
 @kernel
@@ -42,21 +27,37 @@ def absmax(bits: Array, widen: int, out: Array) -> None:
 
 
 @kernel
-def table_codes(bits: Array, widen: int, out: Array, factors: Array, midpoints: Any) -> None:
+def bounds(bits: Array, widen: int, low: Array, high: Array) -> None:
+    # With the magnitude of negative values flipped, floats order like signed integers.
     for group in range(bits.shape[0]):
-        factor = factors[group]
+        least, most = _MAGNITUDE, np.int32(~_MAGNITUDE)
         for i in range(bits.shape[1]):
-            value = float_of(np.uint32(bits[group, i] * widen)) * factor
-            out[group, i] = np.uint8(np.int32(_pick(value, midpoints, _CODES)))
+            raw = np.int32(bits[group, i] * widen)
+            rank = np.int32(raw ^ ((raw >> 31) & _MAGNITUDE))
+            least, most = min(least, rank), max(most, rank)
+        low[group] = float_of(np.uint32(least ^ ((least >> 31) & _MAGNITUDE)))
+        high[group] = float_of(np.uint32(most ^ ((most >> 31) & _MAGNITUDE)))
 
 
 @kernel
-def integer_codes(bits: Array, widen: int, out: Array, factors: Array, half: Any) -> None:
+def signed_peaks(bits: Array, widen: int, out: Array, low: Array, high: Array) -> None:
     for group in range(bits.shape[0]):
-        factor = factors[group]
+        out[group] = high[group] if high[group] > -low[group] else low[group]
+        if high[group] == -low[group]:
+            for i in range(bits.shape[1]):
+                value = float_of(np.uint32(bits[group, i] * widen))
+                if abs(value) == high[group]:
+                    out[group] = value
+                    break
+
+
+@kernel
+def codes(bits: Array, widen: int, out: Array, factors: Array, offsets: Any, table: Any) -> None:
+    for group in range(bits.shape[0]):
+        factor, offset = factors[group], np.float32(0) if offsets is None else offsets[group]
         for i in range(bits.shape[1]):
-            value = np.rint(float_of(np.uint32(bits[group, i] * widen)) * factor)
-            out[group, i] = np.uint8(np.int32(min(max(value, -half), half - np.float32(1)) + half))
+            value = (float_of(np.uint32(bits[group, i] * widen)) - offset) * factor
+            out[group, i] = np.uint8(np.int32(nearest(value, table)[1]))
 
 
 @kernel
@@ -82,57 +83,3 @@ def pack_nibbles(pairs: Array, table: Any, first_high: bool, out: Array) -> None
         one = (table >> np.uint64((pairs[i] & 15) << 2)) & np.uint64(15)
         two = (table >> np.uint64((pairs[i] >> 8 & 15) << 2)) & np.uint64(15)
         out[i] = np.uint8(one << first | two << second)
-
-
-@summing_kernel
-def search_scales(
-    weights: Array, importance: Array, levels: Any, midpoints: Any, ratios: Array, scales: Array
-) -> None:
-    """Replace each of `scales` [rows, groups] by the best refit among its multiples."""
-    size = weights.shape[1] // scales.shape[1]
-    for row in range(scales.shape[0]):
-        for group in range(scales.shape[1]):
-            values = weights[row, group * size : (group + 1) * size]
-            weigh = importance[group * size : (group + 1) * size]
-            start, best = scales[row, group], np.float32(0)
-            for ratio in ratios:
-                factor = np.float32(1) / max(start * ratio, np.float32(1e-30))
-                along = across = np.float32(0)
-                for i in range(size):
-                    level = _pick(values[i] * factor, midpoints, levels)
-                    along += weigh[i] * level * values[i]
-                    across += weigh[i] * level * level
-                # With the least-squares scale, the error falls by along squared over across.
-                if across > 0 and along * (along / across) > best:
-                    best = along * (along / across)
-                    scales[row, group] = along / across
-
-
-@kernel
-def round_in_turn(
-    first: int,
-    last: int,
-    aims: Array,
-    coupling: Array,
-    scales: Array,
-    factors: Array,
-    levels: Any,
-    midpoints: Any,
-    shortfalls: Array,
-    codes: Array,
-) -> None:
-    """`solver._State.round_in_turn` for the outputs from `first` to `last`, a tile at a time."""
-    for start in range(first, last, 256):
-        stop = min(start + 256, last)
-        for row in range(len(aims)):
-            aim = aims[row, start:stop]
-            for earlier in range(row):
-                share, owed = coupling[row, earlier], shortfalls[earlier, start:stop]
-                for i in range(len(aim)):
-                    aim[i] += share * owed[i]
-            scale, factor = scales[row, start:stop], factors[row, start:stop]
-            short, code = shortfalls[row, start:stop], codes[row, start:stop]
-            for i in range(len(aim)):
-                scaled = aim[i] * factor[i]
-                short[i] -= _pick(scaled, midpoints, levels) * scale[i]
-                code[i] = np.uint8(np.int32(_pick(scaled, midpoints, _CODES)))

@@ -19,7 +19,11 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """`inputs @ weight.T + bias`."""
     suits = inputs.device.type == "cpu" and inputs.dtype == weight.dtype == torch.float32
     large = inputs.numel() * len(weight) > _SMALL
-    if _ONEDNN and suits and large and not torch.is_autocast_enabled("cpu"):
+    # oneDNN's product has no gradient.
+    tracked = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in (inputs, weight, bias)
+    )
+    if _ONEDNN and suits and large and not tracked and not torch.is_autocast_enabled("cpu"):
         # It reads a weight by rows or by columns, so a transposed one needs no copy.
         weight = weight if weight.T.is_contiguous() else weight.contiguous()
         product: Tensor = torch.ops.mkldnn._linear_pointwise(
@@ -36,6 +40,6 @@ def fast_at_bf16(device: torch.device) -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def coarse(device: torch.device) -> AbstractContextManager[object]:
+def bf16_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Products in bf16 where that is faster, for results whose noise 4-bit rounding dwarfs."""
     return torch.autocast(device.type, torch.bfloat16, enabled=fast_at_bf16(device))

@@ -4,7 +4,6 @@ Every function takes weights as [groups, group size].
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from bitkiln.numerics import kernels
 from bitkiln.numerics.jit import Kernel, in_slices
+from bitkiln.numerics.levels import Integers, midpoints, table_of
 
 _CHUNK = 1 << 23
 
@@ -22,33 +22,39 @@ def fused(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu"
 
 
-def midpoints(levels: Sequence[float]) -> tuple[np.float32, ...]:
-    # In fp32, as bitsandbytes has them: a last-bit difference would flip codes.
-    return tuple(
-        (np.float32(low) + np.float32(high)) / np.float32(2) for low, high in pairwise(levels)
-    )
-
-
 def absmax(groups: Tensor) -> Tensor:
     if fused(groups):
-        return _run(kernels.absmax, groups, groups.new_empty(len(groups), dtype=torch.float32))
+        return run_kernel(kernels.absmax, groups, _floats(groups))
     return groups.abs().amax(1).float()
 
 
-def table_codes(groups: Tensor, factors: Tensor, levels: Sequence[float]) -> Tensor:
-    """Indices of the nearest of 16 ascending levels, for weights times their group's factor."""
+def bounds(groups: Tensor) -> tuple[Tensor, Tensor]:
     if fused(groups):
-        return _codes(kernels.table_codes, groups, factors, midpoints(levels))
-    bounds = factors.new_tensor(midpoints(levels))
-    return torch.bucketize(groups * factors[:, None], bounds, out_int32=True).to(torch.uint8)
+        return run_kernel(kernels.bounds, groups, _floats(groups), high := _floats(groups)), high
+    return groups.amin(1).float(), groups.amax(1).float()
 
 
-def integer_codes(groups: Tensor, factors: Tensor, bits: int) -> Tensor:
-    """Signed integers of `bits` bits, offset to start at zero."""
-    half = 1 << (bits - 1)
+def signed_peaks(groups: Tensor) -> Tensor:
+    """The value of the largest magnitude. Of two that differ only in sign, the first."""
     if fused(groups):
-        return _codes(kernels.integer_codes, groups, factors, np.float32(half))
-    return (groups * factors[:, None]).round_().clamp_(-half, half - 1).add_(half).to(torch.uint8)
+        return run_kernel(kernels.signed_peaks, groups, _floats(groups), *bounds(groups))
+    return groups.gather(1, groups.abs().argmax(1, keepdim=True))[:, 0].float()
+
+
+def codes(
+    groups: Tensor, factors: Tensor, levels: tuple[float, ...], offsets: Tensor | None = None
+) -> Tensor:
+    """Indices of the levels nearest to (weight - offset) x factor."""
+    if fused(groups):
+        return _codes(kernels.codes, groups, factors, offsets, table_of(levels))
+    shifted = groups if offsets is None else groups - offsets[:, None]
+    return nearest_codes(shifted * factors[:, None], levels).to(torch.uint8)
+
+
+def nearest_codes(values: Tensor, levels: tuple[float, ...]) -> Tensor:
+    if isinstance(table_of(levels), Integers):
+        return values.round().clamp_(levels[0], levels[-1]).sub_(levels[0]).int()
+    return torch.bucketize(values, values.new_tensor(midpoints(levels)), out_int32=True)
 
 
 def e4m3_codes(groups: Tensor, factors: Tensor) -> Tensor:
@@ -70,12 +76,17 @@ def pack_nibbles(codes: Tensor, stored: Sequence[int], *, first_high: bool) -> T
     return out
 
 
-def _codes(kernel: Kernel, groups: Tensor, factors: Tensor, *constants: Any) -> Tensor:
-    out = groups.new_empty(groups.shape, dtype=torch.uint8)
-    return _run(kernel, groups, out, factors.contiguous(), *constants)
+def _floats(groups: Tensor) -> Tensor:
+    return groups.new_empty(len(groups), dtype=torch.float32)
 
 
-def _run(kernel: Kernel, groups: Tensor, out: Tensor, *arguments: Any) -> Tensor:
+def _codes(kernel: Kernel, groups: Tensor, *arguments: Any) -> Tensor:
+    return run_kernel(kernel, groups, groups.new_empty(groups.shape, dtype=torch.uint8), *arguments)
+
+
+def run_kernel(kernel: Kernel, groups: Tensor, out: Tensor, *arguments: Any) -> Tensor:
+    """Fill `out` on several threads. Tensors among `arguments` have one row for each group."""
+
     def run(rows: slice) -> None:
         piece = groups[rows].contiguous()
         if piece.dtype == torch.bfloat16:

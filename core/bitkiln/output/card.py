@@ -5,7 +5,6 @@ from urllib.parse import quote
 
 import yaml
 
-from bitkiln.planning.libraries import library_of
 from bitkiln.records import types
 from bitkiln.records.plan import Origin
 from bitkiln.records.report import Report
@@ -23,8 +22,8 @@ from bitkiln.source.card import SourceCard
 from bitkiln.source.side_files import PLOT_FILE
 
 
-def render_card(report: Report, source: SourceCard, location: str) -> str:
-    header = yaml.safe_dump(_metadata(report, source), sort_keys=False, allow_unicode=True)
+def render_card(report: Report, source: SourceCard, location: str, library: str) -> str:
+    header = yaml.safe_dump(_metadata(report, source, library), sort_keys=False, allow_unicode=True)
     sections = [
         f"---\n{header}---",
         f"# {plain(location.rpartition('/')[2])}",
@@ -47,7 +46,7 @@ def render_card(report: Report, source: SourceCard, location: str) -> str:
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _metadata(report: Report, source: SourceCard) -> dict[str, Any]:
+def _metadata(report: Report, source: SourceCard, library: str) -> dict[str, Any]:
     family = types.TYPES[report.recipe.type].family
     metadata: dict[str, Any] = {}
     if report.source.on_hub:
@@ -55,7 +54,7 @@ def _metadata(report: Report, source: SourceCard) -> dict[str, Any]:
         if family != types.DENSE:
             metadata["base_model_relation"] = "quantized"
     metadata |= source.metadata
-    metadata["library_name"] = library_of(report.kind).name
+    metadata["library_name"] = library
     metadata["tags"] = ["bitkiln"] + [family, report.recipe.type] * (family != types.DENSE)
     return metadata
 

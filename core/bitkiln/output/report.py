@@ -1,11 +1,11 @@
 """Gathering what a job did into its report, and writing that with the card."""
 
 from bitkiln.evaluation.measure import Measured
-from bitkiln.output import snippet
 from bitkiln.output.card import render_card
 from bitkiln.output.plots import plot_layers
-from bitkiln.output.verify import Verified, index_file
+from bitkiln.output.verify import Verified
 from bitkiln.records import types
+from bitkiln.records.command import command, shareable_recipe
 from bitkiln.records.plan import Plan
 from bitkiln.records.report import Calibration, Report
 from bitkiln.records.version import REPORT_FILE
@@ -17,19 +17,19 @@ from bitkiln.workspace import Workspace
 
 def planned_files(plan: Plan) -> list[str]:
     """Every file of the output but the plot, which only a measured one has."""
-    index = [name] if (name := index_file(plan)) else []
+    index = [plan.index_file] if plan.index_file else []
     weights = [part.file for part in plan.parts]
     return sorted({*plan.side_files, *weights, *index, "config.json", CARD_FILE, REPORT_FILE})
 
 
-def write_report(space: Workspace, location: str) -> Report:
+def write_report(workspace: Workspace, location: str) -> Report:
     """`location` is what the card's snippet loads: the new repo's id, or the folder's name."""
-    plan = space.plan
-    measured = space.recall("measure", Measured) or Measured(None)
-    calibration = space.recall("calibrate", Calibration)
-    verified = space.recall("verify", Verified)
+    plan = workspace.plan
+    measured = workspace.load_mark("measure", Measured) or Measured(None)
+    calibration = workspace.load_mark("calibrate", Calibration)
+    verified = workspace.load_mark("verify", Verified)
     assert verified
-    recipe = snippet.shareable_recipe(plan, calibration.text if calibration else None)
+    recipe = shareable_recipe(plan, calibration.text if calibration else None)
     report = Report(
         source=plan.source,
         adapter=plan.adapter,
@@ -45,27 +45,27 @@ def write_report(space: Workspace, location: str) -> Report:
         loads_in=plan.loads_in,
         calibration=calibration,
         quality=measured.quality,
-        notes=_notes(space, measured, calibration) + verified.notes,
+        notes=_notes(workspace, measured, calibration) + verified.notes,
         warnings=_warnings(plan, measured),
-        snippet=snippet.loading_snippet(plan, location),
-        command=snippet.command(plan.source, recipe),
+        snippet=workspace.format.snippet(plan, location),
+        command=command(plan.source, recipe),
         files=tuple(sorted(planned_files(plan) + [PLOT_FILE] * bool(measured.quality))),
     )
     if measured.quality:
-        plot_layers(measured.quality, space.output / PLOT_FILE)
-    card = render_card(report, read_card(space.repos.model), location)
-    (space.output / CARD_FILE).write_text(card, encoding="utf-8", newline="\n")
-    write_json(space.output / REPORT_FILE, report.to_dict())
+        plot_layers(measured.quality, workspace.output / PLOT_FILE)
+    card = render_card(report, read_card(workspace.repos.model), location, workspace.format.library)
+    (workspace.output / CARD_FILE).write_text(card, encoding="utf-8", newline="\n")
+    write_json(workspace.output / REPORT_FILE, report.to_dict())
     return report
 
 
 def _notes(
-    space: Workspace, measured: Measured, calibration: Calibration | None
+    workspace: Workspace, measured: Measured, calibration: Calibration | None
 ) -> tuple[str, ...]:
-    notes = [*space.plan.notes, *(measured.quality.notes if measured.quality else ())]
+    notes = [*workspace.plan.notes, *(measured.quality.notes if measured.quality else ())]
     if measured.problem:
         notes.append(measured.problem)
-    if pruning := space.sparsity().sentence():
+    if pruning := workspace.sparsity().sentence():
         notes.append(pruning)
     if calibration and calibration.starved_experts:
         notes.append(

@@ -1,36 +1,117 @@
-"""Writing the output's weight files, each at most once."""
+"""Writing the output's weight files, one tensor at a time and each file at most once."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 
 import torch
 
+from bitkiln.formats.base import stored_key
+from bitkiln.formats.encoder import Encoder
+from bitkiln.numerics.dtypes import checked_cast
 from bitkiln.numerics.sparsity import SparsityTally
-from bitkiln.output.gguf_part import GgufPart
-from bitkiln.output.shard_part import ShardPart
-from bitkiln.records import types
 from bitkiln.records.events import Event
-from bitkiln.records.plan import Part
+from bitkiln.records.plan import Part, Weight
+from bitkiln.records.tensors import TensorInfo
+from bitkiln.storage.repo import FolderRepo
+from bitkiln.storage.tensors.safetensors import Safetensors, read_header
+from bitkiln.storage.tensors.source import Chunked
 from bitkiln.workspace import Receipt, Workspace
+
+Encoded = tuple[Weight, dict[str, Chunked], SparsityTally]
+
+# Weights that are being rounded at once, beyond the first tensor.
+_IN_FLIGHT = 36_000_000
 
 
 class PartWriter:
-    def __init__(self, space: Workspace, device: torch.device) -> None:
-        self._space = space
-        gguf = types.TYPES[space.plan.recipe.type].family == types.GGUF
-        self._files = GgufPart(space, device) if gguf else ShardPart(space, device)
-        self._total = sum(self._size(part) for part in space.plan.parts)
+    def __init__(self, workspace: Workspace, device: torch.device) -> None:
+        self._workspace, self._format = workspace, workspace.format
+        self._tensors = workspace.source.tensors
+        self._encoder = Encoder(self._format, workspace.plan.quantized, device)
+        self._sizes = {
+            part.file: sum(workspace.weights[key].numel for key in part.keys)
+            for part in workspace.plan.parts
+        }
 
     def write(self, part: Part) -> Iterator[Event]:
         """Does nothing if the part is finished."""
-        space = self._space
-        if space.has(part.file):
+        workspace, path = self._workspace, self._workspace.output / part.file
+        if workspace.is_done(part.file):
             return
-        done = sum(self._size(other) for other in space.plan.parts if space.has(other.file))
-        sparsity = SparsityTally()
-        for weight in self._files.write(part, sparsity):
-            done += weight.numel
-            yield Event("quantize", weight.module or weight.key, done, self._total)
-        space.remember(part.file, Receipt(self._files.read_back(part), sparsity))
+        done = sum(size for file, size in self._sizes.items() if workspace.is_done(file))
+        weights, sparsity = [workspace.weights[key] for key in part.keys], SparsityTally()
+        encoded = _ahead(list(filter(_is_encoded, weights)), self._encode)
+        with self._format.writer(path, weights) as add:
+            for planned in weights:
+                weight, tensors, tally = (
+                    next(encoded) if _is_encoded(planned) else self._copy(planned)
+                )
+                if weight.action != "tie" or not self._equals_its_tie(weight):
+                    add(weight, self._format.outputs(weight, tensors))
+                sparsity.merge(tally)
+                done += weight.numel
+                yield Event(
+                    "quantize", weight.module or weight.key, done, sum(self._sizes.values())
+                )
+        workspace.mark_done(part.file, Receipt(self._format.read_back(path), sparsity))
 
-    def _size(self, part: Part) -> int:
-        return sum(self._space.weights[key].numel for key in part.keys)
+    def _encode(self, weight: Weight) -> Encoded:
+        tally = SparsityTally()
+        if not weight.codec:
+            return self._copy(weight, tally)
+        if self._workspace.plan.recipe.method == "nearest":
+            tensors = self._encoder.nearest(weight, tally)
+        else:
+            tally.add_if_sparse(self._encoder.read(weight))
+            suffixes = sorted(self._format.codec(weight).shapes(*weight.matrix))
+            keys = (stored_key(weight.key, suffix) for suffix in suffixes)
+            tensors = {key: self._solved.read(key) for key in keys}
+        if not self._revised(weight).codec:
+            return self._copy(weight)
+        return weight, {key: Chunked.of(tensor) for key, tensor in tensors.items()}, tally
+
+    def _copy(self, weight: Weight, tally: SparsityTally | None = None) -> Encoded:
+        """In chunks, unless there is a `tally` to count the weight's zeros."""
+        weight, chunks = self._revised(weight), self._tensors.chunks(weight.key)
+        if tally:
+            values = checked_cast(self._tensors.read(weight.key), weight.dtype, weight.key)
+            tally.add_if_sparse(values.T if weight.transposed else values)
+            return weight, {weight.key: Chunked.of(values)}, tally
+        # An unused tensor may be a mask of infinities, and nothing of ours computes with it.
+        if weight.role != "unused":
+            chunks = (checked_cast(chunk, weight.dtype, weight.key) for chunk in chunks)
+        info = TensorInfo(weight.shape, weight.dtype)
+        return weight, {weight.key: Chunked(info, chunks)}, SparsityTally()
+
+    def _revised(self, weight: Weight) -> Weight:
+        return self._format.revised(weight, lambda: self._encoder.peak(weight))
+
+    @cached_property
+    def _solved(self) -> Safetensors:
+        repo = FolderRepo(self._workspace.solved)
+        files = [name for name in repo.files if name.endswith(".safetensors")]
+        return Safetensors(repo, {k: e for f in files for k, e in read_header(repo, f).items()})
+
+    def _equals_its_tie(self, weight: Weight) -> bool:
+        pairs = zip(*map(self._tensors.chunks, (weight.key, weight.bundle)), strict=False)
+        return all(torch.equal(mine, theirs) for mine, theirs in pairs)
+
+
+def _is_encoded(weight: Weight) -> bool:
+    """These are prepared on other threads. The rest is copied in chunks as it is written."""
+    layer = weight.linear and len(weight.shape) == 2 and weight.action == "keep"
+    return layer or weight.action == "quantize"
+
+
+def _ahead(weights: Sequence[Weight], encode: Callable[[Weight], Encoded]) -> Iterator[Encoded]:
+    """Encode in order, on other threads, so that reading, rounding and writing overlap."""
+    pending: deque[tuple[int, Future[Encoded]]] = deque()
+    with ThreadPoolExecutor(2) as pool:
+        for weight in weights:
+            while pending and sum(size for size, _ in pending) + weight.numel > _IN_FLIGHT:
+                yield pending.popleft()[1].result()
+            pending.append((weight.numel, pool.submit(encode, weight)))
+        while pending:
+            yield pending.popleft()[1].result()

@@ -1,9 +1,14 @@
 """How long a job will take and how much memory it needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from bitkiln.planning.speed import speed_of
+from bitkiln.formats.base import Format
+from bitkiln.formats.encoder import CHUNK
+from bitkiln.model.skeleton import Skeleton
+from bitkiln.model.walk.replay import text_blocks
+from bitkiln.planning.speed import Speed
 from bitkiln.records.plan import Estimate, Weight
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.text.windows import MEASURE_WINDOWS, WINDOW, calibration_count
@@ -30,16 +35,22 @@ class Size:
     largest: int
     hidden: int
     widest: int
+    rounded_at_once: int
 
     @property
     def calibration_tokens(self) -> int:
         return calibration_count(self.total) * WINDOW
 
     @classmethod
-    def of(cls, weights: Sequence[Weight], blocks: int, expert_share: float) -> "Size":
+    def of(cls, weights: Sequence[Weight], format: Format[Any]) -> "Size":
+        skeleton, blocks, expert_share = format.source.skeleton, 1, 1.0
+        if isinstance(skeleton, Skeleton):
+            blocks, expert_share = len(text_blocks(skeleton)), _expert_share(skeleton)
         matrices = [w for w in weights if len(w.shape) == 2 and w.action in ("keep", "quantize")]
         linear = [weight for weight in matrices if weight.linear] or matrices
         others = [weight.numel for weight in matrices if not weight.linear]
+        largest = max((weight.numel for weight in linear), default=0)
+        in_chunks = any(format.codec(weight).block for weight in linear[-1:] if weight.codec)
         return cls(
             total=sum(weight.numel for weight in weights),
             quantized=sum(weight.numel for weight in linear),
@@ -47,29 +58,57 @@ class Size:
             outside=sum(others),
             head=max(others, default=0),
             block=sum(weight.numel for weight in linear) // max(blocks, 1),
-            largest=max((weight.numel for weight in linear), default=0),
+            largest=largest,
             hidden=max((min(weight.shape) for weight in linear), default=0),
             widest=max((weight.matrix[1] for weight in linear), default=0),
+            rounded_at_once=min(largest, max(2 * CHUNK, largest // 16)) if in_chunks else largest,
         )
 
 
-def estimate(size: Size, device: str, text: bool, fetched: int, pushed: int) -> Estimate:
-    speed = speed_of(device)
-    # Attention, norms and activations take a larger share of the time in a narrow model.
-    active = size.active * (1 + _NARROWNESS / max(size.hidden, 64))
-    passes = _PASSES * size.calibration_tokens * active / speed.coarse_products
-    solving = size.quantized / speed.solved + _statistics_products(size) / speed.products
-    measure = size.quantized / speed.decoded
-    if text:
-        products = 2 * MEASURE_WINDOWS * WINDOW * (active + 1.5 * size.head)
-        measure += products / speed.products + speed.start_seconds
-    return Estimate(
-        fetch=fetched / _LINK_BYTES_PER_SECOND,
-        calibrate=passes + solving,
-        quantize=speed.start_seconds + size.total / speed.rounded,
-        measure=measure,
-        publish=pushed / _LINK_BYTES_PER_SECOND,
-    )
+@dataclass(frozen=True)
+class Work:
+    """What a stage's time follows."""
+
+    size: Size
+    speed: Speed
+    measures_text: bool
+    fetched: int
+    pushed: int
+
+    @property
+    def active(self) -> float:
+        # Attention, norms and activations take a larger share of the time in a narrow model.
+        return self.size.active * (1 + _NARROWNESS / max(self.size.hidden, 64))
+
+    def fetch_seconds(self) -> float:
+        return self.fetched / _LINK_BYTES_PER_SECOND
+
+    def calibrate_seconds(self) -> float:
+        size, speed = self.size, self.speed
+        passes = _PASSES * size.calibration_tokens * self.active / speed.calibration_products
+        return passes + size.quantized / speed.solved + _statistics_products(size) / speed.products
+
+    def quantize_seconds(self) -> float:
+        return self.speed.start_seconds + self.size.total / self.speed.rounded
+
+    def measure_seconds(self) -> float:
+        products = 2 * MEASURE_WINDOWS * WINDOW * (self.active + 1.5 * self.size.head)
+        walk = products / self.speed.products + self.speed.start_seconds
+        return self.size.quantized / self.speed.decoded + walk * self.measures_text
+
+    def upload_seconds(self) -> float:
+        return self.pushed / _LINK_BYTES_PER_SECOND
+
+
+Estimator = Callable[[Work], Estimate]
+
+
+def _expert_share(skeleton: Skeleton) -> float:
+    config = skeleton.config.get_text_config(decoder=True)
+    names = ("num_local_experts", "n_routed_experts", "num_experts")
+    counts = (getattr(config, name, None) for name in names)
+    experts = next((count for count in counts if isinstance(count, int) and count), 1)
+    return min((getattr(config, "num_experts_per_tok", None) or experts) / experts, 1)
 
 
 def _statistics_products(size: Size) -> float:
@@ -80,7 +119,7 @@ def _statistics_products(size: Size) -> float:
 
 
 def rounding_memory(size: Size) -> int:
-    return int(_PROCESS_BYTES + 16 * size.largest)
+    return int(_PROCESS_BYTES + 16 * size.rounded_at_once)
 
 
 def measuring_memory(size: Size) -> int:
@@ -89,11 +128,11 @@ def measuring_memory(size: Size) -> int:
 
 
 def calibrating_memory(size: Size) -> int:
-    trails = 4 * size.calibration_tokens * size.hidden
+    states = 4 * size.calibration_tokens * size.hidden
     solver = 3 * size.widest**2 + 14 * size.largest
-    # A narrow model's solver needs little. Its measured peak follows the trails instead.
-    working = max(solver, 2 * trails)
-    return int(_PROCESS_BYTES + 4 * (size.outside + 2 * size.block + trails + working))
+    # A narrow model's solver needs little. Its measured peak follows the hidden states instead.
+    working = max(solver, 2 * states)
+    return int(_PROCESS_BYTES + 4 * (size.outside + 2 * size.block + states + working))
 
 
 def checkpoint_bytes(size: Size) -> int:

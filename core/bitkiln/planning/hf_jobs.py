@@ -5,8 +5,8 @@ import os
 import shlex
 from dataclasses import dataclass, replace
 
-from bitkiln.output import snippet
 from bitkiln.planning.resources import TooLarge
+from bitkiln.records.command import command_words, shareable_recipe
 from bitkiln.records.limits import GB
 from bitkiln.records.request import Request
 from bitkiln.storage.publish.hub import default_repo_name
@@ -61,7 +61,7 @@ def jobs_command(refusal: TooLarge, request: Request) -> str:
         *("hf", "jobs", "run", "--flavor", flavour.name, "--timeout", f"{hours}h"),
         *("--secrets", "HF_TOKEN", "--env", f"BITKILN_MAX_DISK_GB={flavour.usable_gb}"),
         *("--", _IMAGE, "uvx", "--from", package),
-        *snippet.command_words(plan.source, snippet.shareable_recipe(plan, text)),
+        *command_words(plan.source, shareable_recipe(plan, text)),
         *(
             "--push",
             request.push or default_repo_name((plan.adapter or plan.source).name, plan.recipe.type),

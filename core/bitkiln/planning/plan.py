@@ -1,55 +1,78 @@
 """Planning: everything that can be refused is refused here, from configs and headers."""
 
+import os
 from dataclasses import replace
 
+from bitkiln.formats.diffusers import pipeline_of
+from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.registry import format_for, types_for
+from bitkiln.model.walk import supported
 from bitkiln.planning import resources
-from bitkiln.planning.draft import Draft
-from bitkiln.planning.libraries import library_of
-from bitkiln.planning.weights import EXTRA
+from bitkiln.planning.estimate import Estimator, Size
+from bitkiln.planning.hf_jobs import jobs_command
+from bitkiln.planning.weights import decide
 from bitkiln.records import types
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Origin, Plan
 from bitkiln.records.recipe import Recipe
+from bitkiln.records.request import Request
 from bitkiln.records.tensors import TO_RECIPE
 from bitkiln.source.card import read_card
-from bitkiln.source.open import Component, Repos, Source
+from bitkiln.source.open import Repos, open_source
 from bitkiln.source.side_files import side_files
 from bitkiln.storage.mirror.mirror import bytes_to_fetch
 from bitkiln.storage.repo import Repo
+from bitkiln.storage.tensors.safetensors import FIRST_READ
+from bitkiln.storage.text_files import has_tokenizer
 
 
-def make_plan(
-    repos: Repos, source: Source | Component, recipe: Recipe, setting: resources.Setting
-) -> Plan:
+def make_plan(request: Request, repos: Repos, device: str, disk: int, estimate: Estimator) -> Plan:
+    recipe, hosted = request.recipe, request.access.hosted
+    source = open_source(repos, recipe, pickles=not hosted)
     checkpoint = source.checkpoint
     _check_source(source, recipe)
     files = tuple(sorted({*side_files(repos, checkpoint.prefix), *checkpoint.side_files()}))
-    draft = library_of(source.kind).draft(source, recipe, files)
+    format = format_for(recipe, source)
+    weights, runs_text = decide(format), _runs_text(source, files, recipe)
     plan = Plan(
         source=origin_of(repos.model),
         adapter=origin_of(repos.adapter) if repos.adapter else None,
         recipe=recipe,
         kind=source.kind,
         architecture=source.skeleton.architecture,
-        loader=draft.loader,
+        loader=source.skeleton.loader,
         source_format=checkpoint.format,
         dtype=TO_RECIPE[source.dtype],
-        parameters=sum(w.numel for w in draft.weights if w.action in ("keep", "quantize")),
+        parameters=sum(w.numel for w in weights if w.action in ("keep", "quantize")),
         source_bytes=sum(info.nbytes for info in checkpoint.stored.infos.values()),
-        weights=draft.weights,
-        types=draft.types,
-        loads_in=_loads_in(recipe),
-        can_calibrate=draft.can_calibrate,
-        measures_text=draft.measures_text,
-        pipeline=draft.pipeline,
+        weights=weights,
+        types=types_for(source),
+        loads_in=format.loads_in,
+        can_calibrate=runs_text and types.TYPES[recipe.type].calibrates,
+        measures_text=runs_text and source.kind in supported.PREDICT_TEXT,
+        pipeline=pipeline_of(source) if isinstance(source, Component) else None,
         side_files=files,
-        parts=draft.parts,
-        notes=draft.notes,
+        notes=tuple(format.notes(weights)),
     )
-    if draft.always_measures and setting.measure is None:
-        setting = replace(setting, measure=True)
-    plan = resources.fit(plan, draft.size, _to_fetch(repos.model, source), setting)
-    return replace(plan, notes=(*_notes(plan, repos, draft), *plan.notes))
+    setting = resources.Setting(
+        device=device,
+        disk=disk,
+        estimate=estimate,
+        hosted=hosted,
+        measure=True if format.always_measures and request.measure is None else request.measure,
+        pushes=hosted or request.push is not None,
+        may_stream=request.out is None,
+        beside=_bytes_beside(repos, source),
+    )
+    try:
+        size = Size.of(weights, format)
+        plan = resources.fit(plan, format, size, _to_fetch(repos.model, source), setting)
+    except resources.TooLarge as error:
+        on_a_space = hosted or "SPACE_ID" in os.environ
+        advice = f" {jobs_command(error, request)}" if on_a_space else ""
+        raise BitkilnError(f"{error}{advice}") from None
+    notes = (*_notes(plan, repos, source), *plan.notes)
+    return replace(plan, notes=notes, index_file=format.index_file(plan.parts))
 
 
 def origin_of(repo: Repo) -> Origin:
@@ -70,10 +93,26 @@ def _check_source(source: Source | Component, recipe: Recipe) -> None:
         )
 
 
-def _loads_in(recipe: Recipe) -> str:
-    if recipe.quant_storage != "uint8":
-        return "transformers with bitsandbytes, but not vLLM"
-    return types.TYPES[recipe.type].loads_in
+def _runs_text(source: Source | Component, files: tuple[str, ...], recipe: Recipe) -> bool:
+    """Whether the model can be walked on text. Refuses to calibrate one that cannot."""
+    name, obstacle = source.kind, "it does not run on text alone"
+    if isinstance(source, Source):
+        name, problem = source.skeleton.model_type, supported.obstacle(source.skeleton)
+        obstacle = problem or ("" if has_tokenizer(files) else "it has no tokenizer")
+    if obstacle and recipe.method == "calibrated":
+        raise BitkilnError(
+            f"This {name} model cannot be calibrated, because {obstacle}. Use --method nearest."
+        )
+    return not obstacle
+
+
+def _bytes_beside(repos: Repos, source: Source | Component) -> int:
+    """Side files are held twice, as fetched and in the output."""
+    sides = side_files(repos, source.checkpoint.prefix).values()
+    shards = {span.file for key in source.tensors.infos for span in source.tensors.spans(key)}
+    headers = 0 if repos.model.folder else FIRST_READ * len(shards)
+    adapter = bytes_to_fetch(source.adapter.repo, source.adapter.spans()) if source.adapter else 0
+    return 2 * sum(side.repo.files[side.file] for side in sides) + headers + adapter
 
 
 def _to_fetch(repo: Repo, source: Source | Component) -> dict[str, int]:
@@ -87,7 +126,7 @@ def _to_fetch(repo: Repo, source: Source | Component) -> dict[str, int]:
     return absent
 
 
-def _notes(plan: Plan, repos: Repos, draft: Draft) -> list[str]:
+def _notes(plan: Plan, repos: Repos, source: Source | Component) -> list[str]:
     notes = []
     if plan.adapter:
         notes.append(f"The adapter {plan.adapter.name} is merged into {plan.source.name}.")
@@ -100,13 +139,14 @@ def _notes(plan: Plan, repos: Repos, draft: Draft) -> list[str]:
                 else "Rounding it again compounds the loss; figures are against that source."
             )
         )
-    if extras := [weight.key for weight in plan.weights if weight.reason == EXTRA]:
+    if extras := [w.key for w in plan.weights if (w.role, w.action) == ("unused", "keep")]:
         notes.append(
             f"With this config, {plan.architecture} does not use {len(extras)} of the tensors, "
             f"{extras[0]} among them. They are copied unchanged."
         )
-    if plan.recipe.method == "calibrated" or (plan.measure and plan.measures_text):
-        notes += draft.walk_notes
+    walks = plan.recipe.method == "calibrated" or (plan.measure and plan.measures_text)
+    if walks and isinstance(source, Source):
+        notes += supported.untested_note(source.skeleton)
     if problem := read_card(repos.model).problem:
         notes.append(problem)
     return notes

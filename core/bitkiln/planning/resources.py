@@ -5,11 +5,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
+import torch
 
+from bitkiln.formats.base import Format
 from bitkiln.planning import estimate
+from bitkiln.planning.estimate import Estimator, Work
 from bitkiln.planning.shards import split
+from bitkiln.planning.speed import speed_of
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import GB, limits
 from bitkiln.records.plan import Part, Plan
@@ -29,6 +34,7 @@ class Setting:
 
     device: str
     disk: int
+    estimate: Estimator
     hosted: bool = False
     measure: bool | None = None
     pushes: bool = False
@@ -46,7 +52,9 @@ class TooLarge(BitkilnError):
         self.plan, self.disk, self.memory = plan, disk, memory
 
 
-def fit(plan: Plan, size: estimate.Size, to_fetch: dict[str, int], setting: Setting) -> Plan:
+def fit(
+    plan: Plan, format: Format[Any], size: estimate.Size, to_fetch: dict[str, int], setting: Setting
+) -> Plan:
     """`to_fetch` is the bytes that each key still needs downloaded."""
     fetched, memory = sum(to_fetch.values()), memory_budget()
     pushed = plan.output_bytes if setting.pushes else 0
@@ -60,9 +68,9 @@ def fit(plan: Plan, size: estimate.Size, to_fetch: dict[str, int], setting: Sett
     plan = replace(
         plan,
         device=setting.device,
-        parts=plan.parts or split(plan.weights, to_fetch, pushed=setting.pushes),
-        cpu=estimate.estimate(size, "cpu", plan.measures_text, fetched, pushed),
-        cuda=estimate.estimate(size, "cuda", plan.measures_text, fetched, pushed),
+        parts=split(format, plan.weights, to_fetch, pushed=setting.pushes),
+        cpu=setting.estimate(Work(size, speed_of("cpu"), plan.measures_text, fetched, pushed)),
+        cuda=setting.estimate(Work(size, speed_of("cuda"), plan.measures_text, fetched, pushed)),
         disk_bytes=solving if calibrated else whole,
         memory_bytes=(estimate.calibrating_memory if calibrated else estimate.rounding_memory)(
             size
@@ -71,9 +79,9 @@ def fit(plan: Plan, size: estimate.Size, to_fetch: dict[str, int], setting: Sett
         and solving <= setting.disk
         and estimate.calibrating_memory(size) <= memory,
     )
-    streams = not calibrated and bool(re.fullmatch(r"model.*\.safetensors", plan.parts[0].file))
+    streams = not calibrated and format.sharded
     # As small as parts get, since a bundle is never divided.
-    least = beside + _largest(plan, split(plan.weights, to_fetch, 1), to_fetch)
+    least = beside + _largest(plan, split(format, plan.weights, to_fetch, 1), to_fetch)
     needs = (least if streams and not setting.measure else plan.disk_bytes, plan.memory_bytes)
     instead = (
         " Use --method nearest, or a larger machine." if calibrated else " Use a larger machine."
@@ -91,7 +99,7 @@ def fit(plan: Plan, size: estimate.Size, to_fetch: dict[str, int], setting: Sett
                 streams and not setting.may_stream
             )
             raise TooLarge(f"{problem} Free some, or use a larger machine.{tip}", plan, *needs)
-        plan = _streamed(plan, to_fetch, setting.disk, beside)
+        plan = _streamed(plan, format, to_fetch, setting.disk, beside)
     plan = _decide_measuring(plan, size, setting, memory)
     if setting.hosted and plan.seconds() > 3600 * (limits().max_job_hours or float("inf")):
         problem = (
@@ -114,12 +122,17 @@ def _largest(plan: Plan, parts: Sequence[Part], to_fetch: dict[str, int]) -> int
     return max(sum(costs[key] for key in part.keys) for part in parts)
 
 
-def _streamed(plan: Plan, to_fetch: dict[str, int], disk: int, beside: int) -> Plan:
+def _streamed(
+    plan: Plan, format: Format[Any], to_fetch: dict[str, int], disk: int, beside: int
+) -> Plan:
     """Its `disk_bytes` is what the parts under way may take together."""
     room = int(0.95 * (disk - beside))
     # Smaller than the disk demands, since the first fetch and the last upload overlap nothing.
     parts = split(
-        plan.weights, to_fetch, min(room / _PARTS_IN_FLIGHT, plan.disk_bytes / _STREAMED_PARTS)
+        format,
+        plan.weights,
+        to_fetch,
+        min(room / _PARTS_IN_FLIGHT, plan.disk_bytes / _STREAMED_PARTS),
     )
     largest = _largest(plan, parts, to_fetch)
     # Fetching further ahead evens out parts that are slow to upload, such as an embedding.
@@ -159,3 +172,9 @@ def memory_budget() -> int:
     if found := re.fullmatch(r"(\d+)G\w*", os.environ.get("MEMORY", "")):
         bounds.append(int(found[1]) * GB)
     return min(bounds)
+
+
+def choose_device(asked: str) -> str:
+    if asked == "cuda" and not torch.cuda.is_available():
+        raise BitkilnError("--device cuda was asked for, but torch finds no GPU. Use --device cpu.")
+    return "cuda" if asked != "cpu" and torch.cuda.is_available() else "cpu"

@@ -1,7 +1,9 @@
 """Sharing the weights out among output files."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+from bitkiln.formats.base import Format
 from bitkiln.records.limits import GB
 from bitkiln.records.plan import Part, Weight
 
@@ -13,6 +15,7 @@ _MOST_SHARDS = 80
 
 
 def split(
+    format: Format[Any],
     weights: Sequence[Weight],
     source_bytes: Mapping[str, int],
     disk: float | None = None,
@@ -31,22 +34,10 @@ def split(
     for bundle in bundles.values():
         writes = sum(weight.output_bytes for weight in bundle)
         needs = writes + sum(source_bytes[weight.key] for weight in bundle)
-        if not groups or written + writes > largest or (disk and needed + needs > disk):
+        full = written + writes > largest or (disk and needed + needs > disk)
+        if not groups or (full and format.sharded):
             groups.append([])
             written = needed = 0
         groups[-1] += [weight.key for weight in bundle]
         written, needed = written + writes, needed + needs
-    return named(groups)
-
-
-def named(groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
-    if len(groups) == 1:
-        return (Part("model.safetensors", tuple(groups[0])),)
-    return tuple(
-        Part(f"model-{number:05}-of-{len(groups):05}.safetensors", tuple(keys))
-        for number, keys in enumerate(groups, 1)
-    )
-
-
-def upload_mark(part: Part) -> str:
-    return f"uploaded-{part.file}"
+    return format.parts(groups)

@@ -14,7 +14,7 @@ class Speed:
     """Per second: multiply-adds in fp32 and when calibrating; weights rounded, decoded, solved."""
 
     products: float
-    coarse_products: float
+    calibration_products: float
     rounded: float
     decoded: float
     solved: float

@@ -1,6 +1,7 @@
 """Progress, as every view receives it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,11 +29,12 @@ def ignore(event: Event) -> None:
     """The `Emit` of a caller that shows no progress."""
 
 
-def relay(events: Iterator[Event], emit: Emit) -> Any:
-    """Run a step to its end, passing its events on, and give what it returns."""
-    while True:
-        try:
-            event = next(events)
-        except StopIteration as end:
-            return end.value
-        emit(event)
+def relay(events: Generator[Event, None, Any], emit: Emit) -> Any:
+    """Run a step to its end, passing its events on, and return its result."""
+    with closing(events):
+        while True:
+            try:
+                event = next(events)
+            except StopIteration as end:
+                return end.value
+            emit(event)

@@ -9,11 +9,26 @@ from typing import Any, Literal
 from bitkiln.records.recipe import Recipe
 
 Action = Literal["quantize", "keep", "tie", "drop"]
+Role = Literal[
+    "linear",
+    "expert",
+    "stack",
+    "head",
+    "embedding",
+    "router",
+    "tower",
+    "special",
+    "unused",
+    "other",
+]
+"""A `stack` holds one matrix of each expert. `special` is a linear layer that its library needs
+dense. The model has no `unused` tensor.
+"""
 
 
 @dataclass(frozen=True)
 class Weight:
-    """One source tensor and its fate. `key` names it in files, `module` in skip lists."""
+    """One source tensor and what becomes of it. `key` names it in files, `module` in skip lists."""
 
     key: str
     module: str
@@ -29,8 +44,11 @@ class Weight:
     group: int = 0
     """How many weights share a scale."""
     bundle: str = ""
-    """Weights of one bundle share their fate and their file: a fused layer, or a tied pair."""
+    """Weights of one bundle share their action and their file: a fused layer, or a tied pair."""
     output_bytes: int = 0
+    role: Role = "other"
+    codec: str = ""
+    """The tensor type of a quantized weight, such as `nf4` or `Q4_0`."""
 
     @property
     def numel(self) -> int:
@@ -38,9 +56,9 @@ class Weight:
 
     @property
     def matrix(self) -> tuple[int, int]:
-        """Outputs and inputs, however the file lays them out."""
-        rows, columns = self.shape
-        return (columns, rows) if self.transposed else (rows, columns)
+        """Outputs and inputs, however the file lays them out. A stack's outputs are all experts'."""
+        inputs = self.shape[-2 if self.transposed else -1]
+        return self.numel // max(inputs, 1), inputs
 
 
 @dataclass(frozen=True)
@@ -129,6 +147,8 @@ class Plan:
     disk_bytes: int = 0
     memory_bytes: int = 0
     notes: tuple[str, ...] = ()
+    index_file: str | None = None
+    """Says which part holds each tensor."""
 
     @property
     def output_bytes(self) -> int:

@@ -170,3 +170,9 @@ def _patterns(value: object) -> tuple[str, ...]:
     texts = (clean_text("keep", item) or "" for item in value)
     words = (word for text in texts for word in text.replace(",", " ").split())
     return tuple(dict.fromkeys(words))
+
+
+def required_text(name: str, value: object, advice: str) -> str:
+    if not (text := clean_text(name, value)):
+        raise BitkilnError(f"{name} is empty. {advice}")
+    return text

@@ -1,6 +1,7 @@
 """Everything that a caller asks of one job."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
@@ -44,6 +45,10 @@ class Request:
             )
         if self.access.hosted and self.out:
             raise BitkilnError("A hosted app saves to no folder. Give a new repo id instead.")
+
+    @property
+    def output_path(self) -> Path | None:
+        return Path(self.out).expanduser().absolute() if self.out else None
 
 
 def check_device(device: object) -> None:

@@ -1,6 +1,8 @@
 """What a file header says about a tensor."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 # Dtypes go by their safetensors names.
@@ -37,3 +39,12 @@ class Span:
     file: str
     start: int
     size: int
+
+
+def commonest_dtype(infos: Iterable[TensorInfo]) -> str | None:
+    """The float dtype of most weights, with fp64 counted as fp32."""
+    counts: Counter[str] = Counter()
+    for info in infos:
+        if info.dtype in FLOATS:
+            counts["F32" if info.dtype == "F64" else info.dtype] += info.numel
+    return max(counts, key=counts.__getitem__, default=None)

@@ -1,19 +1,18 @@
-"""A source opened for work: its dense tensors, with any adapter merged, and what they mean."""
+"""Opening a model, and its adapter, from configs and headers."""
 
-from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from bitkiln.formats.reading.checkpoint import Checkpoint, open_checkpoint
 from bitkiln.formats.reading.packed import Unpacked
+from bitkiln.formats.reading.source import Component, Source
 from bitkiln.model.adapter.adapter import Adapter
 from bitkiln.model.config import check_counts, needs_remote_code
-from bitkiln.model.diffusion import DIFFUSION, DiffusionSkeleton, is_diffusers_config
-from bitkiln.model.names import Names, first_misfit
+from bitkiln.model.diffusion import DiffusionSkeleton, is_diffusers_config
+from bitkiln.model.names import Names
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
-from bitkiln.records.tensors import FLOATS, FROM_RECIPE
+from bitkiln.records.tensors import FROM_RECIPE, commonest_dtype
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.source import TensorSource
 
@@ -26,46 +25,6 @@ class Repos:
     @property
     def all(self) -> list[Repo]:
         return [self.model, self.adapter] if self.adapter else [self.model]
-
-
-@dataclass(frozen=True)
-class Source:
-    checkpoint: Checkpoint
-    adapter: Adapter | None
-    config: dict[str, Any]
-    code: dict[str, bytes] | None
-    """The repo's Python files, when the model needs them and the user trusts them."""
-    tensors: TensorSource
-    skeleton: Skeleton
-    names: Names
-
-    @property
-    def kind(self) -> str:
-        return self.skeleton.kind
-
-    @property
-    def dtype(self) -> str:
-        return self.skeleton.dtype
-
-    def first_misfit(self) -> str | None:
-        return first_misfit(self.names, self.tensors.infos)
-
-
-@dataclass(frozen=True)
-class Component:
-    """One model of a diffusers pipeline."""
-
-    checkpoint: Checkpoint
-    config: dict[str, Any]
-    tensors: TensorSource
-    skeleton: DiffusionSkeleton
-    dtype: str
-    kind: str = DIFFUSION
-    adapter: None = None
-    code: None = None
-
-    def first_misfit(self) -> str | None:
-        return self.skeleton.first_misfit(self.tensors.infos)
 
 
 def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source | Component:
@@ -84,7 +43,7 @@ def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source | Comp
             "pipeline's load_lora_weights, or save the pipeline after its fuse_lora."
         )
     config, tensors = checkpoint.config, checkpoint.tensors
-    dtype = FROM_RECIPE.get(recipe.dtype) or main_dtype(tensors)
+    dtype = _dtype(recipe, tensors)
     skeleton = DiffusionSkeleton(config)
     if isinstance(tensors, Unpacked):
         for key in tensors.packed.keys() & skeleton.tensors.keys():
@@ -101,7 +60,7 @@ def _transformers_source(
     adapter = Adapter(repos.adapter, pickles=pickles) if repos.adapter else None
     if adapter:
         config = adapter.adapt_config(config)
-    skeleton = Skeleton(config, FROM_RECIPE.get(recipe.dtype) or main_dtype(tensors), code)
+    skeleton = Skeleton(config, _dtype(recipe, tensors), code)
     names = Names(skeleton, tensors.infos)
     if isinstance(tensors, Unpacked):
         _give_shapes(tensors, names)
@@ -111,13 +70,9 @@ def _transformers_source(
     return Source(checkpoint, adapter, config, code, tensors, skeleton, names)
 
 
-def main_dtype(tensors: TensorSource) -> str:
-    """The dtype of most weights. A config's word on this is often stale."""
-    counts: Counter[str] = Counter()
-    for info in tensors.infos.values():
-        if info.dtype in FLOATS:
-            counts["F32" if info.dtype == "F64" else info.dtype] += info.numel
-    return counts.most_common(1)[0][0] if counts else "F32"
+def _dtype(recipe: Recipe, tensors: TensorSource) -> str:
+    """For `auto`, that of most weights. A config's word on this is often stale."""
+    return FROM_RECIPE.get(recipe.dtype) or commonest_dtype(tensors.infos.values()) or "F32"
 
 
 def _code(checkpoint: Checkpoint) -> dict[str, bytes]:

@@ -2,21 +2,28 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
+from bitkiln.formats.reading.source import Component, Source
+from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB, limits
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.source.open import Repos
+from bitkiln.storage.disk import is_inner_name
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.diffusers import with_its_pipeline
+from bitkiln.storage.text_files import (
+    TOKENIZER_FILE,
+    decode_text,
+    encoding_of,
+    has_tokenizer,
+    refuse_lfs_pointer,
+)
 
 CARD_FILE = "README.md"
 PLOT_FILE = "bitkiln-error.png"
 
 _LEGAL = re.compile(r"(?i)[\w .-]*(licen[cs]e|notice|copying|use_policy|terms)[\w .-]*")
-_TOKENIZER = re.compile(
-    r"tokenizer[\w.-]*|tekken\.json|special_tokens_map\.json|added_tokens\.json|merges\.txt"
-    r"|[\w.-]*vocab[\w.-]*|[\w.-]+\.(model|spm|tiktoken)|bpe\.codes"
-)
 _USEFUL = re.compile(r"(?i).+\.(json|jinja2?|txt|md|ya?ml|py|png|jpe?g|svg)")
 _FOLDERS = re.compile(r"additional_chat_templates|licenses?|\d+_\w+|\w*tokenizer|assets|figures")
 _WEIGHTS = re.compile(r"(?i).+\.(safetensors|bin|pth?|ckpt|onnx\w*|gguf|h5|msgpack|ot|npz|pkl)")
@@ -48,7 +55,9 @@ def side_files(repos: Repos, prefix: str) -> dict[str, SideFile]:
         theirs = _wanted(repos.adapter, "")
         # Leftovers of the base's tokenizer could contradict the adapter's.
         if has_tokenizer(theirs):
-            found = {name: file for name, file in found.items() if not _TOKENIZER.fullmatch(name)}
+            found = {
+                name: file for name, file in found.items() if not TOKENIZER_FILE.fullmatch(name)
+            }
         for name, file in theirs.items():
             found[f"ADAPTER_{name}" if is_legal(name) and name in found else name] = file
     size = sum(file.repo.files[file.file] for file in found.values()) / MB
@@ -61,11 +70,6 @@ def side_files(repos: Repos, prefix: str) -> dict[str, SideFile]:
 
 def is_legal(name: str) -> bool:
     return bool(_LEGAL.fullmatch(name)) and not _WEIGHTS.fullmatch(name)
-
-
-def has_tokenizer(files: dict[str, SideFile] | tuple[str, ...]) -> bool:
-    settings = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-    return any(_TOKENIZER.fullmatch(name) and name not in settings for name in files)
 
 
 def _wanted(repo: Repo, prefix: str) -> dict[str, SideFile]:
@@ -81,8 +85,30 @@ def _wanted(repo: Repo, prefix: str) -> dict[str, SideFile]:
         if folder[:1].isdigit():
             wanted = base in ("config.json", "model.safetensors")
         else:
-            useful = _USEFUL.fullmatch(base) or _TOKENIZER.fullmatch(base) or is_legal(base)
+            useful = _USEFUL.fullmatch(base) or TOKENIZER_FILE.fullmatch(base) or is_legal(base)
             wanted = bool(useful) and not _WEIGHTS.fullmatch(base) and not _STALE.fullmatch(base)
         if wanted and name != REPORT_FILE:
             found[name] = SideFile(repo, file)
     return found
+
+
+def write_side_files(repos: Repos, source: Source | Component, folder: Path) -> tuple[str, ...]:
+    found, made = side_files(repos, source.checkpoint.prefix), source.checkpoint.side_files()
+    for name, content in made.items():
+        _write_side_file(folder, name, content)
+    for name, file in found.items():
+        _write_side_file(folder, name, file.repo.read(file.file))
+    return (*made, *found)
+
+
+def _write_side_file(folder: Path, name: str, content: bytes) -> None:
+    path = folder / name
+    if not is_inner_name(name):
+        raise BitkilnError(f"The source lists a file outside its folder, {name}. Remove it.")
+    # The one exception to copying byte for byte: stock loaders fail on JSON with a byte order mark.
+    if name.endswith(".json") and encoding_of(content) != "utf-8":
+        content = decode_text(content, name).encode()
+    if not name.endswith(("png", "jpg", "jpeg")):
+        refuse_lfs_pointer(content, name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)

@@ -2,11 +2,15 @@
 
 import errno
 import os
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import BinaryIO
 
 from bitkiln.records.errors import Interrupted
+
+PARTIAL = ".partial"
 
 
 @contextmanager
@@ -49,3 +53,18 @@ def find_whole(folders: Iterable[Path], file: str, size: int) -> Path | None:
             if (path := folder / file).stat().st_size == size:
                 return path
     return None
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that gets its name only when it is complete."""
+    partial = path.with_name(uuid.uuid4().hex + PARTIAL)
+    try:
+        with full_disk_interrupts():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as stream:
+                yield stream
+            partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise

@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,10 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB, limits
 from bitkiln.storage.repo import Repo
 
+TOKENIZER_FILE = re.compile(
+    r"tokenizer[\w.-]*|tekken\.json|special_tokens_map\.json|added_tokens\.json|merges\.txt"
+    r"|[\w.-]*vocab[\w.-]*|[\w.-]+\.(model|spm|tiktoken)|bpe\.codes"
+)
 LFS_POINTER = b"version https://git-lfs"
 
 # UTF-32 first: its little-endian mark begins with UTF-16's.
@@ -77,3 +83,8 @@ def write_json(path: Path, content: object) -> None:
     partial = path.with_name(path.name + ".partial")
     partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8", newline="\n")
     partial.replace(path)
+
+
+def has_tokenizer(files: Iterable[str]) -> bool:
+    settings = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+    return any(TOKENIZER_FILE.fullmatch(name) and name not in settings for name in files)

@@ -13,6 +13,7 @@ from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB, limits
 from bitkiln.records.recipe import clean_text
+from bitkiln.records.request import Request
 from bitkiln.storage.locate import open_repo
 from bitkiln.storage.text_files import decode_text
 from bitkiln.text.datasets import first_rows
@@ -139,3 +140,13 @@ def _turn(turn: Any) -> dict[str, str] | None:
 def _text(text: str) -> str:
     # JSON can spell half of a surrogate pair, which no tokenizer takes.
     return text.encode(errors="replace").decode() if text.strip() else ""
+
+
+def calibration_corpus(request: Request) -> Corpus | None:
+    if request.recipe.method != "calibrated":
+        return None
+    if not request.recipe.calibration:
+        return default_corpus("calibration")
+    return open_corpus(
+        request.recipe.calibration, request.access, uploaded=request.calibration_uploaded
+    )

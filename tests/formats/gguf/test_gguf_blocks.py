@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from bitkiln.formats.gguf.write import BLOCK_TYPES, holds
+from bitkiln.formats.gguf.codecs import CODECS, holds
 from bitkiln.numerics import rounding
 
 
@@ -31,10 +31,15 @@ def path(request, monkeypatch):
         monkeypatch.setattr(rounding, "fused", lambda tensor: False)
 
 
+def encode(values, name):
+    codec = CODECS[name]
+    return codec.pack(codec.grid(values, None).nearest(values))["weight"]
+
+
 def encoded(values, name):
     # A tensor that is made without naming a device fails here, as it would on a GPU.
     with torch.device("meta"):
-        return BLOCK_TYPES[name].encode(values).numpy()
+        return encode(values, name).numpy()
 
 
 def reference(values, name):
@@ -43,7 +48,7 @@ def reference(values, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", BLOCK_TYPES)
+@pytest.mark.parametrize("name", CODECS)
 def test_blocks_have_the_bytes_of_the_gguf_package(path, name, dtype):
     for seed in range(4):
         values = awkward_blocks(seed).to(dtype)
@@ -52,7 +57,7 @@ def test_blocks_have_the_bytes_of_the_gguf_package(path, name, dtype):
         assert np.array_equal(encoded(values, name), reference(values, name))
 
 
-@pytest.mark.parametrize("name", BLOCK_TYPES)
+@pytest.mark.parametrize("name", CODECS)
 def test_subnormal_weights_decode_to_zero(path, name):
     values = torch.randn(64, 32, generator=torch.Generator().manual_seed(0)) * 1e-40
     assert not gguf.dequantize(encoded(values, name), gguf.GGMLQuantizationType[name]).any()
@@ -63,15 +68,13 @@ def test_a_tensor_of_many_slices_is_rounded_like_a_small_one():
     assert np.array_equal(encoded(values, "Q5_1"), reference(values, "Q5_1"))
 
 
-@pytest.mark.parametrize("name", BLOCK_TYPES)
+@pytest.mark.parametrize("name", CODECS)
 def test_whatever_a_type_is_said_to_hold_survives_in_diffusers(name):
     from diffusers.quantizers.gguf.utils import GGUFParameter, dequantize_gguf_tensor
 
     peaks = [peak for peak in np.logspace(-10, 8, 400).tolist() if holds(name, peak)]
     assert 1e-8 < min(peaks) < 1e-3 < 1e4 < max(peaks) < 1e5
     values = torch.tensor(peaks)[:, None] * torch.linspace(-1, 1, 32)
-    packed = GGUFParameter(
-        BLOCK_TYPES[name].encode(values), quant_type=gguf.GGMLQuantizationType[name]
-    )
+    packed = GGUFParameter(encode(values, name), quant_type=gguf.GGMLQuantizationType[name])
     errors = (dequantize_gguf_tensor(packed).float() - values).norm(dim=1) / values.norm(dim=1)
     assert errors.max() < 0.1

@@ -11,8 +11,8 @@ import torch
 import bitkiln
 from bitkiln import BitkilnError
 from bitkiln.commands import quantize
-from bitkiln.job import stages as compute
-from bitkiln.output import gguf_part
+from bitkiln.formats import encoder
+from bitkiln.job.stages import advance
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from support import pipelines
@@ -29,7 +29,7 @@ def convert(model, tmp_path, type="q4_0", **options):
 
 
 def test_only_linear_weights_that_fit_are_quantized_and_nothing_is_bf16(tmp_path, monkeypatch):
-    monkeypatch.setattr(gguf_part, "CHUNK", 1024)
+    monkeypatch.setattr(encoder, "CHUNK", 1024)
     model = pipelines.build("unet").unet.to(torch.bfloat16)
     _, stored = convert(model, tmp_path, keep="attn2")
     assert stored.keys() == model.state_dict().keys()
@@ -150,11 +150,11 @@ def test_a_worker_with_only_the_jobs_folder_writes_the_same_file(pipeline_folder
     stages = set()
 
     def worker(folder, seconds, emit):
-        stages.update(event.stage for event in compute.advance(folder, "cpu", 1000))
+        stages.update(event.stage for event in advance(folder, "cpu", 1000))
 
     request = Request("acme/flux", Recipe(type="q5_1"), out=str(tmp_path / "lent"))
     assert quantize.run(request, gpu=worker).quality.layers
-    assert stages == {"quantize", "measure"}
+    assert stages == {"quantize", "verify", "measure"}
     bitkiln.quantize(pipeline_folder(), out=tmp_path / "own", type="q5_1", measure=False)
     lent, own = (tmp_path / name / "transformer-Q5_1.gguf" for name in ("lent", "own"))
     assert lent.read_bytes() == own.read_bytes()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bitkiln.formats.bitsandbytes.codecs import FourBitGrid
-from bitkiln.numerics.solver.problem import pose
+from bitkiln.numerics.solver.problem import build_problem
 from bitkiln.numerics.solver.solve import solve
 from bitkiln.numerics.solver.statistics import Statistics
 
@@ -19,7 +19,7 @@ def statistics(inputs, shortfall):
 
 
 def shift(inputs, shortfall):
-    return pose(torch.zeros(64, WIDTH), statistics(inputs, shortfall)).target
+    return build_problem(torch.zeros(64, WIDTH), statistics(inputs, shortfall)).target
 
 
 @pytest.mark.parametrize("tokens", [64, 256, 512, 4096])
@@ -58,5 +58,5 @@ def test_posing_leaves_the_weight_alone():
     torch.manual_seed(0)
     weight = torch.randn(WIDTH, 64).T
     before = weight.clone()
-    pose(weight, statistics(torch.randn(512, WIDTH), torch.randn(512, 64)))
+    build_problem(weight, statistics(torch.randn(512, WIDTH), torch.randn(512, 64)))
     assert torch.equal(weight, before)

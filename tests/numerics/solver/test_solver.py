@@ -3,11 +3,13 @@ import torch
 
 from bitkiln.formats.bitsandbytes.codecs import FourBitGrid
 from bitkiln.formats.compressed_tensors.codecs import IntegerGrid, Nvfp4Grid
+from bitkiln.formats.gguf.codecs import BlockGrid
 from bitkiln.numerics import rounding
-from bitkiln.numerics.solver import solve as solver
+from bitkiln.numerics.grid import Grid
 from bitkiln.numerics.solver.problem import UnusableStatistics
 from bitkiln.numerics.solver.scale_search import round_with_search, search_scales
-from bitkiln.numerics.solver.solve import solve
+from bitkiln.numerics.solver.solution import Solution
+from bitkiln.numerics.solver.solve import _refit_scales, solve
 from bitkiln.numerics.solver.statistics import Statistics
 
 GRIDS = {
@@ -15,6 +17,11 @@ GRIDS = {
     "fp4": lambda weight: FourBitGrid("fp4", 64, False, weight),
     "int4": lambda weight: IntegerGrid(4, 64, torch.bfloat16),
     "nvfp4": lambda weight: Nvfp4Grid(weight.abs().max().item()),
+    "int8": lambda weight: IntegerGrid(8, 64, torch.float32),
+    "signed": lambda weight: BlockGrid(4, has_offsets=False),
+    "offsets": lambda weight: BlockGrid(4, has_offsets=True),
+    "uneven 5": lambda weight: Grid([-1, -0.4, 0, 0.4, 1], 32, torch.float32),
+    "uneven 41": lambda weight: Grid(torch.arange(-20, 21).div(20).sinh(), 32, torch.float32),
 }
 each_grid = pytest.mark.parametrize("name", GRIDS)
 
@@ -53,7 +60,7 @@ def test_a_scale_search_lowers_weight_error(name):
     grid = GRIDS[name](weight)
     searched, plain = round_with_search(weight, grid), grid.nearest(weight)
     assert torch.dist(grid.values(searched), weight) < 0.98 * torch.dist(grid.values(plain), weight)
-    assert (searched.scales.values > 0).all()
+    assert grid.signed or (searched.scales.values > 0).all()
 
 
 def test_the_refit_takes_out_error_from_earlier_layers():
@@ -64,7 +71,7 @@ def test_the_refit_takes_out_error_from_earlier_layers():
     assert errors[1] < 0.7 * errors[0]
 
 
-@each_grid
+@pytest.mark.parametrize("name", ["nf4", "fp4", "int4", "nvfp4", "int8", "signed"])
 def test_zeros_stay_zeros(name):
     weight, inputs = layer(1)
     weight.view(-1, 4)[:, 1:3] = 0
@@ -105,10 +112,14 @@ def test_statistics_summed_in_tiles_and_batches_equal_the_whole_products():
 def test_the_torch_scale_search_agrees_with_the_kernel(name, monkeypatch):
     weight, inputs = layer(0)
     grid, importance = GRIDS[name](weight), inputs.square().mean(0)
-    fused = search_scales(weight, importance, grid)
+
+    def error():
+        rounded = grid.round_on(weight, search_scales(weight, importance, grid))
+        return ((grid.values(rounded) - weight).square() * importance).sum().item()
+
+    fused = error()
     monkeypatch.setattr(rounding, "fused", lambda tensor: False)
-    plain = search_scales(weight, importance, grid)
-    assert torch.isclose(fused, plain, rtol=1e-4).float().mean() > 0.99
+    assert error() == pytest.approx(fused, rel=0.005)
 
 
 def test_refitting_scales_recovers_those_of_a_weight_that_lies_on_the_grid():
@@ -116,7 +127,7 @@ def test_refitting_scales_recovers_those_of_a_weight_that_lies_on_the_grid():
     grid = FourBitGrid("nf4", 64, False, weight)
     exact, hessian = grid.nearest(weight), inputs.T @ inputs
     scales = 1.1 * exact.scales.values
-    state = solver._State(grid, [grid.store(scales)], torch.zeros_like(weight.T, dtype=torch.bool))
+    state = Solution([grid], [grid.store(scales)], torch.zeros_like(weight.T, dtype=torch.bool))
     state.codes = exact.codes.T.contiguous()
 
     def error():
@@ -125,8 +136,39 @@ def test_refitting_scales_recovers_those_of_a_weight_that_lies_on_the_grid():
     losses = []
     for _ in range(12):
         losses.append((inputs @ error()).square().sum(0))
-        state.rescale([grid.store(solver._refit_scales(state, hessian @ error(), hessian).T)])
+        state.rescale(*_refit_scales(state, hessian @ error(), hessian))
         # The last group has just taken its best step, given all the moves before it.
-        slope = (state.unscaled(slice(128, None)) * (hessian @ error())[128:]).sum(0)
+        slope = (state.levels(slice(128, None)) * (hessian @ error())[128:]).sum(0)
         assert slope.abs().max() < 1e-3 * losses[0].max()
     assert (losses[-1] < 0.01 * losses[0]).all()
+
+
+@pytest.mark.parametrize("count", [2, 3, 8, 16, 17, 64, 256])
+@pytest.mark.parametrize("even", [True, False])
+@pytest.mark.parametrize("fused", [True, False])
+def test_every_grid_rounds_to_its_nearest_value(count, even, fused, monkeypatch):
+    monkeypatch.setattr(rounding, "fused", lambda tensor: fused)
+    torch.manual_seed(count)
+    levels = torch.arange(count) - 1.0 if even else torch.randn(count).sort().values
+    grid, weight = Grid(levels, 32, torch.float32, has_offsets=True), torch.randn(8, 64)
+    rounded = grid.nearest(weight)
+    values = rounded.scales.values[..., None] * levels + rounded.scales.offsets[..., None]
+    least = (weight.view(8, 2, 32, 1) - values[:, :, None]).abs().amin(-1).view(8, 64)
+    assert torch.allclose((grid.values(rounded) - weight).abs(), least, atol=1e-5)
+
+
+@pytest.mark.parametrize("levels", [[0], [1, 0], range(257)])
+def test_levels_that_cannot_be_searched_are_refused(levels):
+    weight, inputs = layer(0)
+    with pytest.raises(ValueError, match="2 to 256 ascending"):
+        solved(weight, Grid(levels, 32, torch.float32), seen(inputs))
+
+
+def test_weights_of_one_group_are_each_solved_on_their_own_grid():
+    weight, inputs = layer(0)
+    grids = [make(weight) for make in GRIDS.values()]
+    together = solve([weight] * len(grids), grids, seen(inputs))
+    for grid, rounded in zip(grids, together, strict=True):
+        found, alone = grid.values(rounded), solved(weight, grid, seen(inputs))
+        errors = [((values - weight) @ inputs.T).norm().item() for values in (found, alone)]
+        assert errors[0] == pytest.approx(errors[1], rel=0.05)

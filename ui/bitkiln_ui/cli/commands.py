@@ -16,7 +16,7 @@ from bitkiln.records.request import DEVICES
 from bitkiln.records.types import TYPES
 from bitkiln_ui import views
 from bitkiln_ui.cli.terminal import progress, show_json, show_markdown
-from bitkiln_ui.process_settings import quiet_libraries
+from bitkiln_ui.process_settings import configure_process
 
 app = typer.Typer(
     help=bitkiln.__doc__,
@@ -206,7 +206,7 @@ def generate(
 
 
 def main() -> None:
-    quiet_libraries()
+    configure_process()
     # Importing torch and transformers makes a million objects, not worth scanning for cycles.
     gc.set_threshold(200_000, 20, 20)
     try:

@@ -89,4 +89,4 @@ class Job:
                 self._renews = self.wants_gpu = False
         if stop.is_set():
             return SliceEnded()
-        return self._payer.copy().run(zerogpu.lend, wanted, emit, stop)
+        return self._payer.copy().run(zerogpu.run_on_gpu, wanted, emit, stop)

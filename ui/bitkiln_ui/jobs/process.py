@@ -49,8 +49,8 @@ def launcher() -> Any:
 
 
 class JobProcess:
-    def __init__(self, order: Order, emit: Emit, lend: Lend, stop: threading.Event) -> None:
-        self._emit, self._lend, self._stop = emit, lend, stop
+    def __init__(self, order: Order, emit: Emit, run_on_gpu: Lend, stop: threading.Event) -> None:
+        self._emit, self._lend, self._stop = emit, run_on_gpu, stop
         self._pipe, self._far_end = launcher().Pipe()
         self._lender: threading.Thread | None = None
         self._memory = float("inf")

@@ -51,7 +51,7 @@ def gpu_slice(folder: Path, seconds: float) -> Generator[Event | SliceEnded, Non
         yield SliceEnded()
 
 
-def lend(wanted: GpuWanted, emit: Emit, stop: threading.Event) -> SliceEnded:
+def run_on_gpu(wanted: GpuWanted, emit: Emit, stop: threading.Event) -> SliceEnded:
     """Call it in a request's context, which tells the scheduler whose quota pays."""
     ended = SliceEnded("The GPU worker ended without a result.")
     try:

@@ -13,7 +13,7 @@ from gradio import FileData
 
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.recipe import Recipe, check_flag, clean_text
+from bitkiln.records.recipe import Recipe, check_flag, clean_text, required_text
 from bitkiln.records.request import Request
 from bitkiln_ui.jobs import tasks
 from bitkiln_ui.jobs.messages import Order
@@ -21,6 +21,7 @@ from bitkiln_ui.web.site import Site
 from bitkiln_ui.web.uploads import uploaded
 
 _MOST_QUANTS = 12
+_needed = partial(required_text, advice="Give a model's id, such as openai-community/gpt2.")
 
 
 @dataclass(frozen=True)
@@ -192,12 +193,6 @@ class GenerateForm:
 def _order(task: Callable[..., object], request: Request, site: Site) -> Order:
     upload = Path(request.recipe.calibration or "") if request.calibration_uploaded else None
     return Order(partial(task, request, site.zero_gpu), request.access.token, upload=upload)
-
-
-def _needed(name: str, value: object) -> str:
-    if not (text := clean_text(name, value)):
-        raise BitkilnError(f"{name} is empty. Give a model's id, such as openai-community/gpt2.")
-    return text
 
 
 def _text(name: str, typed: object, file: object) -> tuple[str | None, Path | None]:

@@ -15,7 +15,7 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB, limits
 from bitkiln.storage.work_folder import sweep, work_root
 from bitkiln_ui.jobs.process import launcher
-from bitkiln_ui.process_settings import quiet_libraries
+from bitkiln_ui.process_settings import configure_process
 from bitkiln_ui.web.site import Site
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def serve(host: str | None = None, port: int | None = None, open_browser: bool =
     site = Site.bound_to(host)
     limits()
     work_root()
-    quiet_libraries()
+    configure_process()
     os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
     if site.hosted:
         os.environ["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"

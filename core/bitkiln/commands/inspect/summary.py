@@ -43,11 +43,6 @@ def inspect_repo(
     repo: Repo, *, pickles: bool, context: int = 4096, weights: bool = False, emit: Emit = ignore
 ) -> Inspection:
     """Reads no weights unless `weights` asks for their sparsity."""
-    check_flag("weights", weights)
-    if type(context) is not int or not 0 < context <= _LONGEST_CONTEXT:
-        raise BitkilnError(
-            f"context cannot be {str(context)[:40]!r}. Give a number of tokens, such as 4096."
-        )
     file = find_gguf(repo)
     subject = _gguf(repo, file, weights) if file else _safetensors(repo, pickles)
     inventory = subject.inventory
@@ -146,7 +141,8 @@ def inspect_source(
     weights: bool = False,
     emit: Emit = ignore,
 ) -> Inspection:
-    if type(context) is not int or not 0 < context < 10**9:
+    check_flag("weights", weights)
+    if type(context) is not int or not 0 < context < _LONGEST_CONTEXT:
         raise BitkilnError("context must be a whole number of tokens, such as 4096.")
     repo = open_repo(source, access, clean_text("revision", revision))
     return inspect_repo(

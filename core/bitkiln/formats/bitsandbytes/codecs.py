@@ -1,15 +1,25 @@
-"""The values that bitsandbytes can store."""
+"""bitsandbytes' tensor types."""
 
+import json
+import math
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from bitkiln.formats.base import Codec
 from bitkiln.numerics import rounding
 from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
+from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.grid import Grid, Rounded, Scales
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.tensors import CONFIG_NAMES, FROM_RECIPE, ITEM_BYTES, TensorInfo
 
 NESTED_GROUP = 256
+STATE = "weight.quant_state.bitsandbytes__"
+_TYPICAL_STATE_BYTES = {False: 80, True: 170}
 
 
 @cache
@@ -21,16 +31,12 @@ def code_book(kind: str) -> tuple[Tensor, tuple[int, ...]]:
 
 class FourBitGrid(Grid):
     def __init__(self, kind: str, group: int, nested: bool, weight: Tensor) -> None:
-        book, self._order = code_book(kind)
-        self.levels = tuple(book[index].item() for index in self._order)
-        self.group = group
-        self.dtype = weight.dtype
-        self._kind = kind
-        self._absmax = self.plain_scales(weight)
+        super().__init__(sorted(code_book(kind)[0].tolist()), group, weight.dtype)
+        self._absmax = self.plain_scales(weight).values
         # The offset stays stock's for any scales, so the quant state is stock's byte for byte.
         self._offset = self._absmax.mean() if nested else None
 
-    def store(self, scales: Tensor) -> Scales:
+    def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:
         flat = scales.reshape(-1)
         if self._offset is None:
             return Scales(scales, {"absmax": flat})
@@ -51,18 +57,12 @@ class FourBitGrid(Grid):
     def nearest(self, weight: Tensor) -> Rounded:
         # Stock picks codes on the exact scales and rounds the scales afterwards.
         factors = 1 / self._absmax.view(-1).clamp(min=1e-38)
-        codes = self.codes(weight.reshape(-1, self.group), factors)
+        codes = rounding.codes(weight.reshape(-1, self.group), factors, self.levels)
         return Rounded(codes.view(weight.shape), self.store(self._absmax))
 
 
 class Int8Grid(Grid):
-    levels = tuple(float(level) for level in range(-128, 128))
-
-    def __init__(self, weight: Tensor) -> None:
-        self.group = weight.shape[1]
-        self.dtype = weight.dtype
-
-    def store(self, scales: Tensor) -> Scales:
+    def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:
         """Takes each row's largest magnitude, which is what the file holds."""
         return Scales(scales / 127, {"SCB": scales.view(-1)})
 
@@ -73,4 +73,75 @@ class Int8Grid(Grid):
             weight = weight.half()
             largest = rounding.absmax(weight)
         factors = torch.where(largest > 1e-36, 127.0 / largest, 0)
-        return Rounded(rounding.integer_codes(weight, factors, 8), self.store(largest[:, None]))
+        return Rounded(rounding.codes(weight, factors, self.levels), self.store(largest[:, None]))
+
+
+class FourBit(Codec):
+    def __init__(self, recipe: Recipe, group: int, dtype: str) -> None:
+        self.name, self.group, self._dtype = recipe.type, group, dtype
+        self._storage, self._nested = FROM_RECIPE[recipe.quant_storage], recipe.double_quant
+
+    def misfit(self, rows: int, columns: int) -> str | None:
+        # On AVX-512 processors bitsandbytes fails on other shapes, or reads the wrong scales.
+        if rows % 32 or columns % self.group:
+            return "a side is not a multiple of 32, which bitsandbytes needs on CPUs"
+        return None
+
+    def shapes(self, rows: int, columns: int) -> dict[str, TensorInfo]:
+        storage, blocks = self._storage, rows * columns // self.group
+        layout = {
+            "weight": TensorInfo((rows * columns // 2 // ITEM_BYTES[storage], 1), storage),
+            "weight.absmax": TensorInfo((blocks,), "U8" if self._nested else "F32"),
+            "weight.quant_map": TensorInfo((16,), "F32"),
+            STATE + self.name: TensorInfo((_TYPICAL_STATE_BYTES[self._nested],), "U8"),
+        }
+        if self._nested:
+            layout["weight.nested_absmax"] = TensorInfo((math.ceil(blocks / NESTED_GROUP),), "F32")
+            layout["weight.nested_quant_map"] = TensorInfo((256,), "F32")
+        return layout
+
+    def grid(self, values: Tensor, peak: Callable[[], float]) -> Grid:
+        return FourBitGrid(self.name, self.group, self._nested, values)
+
+    def pack(self, rounded: Rounded) -> dict[str, Tensor]:
+        scales = dict(rounded.scales.stored)
+        state: dict[str, Any] = {
+            "quant_type": self.name,
+            "blocksize": self.group,
+            "dtype": CONFIG_NAMES[self._dtype],
+            "shape": tuple(rounded.codes.shape),
+        }
+        if self._nested:
+            state["nested_blocksize"] = NESTED_GROUP
+            state["nested_dtype"] = "float32"
+            state["nested_offset"] = scales.pop("nested_offset").item()
+        book, order = code_book(self.name)
+        packed = rounding.pack_nibbles(rounded.codes, order, first_high=True)
+        return {
+            "weight": packed.view(TORCH_DTYPES[self._storage])[:, None],
+            "weight.quant_map": book.clone(),
+            STATE + self.name: packed.new_tensor(list(json.dumps(state).encode())),
+            **{f"weight.{name}": tensor for name, tensor in scales.items()},
+        }
+
+
+class Int8(Codec):
+    name = "int8"
+
+    def shapes(self, rows: int, columns: int) -> dict[str, TensorInfo]:
+        return {
+            "weight": TensorInfo((rows, columns), "I8"),
+            "SCB": TensorInfo((rows,), "F32"),
+            "weight_format": TensorInfo((), "U8"),
+        }
+
+    def grid(self, values: Tensor, peak: Callable[[], float]) -> Grid:
+        return Int8Grid(range(-128, 128), values.shape[1], values.dtype)
+
+    def pack(self, rounded: Rounded) -> dict[str, Tensor]:
+        codes, scales = rounded.codes, rounded.scales.stored
+        return {
+            "weight": (codes ^ 128).view(torch.int8),
+            "weight_format": codes.new_zeros(()),
+            **scales,
+        }

@@ -9,8 +9,9 @@ import torch
 
 from bitkiln.formats.reading.bits import look_up_nibbles
 from bitkiln.formats.reading.layer import Layer, layers_with, positive
-from bitkiln.formats.reading.packed import Packed
+from bitkiln.formats.reading.packed import Packed, Reader
 from bitkiln.records.tensors import FLOATS
+from bitkiln.records.types import BITSANDBYTES
 from bitkiln.storage.tensors.source import TensorSource
 from bitkiln.storage.text_files import parse_json
 
@@ -107,3 +108,6 @@ def _decode_8(layer: Layer) -> torch.Tensor:
             not layer.read("weight_format").any(), "is stored in the tile order of one kind of GPU"
         )
     return layer.read("weight").float().mul_(layer.read("SCB").float()[:, None]).mul_(1 / 127)
+
+
+READER = Reader(BITSANDBYTES, find, ("bitsandbytes_4bit", "bitsandbytes_8bit"), rounds_activations)

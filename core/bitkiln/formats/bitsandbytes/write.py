@@ -1,103 +1,52 @@
-"""nf4, fp4 and int8, as transformers saves them with bitsandbytes."""
+"""Writing a bitsandbytes checkpoint."""
 
-import json
-import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from bitkiln.formats import vllm
-from bitkiln.formats.base import Format, Quantization, kept
-from bitkiln.formats.bitsandbytes.codecs import NESTED_GROUP, FourBitGrid, Int8Grid, code_book
+from bitkiln.formats.base import Codec, kept
+from bitkiln.formats.bitsandbytes.codecs import STATE, FourBit, Int8
+from bitkiln.formats.hf_checkpoint import HfCheckpoint, Quantization
 from bitkiln.model import internals
 from bitkiln.model.skeleton import Skeleton
-from bitkiln.numerics.dtypes import TORCH_DTYPES
-from bitkiln.numerics.grid import Grid, Rounded
-from bitkiln.numerics.rounding import pack_nibbles
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Weight
 from bitkiln.records.recipe import Recipe
-from bitkiln.records.tensors import CONFIG_NAMES, FROM_RECIPE, ITEM_BYTES, TensorInfo
-
-STATE = "weight.quant_state.bitsandbytes__"
-_TYPICAL_STATE_BYTES = {False: 80, True: 170}
+from bitkiln.records.tensors import CONFIG_NAMES, FROM_RECIPE
 
 
-class Bitsandbytes(Format):
-    def assign(self, weights: Sequence[Weight], skeleton: Skeleton) -> list[Weight]:
+class Bitsandbytes(HfCheckpoint):
+    text_tensor = STATE
+
+    @property
+    def loads_in(self) -> str:
+        if self.recipe.quant_storage != "uint8":
+            return "transformers with bitsandbytes, but not vLLM"
+        return super().loads_in
+
+    def codecs(self, weight: Weight) -> Sequence[Codec]:
+        return _codecs(self.recipe, weight.dtype)
+
+    def assign(self, weights: Sequence[Weight]) -> list[Weight]:
+        skeleton = self.source.skeleton
         if any(weight.expert for weight in weights):
             raise BitkilnError(
                 f"{skeleton.architecture} is a mixture of experts, and transformers cannot load "
                 "experts in a bitsandbytes format, so they would not shrink. "
                 "Use --type w4a16 or --type fp8."
             )
-        return [self._assign(w, skeleton) if w.action == "quantize" else w for w in weights]
+        weights = [
+            kept(weight, "a custom linear layer, which bitsandbytes does not replace")
+            if weight.action == "quantize" and not _convertible(skeleton, weight.module)
+            else weight
+            for weight in vllm.keep_fused_whole(weights)
+        ]
+        return vllm.keep_fused_whole(super().assign(weights))
 
-    def _assign(self, weight: Weight, skeleton: Skeleton) -> Weight:
-        rows, columns = weight.matrix
-        if not _convertible(skeleton, weight.module):
-            return kept(weight, "a custom linear layer, which bitsandbytes does not replace")
-        if self.recipe.type == "int8":
-            return weight
-        # On AVX-512 processors bitsandbytes fails on other shapes, or reads the wrong scales.
-        if rows % 32 or columns % 32:
-            return kept(weight, "a side is not a multiple of 32, which bitsandbytes needs on CPUs")
-        return replace(weight, group=_block_size(columns))
-
-    def layout(self, rows: int, columns: int, group: int) -> dict[str, TensorInfo]:
-        if self.recipe.type == "int8":
-            return {
-                "weight": TensorInfo((rows, columns), "I8"),
-                "SCB": TensorInfo((rows,), "F32"),
-                "weight_format": TensorInfo((), "U8"),
-            }
-        storage, nested = FROM_RECIPE[self.recipe.quant_storage], self.recipe.double_quant
-        blocks = rows * columns // group
-        layout = {
-            "weight": TensorInfo((rows * columns // 2 // ITEM_BYTES[storage], 1), storage),
-            "weight.absmax": TensorInfo((blocks,), "U8" if nested else "F32"),
-            "weight.quant_map": TensorInfo((16,), "F32"),
-            STATE + self.recipe.type: TensorInfo((_TYPICAL_STATE_BYTES[nested],), "U8"),
-        }
-        if nested:
-            layout["weight.nested_absmax"] = TensorInfo((math.ceil(blocks / NESTED_GROUP),), "F32")
-            layout["weight.nested_quant_map"] = TensorInfo((256,), "F32")
-        return layout
-
-    def grid(self, weight: Weight, values: Tensor, peak: Callable[[], float]) -> Grid:
-        if self.recipe.type == "int8":
-            return Int8Grid(values)
-        return FourBitGrid(self.recipe.type, weight.group, self.recipe.double_quant, values)
-
-    def pack(self, weight: Weight, rounded: Rounded) -> dict[str, Tensor]:
-        scales = dict(rounded.scales.stored)
-        if self.recipe.type == "int8":
-            signed = (rounded.codes ^ 128).view(torch.int8)
-            return {"weight": signed, "weight_format": rounded.codes.new_zeros(()), **scales}
-        state: dict[str, Any] = {
-            "quant_type": self.recipe.type,
-            "blocksize": weight.group,
-            "dtype": CONFIG_NAMES[weight.dtype],
-            "shape": weight.matrix,
-        }
-        if self.recipe.double_quant:
-            state["nested_blocksize"] = NESTED_GROUP
-            state["nested_dtype"] = "float32"
-            state["nested_offset"] = scales.pop("nested_offset").item()
-        book, order = code_book(self.recipe.type)
-        packed = pack_nibbles(rounded.codes, order, first_high=True)
-        return {
-            "weight": packed.view(TORCH_DTYPES[FROM_RECIPE[self.recipe.quant_storage]])[:, None],
-            "weight.quant_map": book.clone(),
-            STATE + self.recipe.type: packed.new_tensor(list(json.dumps(state).encode())),
-            **{f"weight.{name}": tensor for name, tensor in scales.items()},
-        }
-
-    def config(self, weights: Sequence[Weight], skeleton: Skeleton) -> dict[str, Any]:
+    def quantization_config(self, weights: Sequence[Weight]) -> dict[str, Any]:
         four = self.recipe.type != "int8"
         return {
             "quant_method": "bitsandbytes",
@@ -108,29 +57,27 @@ class Bitsandbytes(Format):
             "bnb_4bit_quant_type": self.recipe.type if four else "fp4",
             "bnb_4bit_use_double_quant": four and self.recipe.double_quant,
             "bnb_4bit_quant_storage": CONFIG_NAMES[FROM_RECIPE[self.recipe.quant_storage]],
-            "bnb_4bit_compute_dtype": "float16" if self.dtype == "F16" else "bfloat16",
-            "llm_int8_skip_modules": _skip_list(weights, skeleton),
+            "bnb_4bit_compute_dtype": "float16" if self.source.dtype == "F16" else "bfloat16",
+            "llm_int8_skip_modules": _skip_list(weights, self.source.skeleton),
             "llm_int8_threshold": 6.0,
             "llm_int8_has_fp16_weight": False,
             "llm_int8_enable_fp32_cpu_offload": False,
         }
 
-    @classmethod
-    def described_by(cls, quantization: Quantization, dtype: str) -> Self:
-        recipe = Recipe(
+    def loaded_codec(
+        self, quantization: Quantization, skeleton: Skeleton, module: str, weight: Weight | None
+    ) -> Codec | None:
+        skips = quantization["llm_int8_skip_modules"] + internals.fp32_patterns(skeleton.module)
+        if not _convertible(skeleton, module) or internals.is_skipped(module, skips):
+            return None
+        described = Recipe(
             type="int8" if quantization["load_in_8bit"] else quantization["bnb_4bit_quant_type"],
             double_quant=quantization["bnb_4bit_use_double_quant"],
             quant_storage=quantization["bnb_4bit_quant_storage"],
         )
-        return cls(recipe, dtype)
-
-    def loaded_group(
-        self, quantization: Quantization, skeleton: Skeleton, module: str, columns: int
-    ) -> int | None:
-        skips = quantization["llm_int8_skip_modules"] + internals.fp32_patterns(skeleton.module)
-        if not _convertible(skeleton, module) or internals.is_skipped(module, skips):
-            return None
-        return 0 if self.recipe.type == "int8" else _block_size(columns)
+        # The block size is in each tensor's own state, and not in the config.
+        codecs = _codecs(described, self.source.dtype)
+        return next((c for c in codecs if weight and c.group == weight.group), codecs[0])
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         if self.recipe.quant_storage == "uint8":
@@ -141,8 +88,10 @@ class Bitsandbytes(Format):
         ]
 
 
-def _block_size(columns: int) -> int:
-    return 32 if columns % 64 else 64
+def _codecs(recipe: Recipe, dtype: str) -> list[Codec]:
+    if recipe.type == "int8":
+        return [Int8()]
+    return [FourBit(recipe, group, dtype) for group in (64, 32)]
 
 
 def _convertible(skeleton: Skeleton, module: str) -> bool:

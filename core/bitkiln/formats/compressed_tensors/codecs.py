@@ -1,23 +1,28 @@
-"""The values that compressed-tensors can store."""
+"""compressed-tensors' tensor types.
+
+Tests hold the packed bytes equal to the library's, whose packers alone take longer than a job.
+"""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from bitkiln.formats.base import Codec
 from bitkiln.numerics import rounding
-from bitkiln.numerics.grid import Grid, Scales
+from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
+from bitkiln.records.tensors import TensorInfo
 
 _E4M3_MAX = 448.0
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# Sign and magnitude, from the lowest level to the highest.
+_E2M1_NIBBLES = (*range(15, 7, -1), *range(8))
 
 
 class ScaledGrid(Grid):
     """Scales are stored one by one, in the model's dtype."""
 
-    def __init__(self, group: int, dtype: torch.dtype) -> None:
-        self.group = group
-        self.dtype = dtype
-
-    def store(self, scales: Tensor) -> Scales:
+    def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:
         # Loaders divide by scales, so none may be zero: the floor is the least that fp16 holds.
         floor = 2.0**-24 if self.dtype == torch.float16 else 1e-30
         stored = scales.clamp(min=floor).to(self.dtype)
@@ -25,46 +30,99 @@ class ScaledGrid(Grid):
 
 
 class IntegerGrid(ScaledGrid):
-    ratios = (0.72, 1.1)
-
     def __init__(self, bits: int, group: int, dtype: torch.dtype) -> None:
-        super().__init__(group, dtype)
         half = 1 << (bits - 1)
-        self.bits = bits
-        self.levels = tuple(float(level) for level in range(-half, half))
-        self.reach = half - 0.5
-
-    def codes(self, groups: Tensor, factors: Tensor) -> Tensor:
-        return rounding.integer_codes(groups, factors, self.bits)
+        super().__init__(range(-half, half), group, dtype)
+        self.max_level = half - 0.5
+        self.ratios = (0.72, 1.1) if bits == 4 else (0.97, 1.05)
 
 
 class Fp8Grid(ScaledGrid):
-    reach = _E4M3_MAX
-    levels = tuple(
-        torch.arange(256, device="cpu").byte().view(torch.float8_e4m3fn).float().tolist()
-    )
+    """Its codes are fp8's own bytes, whose values do not ascend, so the solver refuses it."""
 
-    def codes(self, groups: Tensor, factors: Tensor) -> Tensor:
-        return rounding.e4m3_codes(groups, factors)
+    def __init__(self, group: int, dtype: torch.dtype) -> None:
+        levels = torch.arange(256, device="cpu").byte().view(torch.float8_e4m3fn).float()
+        super().__init__(levels.tolist(), group, dtype)
+        self.max_level = _E4M3_MAX
+
+    def round_on(self, weight: Tensor, scales: Scales) -> Rounded:
+        return Rounded(rounding.e4m3_codes(weight, reciprocal(scales.values).view(-1)), scales)
 
 
 class Nvfp4Grid(Grid):
     """Each scale is an fp8 number, divided by one global scale that a fused layer shares."""
 
-    levels = (*(-size for size in reversed(_E2M1)), *_E2M1)
-    group = 16
-    reach = _E2M1[-1]
     # Putting the largest weight on 4 and not on 6 skips the widest gap, and is often better.
     ratios = (0.85, 1.6)
-    # compressed-tensors unpacks this format to bf16 whatever the model's dtype.
-    dtype = torch.bfloat16
 
     def __init__(self, peak: float) -> None:
-        self._global = _E4M3_MAX * self.reach / peak if peak > 1e-30 else 1.0
+        # compressed-tensors unpacks this format to bf16 whatever the model's dtype.
+        super().__init__((*(-size for size in reversed(_E2M1)), *_E2M1), 16, torch.bfloat16)
+        self._global = _E4M3_MAX * self.max_level / peak if peak > 1e-30 else 1.0
 
-    def store(self, scales: Tensor) -> Scales:
+    def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:
         shared = scales.new_tensor([self._global])
         stored = (scales * shared).clamp(2.0**-9, _E4M3_MAX).to(torch.float8_e4m3fn)
         return Scales(
             stored.float() / shared, {"weight_scale": stored, "weight_global_scale": shared}
         )
+
+
+class Integer(Codec):
+    def __init__(self, bits: int, group: int, dtype: str) -> None:
+        self.name, self.group, self._bits, self._dtype = f"int{bits}", group, bits, dtype
+
+    def shapes(self, rows: int, columns: int) -> dict[str, TensorInfo]:
+        return {
+            "weight_packed": TensorInfo((rows, columns * self._bits // 32), "I32"),
+            "weight_scale": TensorInfo((rows, columns // self.group), self._dtype),
+            "weight_shape": TensorInfo((2,), "I64"),
+        }
+
+    def grid(self, values: Tensor, peak: Callable[[], float]) -> Grid:
+        return IntegerGrid(self._bits, self.group, values.dtype)
+
+    def pack(self, rounded: Rounded) -> dict[str, Tensor]:
+        codes = rounded.codes
+        shape = codes.new_tensor(codes.shape, dtype=torch.int64)
+        if self._bits == 4:
+            codes = rounding.pack_nibbles(codes, range(16), first_high=False).view(len(codes), -1)
+        packed = codes.view(torch.int32)
+        return {"weight_packed": packed, "weight_shape": shape, **rounded.scales.stored}
+
+
+class Fp8(Codec):
+    name = "fp8"
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
+
+    def shapes(self, rows: int, columns: int) -> dict[str, TensorInfo]:
+        return {
+            "weight": TensorInfo((rows, columns), "F8_E4M3"),
+            "weight_scale": TensorInfo((rows, 1), self._dtype),
+        }
+
+    def grid(self, values: Tensor, peak: Callable[[], float]) -> Grid:
+        return Fp8Grid(values.shape[1], values.dtype)
+
+    def pack(self, rounded: Rounded) -> dict[str, Tensor]:
+        return {"weight": rounded.codes.view(torch.float8_e4m3fn), **rounded.scales.stored}
+
+
+class Nvfp4(Codec):
+    name, group = "nvfp4", 16
+
+    def shapes(self, rows: int, columns: int) -> dict[str, TensorInfo]:
+        return {
+            "weight_packed": TensorInfo((rows, columns // 2), "U8"),
+            "weight_scale": TensorInfo((rows, columns // self.group), "F8_E4M3"),
+            "weight_global_scale": TensorInfo((1,), "F32"),
+        }
+
+    def grid(self, values: Tensor, peak: Callable[[], float]) -> Grid:
+        return Nvfp4Grid(peak())
+
+    def pack(self, rounded: Rounded) -> dict[str, Tensor]:
+        packed = rounding.pack_nibbles(rounded.codes, _E2M1_NIBBLES, first_high=False)
+        return {"weight_packed": packed.view(len(rounded.codes), -1), **rounded.scales.stored}

@@ -12,9 +12,10 @@ from bitkiln.formats.compressed_tensors.bitmask import Expanded
 from bitkiln.formats.compressed_tensors.groups import Group, choose, weight_groups
 from bitkiln.formats.reading import bits as codes
 from bitkiln.formats.reading.layer import Layer, layers_with, section
-from bitkiln.formats.reading.packed import Packed, Unreadable
+from bitkiln.formats.reading.packed import Packed, Reader, Unreadable
 from bitkiln.formats.reading.runtime_scales import with_runtime_scales
 from bitkiln.records.tensors import FLOATS
+from bitkiln.records.types import COMPRESSED
 from bitkiln.storage.tensors.source import TensorSource
 
 _FORMATS = (
@@ -204,3 +205,8 @@ def _scaled(
         )
         return codes.scale_columns(values, scale, zero, order)
     return codes.scale_tiles(values, scale, zero, group.tile(values.shape))
+
+
+READER = Reader(
+    COMPRESSED, find, ("compressed_tensors", "sparseml"), rounds_activations, packs_weights
+)

@@ -1,97 +1,103 @@
-"""Rounding to ggml's blocks of 32 weights, operation for operation as its reference does."""
+"""ggml's tensor types, and which values each can hold."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bitkiln.formats.base import Codec
 from bitkiln.formats.gguf import kernels
 from bitkiln.numerics import rounding
-from bitkiln.numerics.jit import in_slices
+from bitkiln.numerics.grid import Grid, Rounded
+from bitkiln.records.tensors import TensorInfo
 
-_BLOCKS_AT_ONCE = 1 << 15
+_HALF = torch.finfo(torch.float16)
+# A scale this small is stored with only four significant bits.
+_SMALLEST_SCALE = 2**-20
 # Adding the float below one half and then truncating rounds halves away from zero, exactly.
 _ALMOST_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
 
 
-@dataclass(frozen=True)
-class BlockType:
-    """An fp16 scale, with `shifted` an fp16 minimum too, and then the codes."""
+class BlockGrid(Grid):
+    """Blocks of 32 with an fp16 scale, and with `has_offsets` an fp16 minimum."""
 
-    bits: int
-    shifted: bool = False
-    size: int = 32
+    def __init__(self, bits: int, has_offsets: bool) -> None:
+        half = 1 << bits - 1
+        levels = range(2 * half) if has_offsets else range(-half + (bits == 8), half)
+        signed = bits < 8 and not has_offsets
+        super().__init__(levels, 32, torch.float16, signed=signed, has_offsets=has_offsets)
 
-    @property
-    def nbytes(self) -> int:
-        return 2 + 2 * self.shifted + self.size * self.bits // 8
-
-    @property
-    def steps(self) -> int:
-        """The scale is a block's peak, or its range, divided by this."""
-        if self.bits == 8:
-            return 127
-        return (1 << self.bits) - 1 if self.shifted else -(1 << self.bits - 1)
-
-    def encode(self, values: Tensor) -> Tensor:
-        """The bytes of each block of finite `values`, one block to a row."""
-        blocks = values.reshape(-1, self.size)
-        out = blocks.new_empty((len(blocks), self.nbytes), dtype=torch.uint8)
+    def nearest(self, weight: Tensor) -> Rounded:
+        """As ggml's reference rounds: on the exact scales, and with its way of breaking ties."""
+        plain, blocks = self.plain_scales(weight), weight.reshape(-1, self.group)
+        factors = plain.values.view(-1).reciprocal().nan_to_num_(0, 0, 0)
+        lows = None if plain.offsets is None else plain.offsets.view(-1)
+        zero, top = -int(self.levels[0]), len(self.levels) - 1
+        half, zero = (-_ALMOST_HALF, zero) if top == 254 else (zero + 0.5, 0)
         if rounding.fused(blocks):
-            in_slices(len(out), _BLOCKS_AT_ONCE, lambda rows: self._fused(blocks[rows], out[rows]))
+            codes = blocks.new_empty(blocks.shape, dtype=torch.uint8)
+            limits = np.float32(half), np.int32(zero), np.int32(top)
+            rounding.run_kernel(kernels.reference_codes, blocks, codes, factors, lows, *limits)
         else:
-            self._plain(blocks.float(), out)
-        return out
+            scaled = (blocks if lows is None else blocks - lows[:, None]) * factors[:, None]
+            scaled += scaled.sign() * -half if half < 0 else half
+            codes = (scaled.int() + zero).clamp_(max=top).to(torch.uint8)
+        return Rounded(codes.view(weight.shape), self.store(plain.values, plain.offsets))
 
-    def _fused(self, blocks: Tensor, out: Tensor) -> None:
-        narrow = blocks.dtype == torch.bfloat16
-        raw = blocks.view(torch.uint16) if narrow else blocks.float().view(torch.uint32)
-        weights = (raw.contiguous().numpy(), 16 * narrow)
-        low, high, peak = blocks.new_empty((3, len(blocks)), dtype=torch.float32)
-        kernels.bounds(*weights, low.numpy(), high.numpy())
-        if not self.shifted:
-            kernels.signed_peaks(*weights, low.numpy(), high.numpy(), peak.numpy())
-        low, factors = self._store_scales(low, high, peak, out)
-        codes = out.new_empty(blocks.shape)
-        limits = np.float32(self._offset), np.float32((1 << self.bits) - 1)
-        kernels.codes(*weights, low.numpy(), factors.numpy(), *limits, codes.numpy())
-        if self.bits == 8:
-            out.view(torch.int16)[:, 1:] = codes.view(torch.int16)
-        else:
-            words = codes.view(torch.uint64).numpy()
-            kernels.pack(words, self.bits == 5, out.view(torch.uint16).numpy())
 
-    def _plain(self, blocks: Tensor, out: Tensor) -> None:
-        peak = blocks.gather(1, blocks.abs().argmax(1, keepdim=True))[:, 0]
-        low, factors = self._store_scales(blocks.amin(1), blocks.amax(1), peak, out)
-        scaled = (blocks - low[:, None]) * factors[:, None]
-        scaled += scaled.sign() * -self._offset if self._offset < 0 else self._offset
-        scaled.masked_fill_(factors.isinf()[:, None], 0).clamp_(max=(1 << self.bits) - 1)
-        codes = scaled.to(torch.int8).view(torch.uint8)
-        if self.bits == 8:
-            out[:, 2:] = codes
-            return
-        out[:, -16:] = codes[:, :16] & 15 | codes[:, 16:] << 4
+class Blocks(Codec):
+    group = block = 32
+    casts = False
+
+    def __init__(self, bits: int, has_offsets: bool = False) -> None:
+        self.name, self.bits, self.has_offsets = f"Q{bits}_{has_offsets:d}", bits, has_offsets
+        self.block_bytes = 2 + 2 * has_offsets + 4 * bits
+
+    def shapes(self, rows: int, columns: int) -> dict[str, TensorInfo]:
+        return {"weight": TensorInfo((rows, columns // self.block * self.block_bytes), "U8")}
+
+    def grid(self, values: Tensor, peak: Callable[[], float]) -> Grid:
+        return BlockGrid(self.bits, self.has_offsets)
+
+    def pack(self, rounded: Rounded) -> dict[str, Tensor]:
+        codes = rounded.codes.view(-1, self.block)
+        fields = [part.reshape(-1, 1).view(torch.uint8) for part in rounded.scales.stored.values()]
         if self.bits == 5:
-            places = codes.new_tensor(range(8))
-            out[:, -20:-16] = ((codes >> 4).view(-1, 4, 8) << places).sum(2, dtype=torch.uint8)
+            fields.append(pack_field(codes, 4, 1, 1))
+        fields.append(codes - 127 if self.bits == 8 else pack_field(codes, 0, 4, 16))
+        return {"weight": torch.cat(fields, 1).view(len(rounded.codes), -1)}
 
-    @property
-    def _offset(self) -> float:
-        if self.bits == 8:
-            return -_ALMOST_HALF
-        return 0.5 if self.shifted else 0.5 - self.steps
 
-    def _store_scales(
-        self, low: Tensor, high: Tensor, peak: Tensor, out: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Gives what to take from each block, and what to multiply it by then."""
-        extent = high - low if self.shifted else peak.abs() if self.bits == 8 else peak
-        # Given a plain number, a GPU multiplies by its reciprocal, which changes the last bit.
-        scales = extent / extent.new_tensor(self.steps)
-        out.view(torch.float16)[:, 0] = scales.half()
-        if self.shifted:
-            out.view(torch.float16)[:, 1] = low.half()
-        factors = scales.reciprocal().masked_fill_(scales == 0, 0)
-        return low if self.shifted else torch.zeros_like(low), factors
+CODECS = {
+    codec.name: codec
+    for codec in (Blocks(8), Blocks(5, True), Blocks(5), Blocks(4, True), Blocks(4))
+}
+
+
+def pack_field(codes: Tensor, shift: int, width: int, run: int) -> Tensor:
+    """`width` bits of each code from bit `shift` up, one block to a row.
+
+    Of each `run` bytes, code t goes to byte t mod `run`, at bit `width` x (t div `run`).
+    """
+    runs = codes.contiguous().view(-1, 8 // width, run)
+    out = codes.new_empty(len(runs), run)
+    if rounding.fused(codes) and run % 8 == 0:
+        words, packed = (tensor.view(torch.uint64).numpy() for tensor in (runs, out))
+        kernels.pack_field(words, np.uint64(shift), np.uint64(width), packed)
+    elif rounding.fused(codes) and run == width == 1:
+        words = runs.view(-1).view(torch.uint64).numpy()
+        kernels.pack_bit(words, np.uint64(shift), out.view(-1).numpy())
+    else:
+        places = codes.new_tensor(range(0, 8, width))[:, None]
+        out = ((runs >> shift & (1 << width) - 1) << places).sum(1, dtype=torch.uint8)
+    return out.view(len(codes), -1)
+
+
+def holds(kind: str, peak: float) -> bool:
+    """Whether a tensor whose largest magnitude is `peak` survives as fp16 or as a block type."""
+    if codec := CODECS.get(kind):
+        steps = abs(BlockGrid(codec.bits, codec.has_offsets).max_level)
+        # Loaders multiply scale and code in fp16, and that product may span twice the peak.
+        return not peak or _SMALLEST_SCALE * steps <= peak <= 0.49 * _HALF.max
+    return not peak or _HALF.smallest_normal <= peak <= _HALF.max

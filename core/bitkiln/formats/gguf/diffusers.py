@@ -1,107 +1,93 @@
-"""A diffusers output's config, its check, and the code that loads it."""
+"""A diffusion model as one GGUF file, under diffusers' own keys."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from bitkiln.formats.gguf import write as gguf
-from bitkiln.model.config import without_redirects
-from bitkiln.model.diffusion import DiffusionSkeleton
-from bitkiln.output.expected import expect, failed
-from bitkiln.records.plan import Pipeline, Plan
-from bitkiln.records.tensors import CONFIG_NAMES, FROM_RECIPE, TensorInfo
+from bitkiln.formats.base import Codec, expect, failed, kept
+from bitkiln.formats.diffusers import Diffusers, pipeline_of
+from bitkiln.formats.gguf.codecs import CODECS, holds
+from bitkiln.formats.gguf.write import GgufFile, kind_of
+from bitkiln.formats.reading.source import Component
+from bitkiln.records.plan import Part, Plan, Weight
+from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.gguf.read import read_file
-from bitkiln.workspace import Workspace
 
 
-def config(space: Workspace) -> dict[str, Any]:
-    return without_redirects(space.source.config)
+class DiffusersGguf(Diffusers, GgufFile[Component]):
+    always_measures = True
 
+    @classmethod
+    def obstacle(cls, source: Component) -> str | None:
+        skeleton = source.skeleton
+        if not skeleton.loads_from_single_file:
+            name = skeleton.architecture
+            return f"diffusers cannot load a {name} from a single file such as a GGUF"
+        for key, tensor in skeleton.tensors.items():
+            if not tensor.is_floating_point():
+                return f"{key} holds integers, which diffusers cannot load from a GGUF file"
+        return None
 
-def check(
-    space: Workspace, config: Mapping[str, Any], written: Mapping[str, TensorInfo]
-) -> tuple[str, ...]:
-    """Gives notes on where the output rightly differs from its plan."""
-    skeleton = DiffusionSkeleton(config)
-    if extra := sorted(written.keys() - skeleton.tensors.keys()):
-        raise failed(f"{extra[0]} is unexpected")
-    if space.plan.recipe.type != "none":
-        return _check_gguf(space, skeleton)
-    for key, tensor in skeleton.tensors.items():
-        expect(key, written.get(key), TensorInfo(tuple(tensor.shape), space.weights[key].dtype))
-    return ()
+    @property
+    def architecture(self) -> str:
+        return self.source.skeleton.architecture
 
+    def notes(self, weights: Sequence[Weight]) -> list[str]:
+        if not CODECS[self.label].has_offsets:
+            return []
+        return [
+            f"{self.recipe.type} has no exact zero, so the zeros of a pruned model become small "
+            "values. These types keep them: q8_0, q5_0, q4_0."
+        ]
 
-def _check_gguf(space: Workspace, skeleton: DiffusionSkeleton) -> tuple[str, ...]:
-    format = gguf.Gguf.of(space.plan.recipe.type)
-    tensors = read_file(FolderRepo(space.output), space.plan.parts[0].file).tensors
-    widened = []
-    for key, tensor in skeleton.tensors.items():
-        if not (found := tensors.get(key)):
-            raise failed(f"{key} is missing")
-        planned = format.kind_of(space.weights[key])
-        if found.kind not in (planned, gguf.WIDE) or (
-            found.quantized and skeleton.reason_to_keep(key)
-        ):
-            raise failed(f"{key} is stored as {found.kind}, which does not suit it")
-        expect(key, found.info, gguf.layout(tuple(tensor.shape), found.kind))
-        if found.kind != planned:
-            widened.append(key)
-    if not widened:
-        return ()
-    more = f" and {len(widened) - 1} more" if len(widened) > 1 else ""
-    return (f"Stored in fp32, for values too large or too small for fp16: {widened[0]}{more}.",)
+    def codecs(self, weight: Weight) -> Sequence[Codec]:
+        return [CODECS[self.label]]
 
+    def assign(self, weights: Sequence[Weight]) -> list[Weight]:
+        # diffusers takes a BF16 tensor for a quantized one, and crashes on it.
+        return [
+            w if w.codec or w.dtype == "F32" else replace(w, dtype="F16" if w.shape[1:] else "F32")
+            for w in super().assign(weights)
+        ]
 
-def snippet(plan: Plan, location: str) -> str:
-    """`location` is the output's Hub id or folder. Only an absolute one brings other paths in."""
-    pipeline = plan.pipeline
-    assert pipeline
-    quantized, absolute = plan.recipe.type != "none", Path(location).is_absolute()
-    on_hub = not absolute and not location.startswith("./")
-    classes = ["DiffusionPipeline", plan.loader, *["GGUFQuantizationConfig"] * quantized]
-    lines = [
-        "import torch",
-        f"from diffusers import {', '.join(sorted(classes))}",
-        *["from huggingface_hub import hf_hub_download"] * (quantized and on_hub),
-        "",
-        f"repo = {_text(location)}",
-        f"dtype = torch.{CONFIG_NAMES[FROM_RECIPE[plan.dtype]]}",
-    ]
-    if quantized:
+    def revised(self, weight: Weight, peak: Callable[[], float]) -> Weight:
+        if kind_of(weight) == "F32" or holds(kind_of(weight), peak()):
+            return weight
+        return replace(kept(weight, "fp16 cannot hold its values"), dtype="F32")
+
+    def parts(self, groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
+        name = f"{pipeline_of(self.source).component}-{self.label}.gguf"
+        return (Part(name, tuple(groups[0])),)
+
+    def check(self, plan: Plan, folder: Path, written: Mapping[str, TensorInfo]) -> list[str]:
+        skeleton = self.loaded_skeleton(folder, written)
+        tensors = read_file(FolderRepo(folder), plan.parts[0].file).tensors
+        planned = {weight.key: kind_of(weight) for weight in plan.weights}
+        widened = []
+        for key, tensor in skeleton.tensors.items():
+            if not (found := tensors.get(key)):
+                raise failed(f"{key} is missing")
+            if found.kind not in (planned[key], "F32") or (
+                found.quantized and skeleton.reason_to_keep(key)
+            ):
+                raise failed(f"{key} is stored as {found.kind}, which does not suit it")
+            expect(key, TensorInfo(found.shape, "F32"), TensorInfo(tuple(tensor.shape), "F32"))
+            widened += [key] * (found.kind != planned[key])
+        if not widened:
+            return []
+        more = f" and {len(widened) - 1} more" if len(widened) > 1 else ""
+        return [f"Stored in fp32, for values too large or too small for fp16: {widened[0]}{more}."]
+
+    def loading_lines(self, plan: Plan, on_hub: bool) -> tuple[list[str], list[str], str]:
         file = plan.parts[0].file
-        lines += [
-            f"{pipeline.component} = {plan.loader}.from_single_file(",
+        lines = [
+            f"{plan.loader}.from_single_file(",
             f'    hf_hub_download(repo, "{file}"),' if on_hub else f'    f"{{repo}}/{file}",',
             "    config=repo,",
             "    quantization_config=GGUFQuantizationConfig(compute_dtype=dtype),",
             "    dtype=dtype,",
             ")",
         ]
-    else:
-        lines.append(f"{pipeline.component} = {plan.loader}.from_pretrained(repo, dtype=dtype)")
-    return "\n".join([*lines, *_pipeline_lines(pipeline, plan.source.commit, absolute)])
-
-
-def _pipeline_lines(pipeline: Pipeline, commit: str | None, absolute: bool) -> list[str]:
-    given = f"{pipeline.component}={pipeline.component}"
-    if not pipeline.name:
-        return [
-            "# The source names no pipeline. Put the id or folder of its pipeline here:",
-            f'# pipe = DiffusionPipeline.from_pretrained("owner/name", {given}, dtype=dtype)',
-        ]
-    if not pipeline.folder:
-        source = [f"{_text(pipeline.name)},", f"revision={_text(commit)},"]
-    elif absolute:
-        source = [f"{_text(pipeline.folder)},"]
-    else:
-        source = [f"{_text('./' + pipeline.name)},  # the folder of the original pipeline"]
-    variant = [f"variant={_text(pipeline.variant)},"] if pipeline.variant else []
-    arguments = [*source, *variant, f"{given},", "dtype=dtype,"]
-    return ["pipe = DiffusionPipeline.from_pretrained(", *(f"    {a}" for a in arguments), ")"]
-
-
-def _text(value: str | None) -> str:
-    return json.dumps(value, ensure_ascii=False)
+        imports = ["from huggingface_hub import hf_hub_download"] * on_hub
+        return ["GGUFQuantizationConfig"], imports, "\n".join(lines)

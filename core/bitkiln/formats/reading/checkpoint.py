@@ -1,6 +1,5 @@
 """Any model's files, quantized or not, opened as the dense model that they stand for."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +8,10 @@ import torch
 
 from bitkiln.formats.bitsandbytes import read as bitsandbytes
 from bitkiln.formats.reading import detect
-from bitkiln.formats.reading.known import FORMATS, Format
-from bitkiln.formats.reading.packed import Packed, Unpacked, Unreadable
+from bitkiln.formats.reading.packed import Packed, Reader, Unpacked, Unreadable
+from bitkiln.formats.registry import readers
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.tensors import CONFIG_NAMES, Span
+from bitkiln.records.tensors import CONFIG_NAMES, Span, commonest_dtype
 from bitkiln.records.types import BITSANDBYTES, DENSE, GGUF
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors import diffusers
@@ -51,7 +50,7 @@ class Checkpoint:
     @property
     def rounds_activations(self) -> bool:
         """Whether the format also rounds activations or the KV cache as the model runs."""
-        known = (kind for kind in FORMATS if kind.name == self.format)
+        known = (kind for kind in readers() if kind.name == self.format)
         return any(kind.rounds_activations(self.quantization) for kind in known)
 
     def side_files(self) -> dict[str, bytes]:
@@ -141,11 +140,11 @@ def _stem(repo: Repo, prefix: str) -> str:
     return f"{prefix}model"
 
 
-def _format(method: str, stored: TensorSource, undecoded: str | None) -> Format:
+def _format(method: str, stored: TensorSource, undecoded: str | None) -> Reader:
     if not method and bitsandbytes.find({}, stored):
         method = BITSANDBYTES
-    for kind in FORMATS:
-        if method in kind.methods:
+    for kind in readers():
+        if method in (kind.name, *kind.aliases):
             return kind
     if method:
         raise Unreadable(f"The model is quantized by an unknown method, {method}")
@@ -153,7 +152,7 @@ def _format(method: str, stored: TensorSource, undecoded: str | None) -> Format:
 
 
 def _unpack(
-    kind: Format, config: Mapping[str, Any], quantization: Mapping[str, Any], stored: TensorSource
+    kind: Reader, config: Mapping[str, Any], quantization: Mapping[str, Any], stored: TensorSource
 ) -> Unpacked:
     packed = kind.find(quantization, stored)
     tensors = Unpacked(stored, packed, _dense_dtype(config, stored, packed))
@@ -167,12 +166,9 @@ def _unpack(
 def _dense_dtype(config: Mapping[str, Any], stored: TensorSource, packed: Sequence[Packed]) -> str:
     """That of the weights that were left alone, since a config's word is often stale."""
     parts = {part for weight in packed if weight.scheme for part in weight.parts}
-    counts: Counter[str] = Counter()
-    for key, info in stored.infos.items():
-        if key not in parts and info.dtype in _MODEL_DTYPES:
-            counts[info.dtype] += info.numel
-    if counts:
-        return counts.most_common(1)[0][0]
+    plain = (info for key, info in stored.infos.items() if key not in parts)
+    if found := commonest_dtype(plain):
+        return found
     named = config.get("dtype") or config.get("torch_dtype")
     return next((dtype for dtype in _MODEL_DTYPES if CONFIG_NAMES[dtype] == named), "F32")
 

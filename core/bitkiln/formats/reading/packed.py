@@ -41,8 +41,17 @@ class Unreadable(BitkilnError):
         self.fact = fact
 
 
-Reader = Callable[[Mapping[str, Any], TensorSource], list[Packed]]
-"""Finds a format's weights from its quantization config and the headers, or is `Unreadable`."""
+@dataclass(frozen=True)
+class Reader:
+    """A quantized format that is stored in safetensors. Its functions take its config."""
+
+    name: str
+    find: Callable[[Mapping[str, Any], TensorSource], list[Packed]]
+    """Finds the format's weights from the headers, or raises `Unreadable`."""
+    aliases: tuple[str, ...] = ()
+    """Values of `quant_method` that mean it, besides its name."""
+    rounds_activations: Callable[[Mapping[str, Any]], bool] = lambda config: False
+    packs_weights: Callable[[Mapping[str, Any]], bool] = lambda config: True
 
 
 class Unpacked(TensorSource):

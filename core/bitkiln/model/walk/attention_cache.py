@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 
-class AttentionMemo(TorchFunctionMode):
+class AttentionCache(TorchFunctionMode):
     """Within it, the n-th attention of a pass gives what it gave in the first pass to reach it.
 
     That is right as long as no weight ahead of it changes between the passes.

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitkiln.model.walk.replay import Replay, StopPass, Trail, first_tensor
+from bitkiln.model.walk.replay import BatchState, Replay, StopPass, first_tensor
 
 
 @dataclass
-class Seen:
+class Captured:
     """Each watched module's first call, in the order of the calls."""
 
     arguments: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
-    trail: Trail | None = None
+    state: BatchState | None = None
     """Where the batch stands afterwards."""
 
     def input(self, path: str) -> Tensor:
@@ -30,7 +30,7 @@ class Seen:
 
 
 @dataclass(frozen=True)
-class Stage:
+class LayerGroup:
     """Layers that read the same input."""
 
     layers: tuple[str, ...]
@@ -39,20 +39,20 @@ class Stage:
 
 
 def watch(
-    replay: Replay, trail: Trail, paths: Iterable[str], before: str = "", after: str = ""
-) -> Seen:
+    replay: Replay, state: BatchState, paths: Iterable[str], before: str = "", after: str = ""
+) -> Captured:
     """Run the loaded block, stopping `before` or `after` a module if one is named."""
-    seen = Seen()
+    captured = Captured()
 
     def enter(path: str, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
-        seen.arguments.setdefault(path, (*args, *kwargs.values()))
+        captured.arguments.setdefault(path, (*args, *kwargs.values()))
         if path == before:
             raise StopPass
 
     def leave(path: str, module: nn.Module, args: Any, output: Any) -> None:
         if isinstance(output, Tensor):
             # A copy, since the model may go on to add to it in place.
-            seen.outputs.setdefault(path, output if path == after else output.clone())
+            captured.outputs.setdefault(path, output if path == after else output.clone())
         if path == after:
             raise StopPass
 
@@ -63,35 +63,37 @@ def watch(
                 module.register_forward_pre_hook(partial(enter, path), with_kwargs=True)
             )
             hooks.enter_context(module.register_forward_hook(partial(leave, path)))
-        seen.trail = replay.step(trail)
-    return seen
+        captured.state = replay.step(state)
+    return captured
 
 
-def find_stages(replay: Replay, index: int, trail: Trail, layers: Iterable[str]) -> list[Stage]:
+def find_groups(
+    replay: Replay, index: int, state: BatchState, layers: Iterable[str]
+) -> list[LayerGroup]:
     """Group a block's layers by watching one pass. Layers that never ran are left out."""
     block, wanted = replay.blocks[index], set(layers)
     modules = replay.skeleton.module.get_submodule(block).named_modules(prefix=block)
     leaves = [path for path, module in modules if not list(module.children())]
-    seen = watch(replay, trail, [block, *leaves, *wanted])
-    assert seen.trail
+    captured = watch(replay, state, [block, *leaves, *wanted])
+    assert captured.state
     inputs = {
         path: args[0]
-        for path, args in seen.arguments.items()
+        for path, args in captured.arguments.items()
         if args and isinstance(args[0], Tensor)
     }
-    sums = [*inputs.values(), replay.hidden(seen.trail, index)]
-    stream, writers = seen.input(block), []
+    sums = [*inputs.values(), replay.hidden(captured.state, index)]
+    stream, writers = captured.input(block), []
     groups: dict[object, list[str]] = {}
     streams: dict[str, tuple[str, ...]] = {}
     for path, value in inputs.items():
-        if path in replay.skeleton.linears and _adds_to(stream, seen.output(path), sums):
-            stream = stream + seen.output(path)
+        if path in replay.skeleton.linears and _adds_to(stream, captured.output(path), sums):
+            stream = stream + captured.output(path)
             writers.append(path)
             streams[path] = tuple(writers)
         if path in wanted:
             shares = path in replay.skeleton.linears and path not in streams
             groups.setdefault((value.data_ptr(), value.shape) if shares else path, []).append(path)
-    return [Stage(tuple(paths), streams.get(paths[0], ())) for paths in groups.values()]
+    return [LayerGroup(tuple(paths), streams.get(paths[0], ())) for paths in groups.values()]
 
 
 def _adds_to(stream: Tensor, output: Tensor, sums: list[Tensor]) -> bool:

@@ -28,7 +28,7 @@ class StopPass(BaseException):
 
 
 @dataclass(frozen=True)
-class Trail:
+class BatchState:
     """How far one batch has come through the model."""
 
     inputs: dict[str, Tensor]
@@ -58,7 +58,7 @@ class Replay:
         self._names = Names(skeleton, tensors.infos)
         self._current = len(self.blocks)
         self._visited = 0
-        self._trail = Trail({})
+        self._state = BatchState({})
         internals.fill_buffers(self._model, device)
         for index, path in enumerate(self.blocks):
             block = self._model.get_submodule(path)
@@ -96,22 +96,22 @@ class Replay:
             for module, parameters in empty:
                 module._parameters.update(parameters)
 
-    def step(self, trail: Trail) -> Trail:
-        """Run the loaded block. If a hook raises `StopPass` first, `trail` comes back as it was."""
+    def step(self, state: BatchState) -> BatchState:
+        """Run the loaded block. If a hook raises `StopPass` first, `state` comes back as it was."""
         with suppress(StopPass):
-            self._forward(trail)
+            self._forward(state)
             raise self._out_of_order(self._current)
-        trail, self._trail = self._trail, Trail({})
-        return trail
+        state, self._state = self._state, BatchState({})
+        return state
 
-    def logits(self, trail: Trail) -> Tensor:
-        """The model's output for a trail that has passed every block."""
-        logits: Tensor = self._forward(trail).logits
+    def logits(self, state: BatchState) -> Tensor:
+        """The model's output for a state that has passed every block."""
+        logits: Tensor = self._forward(state).logits
         return logits
 
-    def hidden(self, trail: Trail, index: int) -> Tensor:
-        """The hidden states that block `index` has just left in `trail`."""
-        return first_tensor(trail.outputs[self.stack_of(index)])
+    def hidden(self, state: BatchState, index: int) -> Tensor:
+        """The hidden states that block `index` has just left in `state`."""
+        return first_tensor(state.outputs[self.stack_of(index)])
 
     def share_weights(self, other: "Replay") -> None:
         """Hold one copy of what the two models have in common outside their blocks."""
@@ -122,27 +122,27 @@ class Replay:
                 mine.data = same.data
 
     @torch.no_grad()
-    def _forward(self, trail: Trail) -> Any:
-        self._trail, self._visited = trail, 0
-        return self._model(**trail.inputs, use_cache=False, return_dict=True)
+    def _forward(self, state: BatchState) -> Any:
+        self._state, self._visited = state, 0
+        return self._model(**state.inputs, use_cache=False, return_dict=True)
 
     def _visit(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if index != self._visited:
             raise self._out_of_order(self._visited)
         self._visited += 1
-        trail, stack = self._trail, self.stack_of(index)
+        state, stack = self._state, self.stack_of(index)
         if index < self._current:
-            return trail.outputs[stack]
+            return state.outputs[stack]
         named = {str(position): value for position, value in enumerate(args)} | kwargs
         shared = {name: value for name, value in named.items() if isinstance(value, MutableMapping)}
         for name, mapping in shared.items():
-            mapping.update(trail.shared.get(name, {}))
+            mapping.update(state.shared.get(name, {}))
         # A block may change its input in place, and the saved one is needed again.
         if args and isinstance(args[0], Tensor):
             args = (args[0].clone(), *args[1:])
-        outputs = trail.outputs | {stack: forward(*args, **kwargs)}
-        self._trail = replace(
-            trail, outputs=outputs, shared={n: dict(m) for n, m in shared.items()}
+        outputs = state.outputs | {stack: forward(*args, **kwargs)}
+        self._state = replace(
+            state, outputs=outputs, shared={n: dict(m) for n, m in shared.items()}
         )
         raise StopPass
 
@@ -154,14 +154,14 @@ class Replay:
         )
 
     def _load(self, wanted: Callable[[str], bool]) -> None:
-        state = {}
+        tensors = {}
         for key, path in self._names.paths.items():
             if wanted(path):
                 tensor = self._tensors.read(key)
-                state[key] = (
+                tensors[key] = (
                     checked_cast(tensor, "F32", key) if tensor.is_floating_point() else tensor
                 )
-        internals.load_into(self._model, state, self.device)
+        internals.load_into(self._model, tensors, self.device)
         self._model.requires_grad_(False)
         for pair in self.skeleton.ties.items():
             tied = sorted(pair, key=lambda path: self._model.get_parameter_or_buffer(path).is_meta)

@@ -11,6 +11,7 @@ TESTED = frozenset(
         *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2", "t5"),
     }
 )
+PREDICT_TEXT = (CAUSAL, ENCODER_DECODER, VISION_LANGUAGE)
 _WRONG = {
     "rwkv": "it rescales all its blocks' weights as it starts",
     "zamba": "its blocks share weights",
@@ -31,7 +32,7 @@ def obstacle(skeleton: Skeleton) -> str | None:
 
 
 def predicts_text(skeleton: Skeleton) -> bool:
-    return skeleton.kind in (CAUSAL, ENCODER_DECODER, VISION_LANGUAGE)
+    return skeleton.kind in PREDICT_TEXT
 
 
 def untested_note(skeleton: Skeleton) -> list[str]:

@@ -39,27 +39,31 @@ class Problem:
     """The Cholesky factor of the Hessian in that order."""
 
 
-def pose(weight: Tensor, seen: Statistics) -> Problem:
-    """For an fp32 weight [outputs, inputs]. Uses up `seen`."""
-    hessian = seen.hessian()
+def build_problem(weight: Tensor, statistics: Statistics) -> Problem:
+    """For an fp32 weight [outputs, inputs]. Uses up `statistics`."""
+    hessian = statistics.hessian()
     unit = hessian.diagonal().mean()
     if not (unit.isfinite() and unit > 0):
         raise UnusableStatistics
     hessian /= unit
     energy = hessian.diagonal().clone()
     order, typical = energy.argsort(stable=True), energy[energy > 0].median()
-    crowding = len(energy) / seen.tokens
+    inputs_per_token = len(energy) / statistics.tokens
 
     # Less of the stream's error than of an input's follows from the layer's own input.
-    ridge = (_INPUT_RIDGE if seen.pull is None else _STREAM_RIDGE) * crowding * typical
-    pull = seen.correction(weight).T[order].div_(unit)
-    shift = torch.cholesky_solve(pull, _factor(hessian, energy + ridge, order))
+    ridge = (
+        (_INPUT_RIDGE if statistics.output_cross is None else _STREAM_RIDGE)
+        * inputs_per_token
+        * typical
+    )
+    correction = statistics.correction(weight).T[order].div_(unit)
+    shift = torch.cholesky_solve(correction, _factor(hessian, energy + ridge, order))
     if not shift.isfinite().all():
         raise UnusableStatistics
     target = weight.T.clone(memory_format=torch.contiguous_format).index_add_(0, order, shift)
-    del pull, shift
+    del correction, shift
 
-    damped = energy * (1 + _OWN_SHARE) + _DAMPING * crowding**0.5 * typical
+    damped = energy * (1 + _OWN_SHARE) + _DAMPING * inputs_per_token**0.5 * typical
     return Problem(target, hessian, order, _factor(hessian, damped, order))
 
 

@@ -3,7 +3,7 @@
 With H the inputs' Gram matrix, it minimises tr((W - Q) H (W - Q)ᵀ) over the grid's values Q:
 
 1. Refit W toward the original's output, which cancels earlier layers' error (as QEP and GPTAQ do).
-2. Search each group's scale, and round the scales to what the file stores.
+2. Search each group's scale and offset, and round them to what the file stores.
 3. Round column by column, feeding each column's error to those still to come (GPTQ).
 4. In turn, refit the scales to the codes and revisit every code.
 
@@ -11,109 +11,72 @@ Inside, matrices are [inputs, outputs], so that one column of the weight is one 
 """
 
 from collections.abc import Sequence
+from itertools import groupby
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from bitkiln.numerics import kernels, rounding
-from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
-from bitkiln.numerics.jit import in_slices
+from bitkiln.numerics.grid import Grid, Rounded, reciprocal
 from bitkiln.numerics.matmul import linear
-from bitkiln.numerics.solver.problem import Problem, UnusableStatistics, pose
+from bitkiln.numerics.solver.problem import Problem, UnusableStatistics, build_problem
 from bitkiln.numerics.solver.scale_search import search_scales
+from bitkiln.numerics.solver.solution import Solution
 from bitkiln.numerics.solver.statistics import Statistics
 
 _SWEEPS = 2
 _PANEL = 128
 
 
-def solve(weights: Sequence[Tensor], grids: Sequence[Grid], seen: Statistics) -> list[Rounded]:
-    """For fp32 weights that share their input. Uses up `seen`. Exact zeros stay zeros."""
-    original = torch.cat(list(weights))
-    problem = pose(original, seen)
-    target, hessian, order = problem.target, problem.hessian, problem.order
-    pruned = (original == 0).T.contiguous()
-    del original
-    importance = torch.empty_like(problem.lower[0])
-    importance[order] = problem.lower.diagonal() ** 2
-    sizes = [len(weight) for weight in weights]
-    searched = target.masked_fill(pruned, 0).T.split(sizes)
-    scales = [
-        grid.store(search_scales(piece.contiguous(), importance, grid))
-        for grid, piece in zip(grids, searched, strict=True)
-    ]
-    del searched
-    state = _State(grids[0], scales, pruned)
-    _round_with_feedback(state, problem)
+def solve(
+    weights: Sequence[Tensor], grids: Sequence[Grid], statistics: Statistics
+) -> list[Rounded]:
+    """For fp32 weights that share their input, each on its own grid. Uses up `statistics`.
+
+    Exact zeros stay zeros on a grid that has a zero.
+    """
+    problem = build_problem(torch.cat(list(weights)), statistics)
+    hessian, order = problem.hessian, problem.order
+    solutions, start = [], 0
+    for _, run in groupby(zip(weights, grids, strict=True), lambda pair: _kind(pair[1])):
+        alike, their_grids = zip(*run, strict=True)
+        stop = start + sum(map(len, alike))
+        target, start = problem.target[:, start:stop].contiguous(), stop
+        solutions.append((_first_solution(alike, their_grids, target, problem), target))
     del problem
-    for _ in range(_SWEEPS):
-        gradient = linear(hessian, (target - state.values()).T)
-        ideal = _refit_scales(state, gradient, hessian).T.split(sizes)
-        scales = [grid.store(piece.contiguous()) for grid, piece in zip(grids, ideal, strict=True)]
-        state.rescale(scales)
+    for solution, target in solutions * _SWEEPS:
+        gradient = linear(hessian, (target - solution.values()).T)
+        solution.rescale(*_refit_scales(solution, gradient, hessian))
         del gradient
-        _revisit_codes(state, target, hessian, order)
-    if not all(scale.values.isfinite().all() for scale in scales):
+        _revisit_codes(solution, target, hessian, order)
+    if not all(solution.scales.isfinite().all() for solution, _ in solutions):
         raise UnusableStatistics
-    codes = state.codes.T.split(sizes)
-    return [Rounded(c.contiguous(), scale) for c, scale in zip(codes, scales, strict=True)]
+    return [rounded for solution, _ in solutions for rounded in solution.results()]
 
 
-class _State:
-    """The current codes and scales of all the weights, side by side."""
-
-    def __init__(self, grid: Grid, scales: Sequence[Scales], pruned: Tensor) -> None:
-        self.group = grid.group
-        self.codes = torch.zeros_like(pruned, dtype=torch.uint8)
-        self.rescale(scales)
-        self.levels = self.scales.new_tensor(grid.levels)
-        self._levels = tuple(np.float32(level) for level in grid.levels)
-        self._midpoints = rounding.midpoints(grid.levels)
-        self._pruned = pruned
-
-    def rescale(self, scales: Sequence[Scales]) -> None:
-        self.scales = torch.cat([scale.values for scale in scales]).T.contiguous()
-        self._factors = reciprocal(self.scales)
-
-    def round_in_turn(
-        self, columns: Tensor, aims: Tensor, base: Tensor, coupling: Tensor
-    ) -> Tensor:
-        """Round `columns` one after another, and give how far each falls short of `base`.
-
-        A column's aim first moves by `coupling` times the shortfalls of those before it.
-        """
-        groups = columns // self.group
-        scales, factors = self.scales[groups], self._factors[groups] * ~self._pruned[columns]
-        shortfalls, codes = base.clone(), torch.empty_like(base, dtype=torch.uint8)
-        if rounding.fused(base):
-            given = [tensor.contiguous().numpy() for tensor in (aims, coupling, scales, factors)]
-            rest = (*given, self._levels, self._midpoints, shortfalls.numpy(), codes.numpy())
-            size = base.shape[1]
-            in_slices(
-                size, 1024, lambda s: kernels.round_in_turn(s.start, min(s.stop, size), *rest)
-            )
-        else:
-            bounds = base.new_tensor(self._midpoints)
-            for row in range(len(base)):
-                aim = aims[row] + coupling[row, :row] @ shortfalls[:row]
-                codes[row] = picked = torch.bucketize(aim * factors[row], bounds)
-                shortfalls[row] -= self.levels[picked] * scales[row]
-        self.codes[columns] = codes
-        return shortfalls
-
-    def unscaled(self, columns: slice | Tensor) -> Tensor:
-        codes = self.codes[columns]
-        return self.levels.index_select(0, codes.int().view(-1)).view(codes.shape)
-
-    def values(self) -> Tensor:
-        levels = self.unscaled(slice(None)).view(len(self.scales), self.group, -1)
-        return levels.mul_(self.scales[:, None]).view(self.codes.shape)
+def _kind(grid: Grid) -> tuple[object, ...]:
+    return type(grid), grid.levels, grid.group, grid.signed, grid.has_offsets
 
 
-def _round_with_feedback(state: _State, problem: Problem) -> None:
+def _first_solution(
+    weights: Sequence[Tensor], grids: Sequence[Grid], target: Tensor, problem: Problem
+) -> Solution:
+    has_zero = 0 in grids[0].levels and not grids[0].has_offsets
+    pruned = (torch.cat([weight == 0 for weight in weights]) & has_zero).T.contiguous()
+    importance = torch.empty_like(problem.lower[0])
+    importance[problem.order] = problem.lower.diagonal() ** 2
+    pieces = target.masked_fill(pruned, 0).T.split([len(weight) for weight in weights])
+    scales = [
+        search_scales(piece.contiguous(), importance, grid)
+        for grid, piece in zip(grids, pieces, strict=True)
+    ]
+    del pieces
+    solution = Solution(grids, scales, pruned)
+    _round_with_feedback(solution, target, problem.lower, problem.order)
+    return solution
+
+
+def _round_with_feedback(solution: Solution, target: Tensor, lower: Tensor, order: Tensor) -> None:
     """GPTQ's rounding, from the most used column down, written on H's own Cholesky factor."""
-    target, lower, order = problem.target, problem.lower, problem.order
     errors = torch.zeros_like(target)
     for stop in range(len(target), 0, -_PANEL):
         start = max(stop - _PANEL, 0)
@@ -122,31 +85,46 @@ def _round_with_feedback(state: _State, problem: Problem) -> None:
         exact = target[columns]
         aims = linear(feedback[:, stop - start :], errors[stop:].T).add_(exact)
         inner = feedback[:, : stop - start].flip(1)
-        errors[start:stop] = state.round_in_turn(columns, aims, exact, inner).flip(0)
+        errors[start:stop] = solution.round_in_turn(columns, aims, exact, inner).flip(0)
 
 
-def _refit_scales(state: _State, gradient: Tensor, hessian: Tensor) -> Tensor:
-    """One least-squares step on each group's scales in turn. Uses up `gradient`, H (W - Q)."""
-    scales = state.scales.clone()
+def _refit_scales(
+    solution: Solution, gradient: Tensor, hessian: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """One least-squares step on each group's scales and offsets in turn.
+
+    Uses up `gradient`, which is H (W - Q).
+    """
+    grid, scales = solution.grid, solution.scales.clone()
+    offsets = None if solution.offsets is None else solution.offsets.clone()
     for group in range(len(scales)):
-        span = slice(group * state.group, (group + 1) * state.group)
-        levels = state.unscaled(span)
-        curvature = (levels * (hessian[span, span] @ levels)).sum(0)
+        span = slice(group * grid.group, (group + 1) * grid.group)
+        levels, inner = solution.levels(span), hessian[span, span]
         # A finished group's rows of `gradient` hold how far its values moved.
         slope = gradient[span] - linear(hessian[span, : span.start], gradient[: span.start].T)
+        if offsets is not None:
+            # The offset takes up the levels' mean, so that the two steps are independent.
+            levels -= (mean := inner.sum(0) @ levels / inner.sum())
+        curvature = (levels * (inner @ levels)).sum(0)
+        if offsets is not None:
+            curvature *= curvature > 1e-4 * inner.diagonal().sum()
         step = (levels * slope).sum(0) * reciprocal(curvature)
-        # Scales stay positive, which is all that the formats document.
-        step = torch.maximum(step, -0.5 * scales[group].abs())
+        if not grid.signed:
+            step = torch.maximum(step, -0.5 * scales[group].abs())
         scales[group] += step
         gradient[span] = levels * step
-    return scales
+        if offsets is not None:
+            shift = slope.sum(0) / inner.sum()
+            offsets[group] += shift - mean * step
+            gradient[span] += shift
+    return scales, offsets
 
 
-def _revisit_codes(state: _State, target: Tensor, hessian: Tensor, order: Tensor) -> None:
+def _revisit_codes(solution: Solution, target: Tensor, hessian: Tensor, order: Tensor) -> None:
     """Coordinate descent: each column takes its best codes, given all the others."""
-    errors = target - state.values()
+    errors = target - solution.values()
     for columns in order.flip(0).split(_PANEL):
         coupling = hessian[columns] / hessian.diagonal()[columns, None]
         current = target[columns] - errors[columns]
         aims = linear(coupling, errors.T).add_(current)
-        errors[columns] += state.round_in_turn(columns, aims, current, coupling[:, columns])
+        errors[columns] += solution.round_in_turn(columns, aims, current, coupling[:, columns])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bitkiln.numerics.matmul import coarse, linear
+from bitkiln.numerics.matmul import bf16_autocast, linear
 
 _TILE = 512
 
@@ -18,7 +18,7 @@ class Statistics:
     """XᵀX. Only the lower triangle is kept up; `hessian` completes it."""
     cross: Tensor | None = None
     """(Y - X)ᵀX, where Y is the same input in the original model."""
-    pull: Tensor | None = None
+    output_cross: Tensor | None = None
     """DᵀX, where D is how far the output falls short of the original's."""
     tokens: int = 0
 
@@ -30,7 +30,7 @@ class Statistics:
         self.cross = self._add(inputs, originals - inputs, self.cross)
 
     def add_outputs(self, inputs: Tensor, shortfall: Tensor) -> None:
-        self.pull = self._add(inputs, shortfall, self.pull)
+        self.output_cross = self._add(inputs, shortfall, self.output_cross)
 
     def hessian(self) -> Tensor:
         """Completes the sum in place, so nothing may be added afterwards."""
@@ -42,7 +42,7 @@ class Statistics:
         """DᵀX for this weight, as [outputs, inputs]."""
         if self.cross is not None:
             return linear(weight, self.cross.T)
-        return torch.zeros_like(weight) if self.pull is None else self.pull
+        return torch.zeros_like(weight) if self.output_cross is None else self.output_cross
 
     def _add(self, inputs: Tensor, difference: Tensor, total: Tensor | None) -> Tensor:
         self.tokens += len(inputs)
@@ -52,6 +52,6 @@ class Statistics:
         for start in range(0, len(columns), tile):
             stop = start + tile
             self.gram[start:stop, :stop] += linear(columns[start:stop], columns[:stop])
-        with coarse(inputs.device):
+        with bf16_autocast(inputs.device):
             product = linear(difference.T, columns)
         return product.float() if total is None else total.add_(product)

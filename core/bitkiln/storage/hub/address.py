@@ -10,7 +10,7 @@ _HOSTS = ("huggingface.co", "hf.co")
 _KINDS = {"datasets": "dataset", "spaces": "Space", "collections": "collection", "papers": "paper"}
 _VIEWS = ("tree", "blob", "resolve", "raw", "blame", "commit", "commits")
 _TABS = ("discussions", "settings", "viewer")
-_HOST_FIRST = re.compile(r"[\w.-]+(\.(com?|org|net|cn|space)(:\d+)?|:\d+)(/|$)", re.IGNORECASE)
+_HOST_FIRST = re.compile(r"[\w.-]+(\.(com?|org|net|cn|workspace)(:\d+)?|:\d+)(/|$)", re.IGNORECASE)
 _ID_PART = re.compile(r"\w([\w.-]{0,94}\w)?", re.ASCII)
 
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import Span
-from bitkiln.storage.disk import find_whole
-from bitkiln.storage.mirror.pieces import PARTIAL, Extent, Pieces, merge, new_file
+from bitkiln.storage.disk import PARTIAL, find_whole, new_file
+from bitkiln.storage.mirror.pieces import Extent, Pieces, merge
 from bitkiln.storage.mirror.requests import Progress, plan_requests, run_together, store
 from bitkiln.storage.repo import Repo, read_exactly
 

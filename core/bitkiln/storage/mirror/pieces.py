@@ -6,16 +6,13 @@ leaves nothing half true, and other processes may read while one adds and remove
 
 import os
 import threading
-import uuid
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from bitkiln.storage.disk import full_disk_interrupts
-
-PARTIAL = ".partial"
+from bitkiln.storage.disk import new_file
 
 
 class Extent(NamedTuple):
@@ -52,21 +49,6 @@ def subtract(wanted: Extent, extents: list[Extent]) -> list[Extent]:
             gaps.append(Extent(at, extent.start))
         at = extent.end
     return [*gaps, Extent(at, wanted.end)] if at < wanted.end else gaps
-
-
-@contextmanager
-def new_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that gets its name only when it is complete."""
-    partial = path.with_name(uuid.uuid4().hex + PARTIAL)
-    try:
-        with full_disk_interrupts():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as stream:
-                yield stream
-            partial.replace(path)
-    except BaseException:
-        partial.unlink(missing_ok=True)
-        raise
 
 
 class Pieces:

@@ -1,10 +1,12 @@
 """Named tensors that are read one at a time: files, or a view of another source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 
+from bitkiln.numerics.dtypes import DTYPE_NAMES
 from bitkiln.records.tensors import Span, TensorInfo
 
 
@@ -28,3 +30,15 @@ class TensorSource(ABC):
     def sample(self, key: str) -> bytes | None:
         """A few of the tensor's first bytes, where they can be had cheaply."""
         return None
+
+
+@dataclass(frozen=True)
+class Chunked:
+    """A tensor on its way into a file. Its flat `chunks` may be made as they are written."""
+
+    info: TensorInfo
+    chunks: Iterable[torch.Tensor] = ()
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Chunked":
+        return cls(TensorInfo(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype]), [tensor])

@@ -23,7 +23,6 @@ class GgufWriter:
         self.kinds: dict[str, str] = {}
 
     def add(self, key: str, kind: str, chunks: Iterable[Tensor]) -> None:
-        """If `chunks` raises, nothing was added, and the key can be tried again."""
         self._stream.seek(self._end)
         for chunk in chunks:
             self._stream.write(chunk.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

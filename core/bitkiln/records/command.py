@@ -1,16 +1,10 @@
-"""Code that loads an output, and the command that makes it again."""
+"""The command that makes an output again."""
 
 import shlex
 from dataclasses import replace
 
-from bitkiln.planning.libraries import library_of
 from bitkiln.records.plan import Origin, Plan
 from bitkiln.records.recipe import Recipe
-
-
-def loading_snippet(plan: Plan, location: str) -> str:
-    """`location` is the output's Hub id or folder."""
-    return library_of(plan.kind).snippet(plan, location)
 
 
 def address(origin: Origin) -> str:

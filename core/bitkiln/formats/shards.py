@@ -1,0 +1,41 @@
+"""What the formats that are stored as safetensors shards share."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from bitkiln.formats.base import Add, Format, S
+from bitkiln.records.plan import Part, Weight
+from bitkiln.records.tensors import TensorInfo
+from bitkiln.storage.repo import FolderRepo
+from bitkiln.storage.tensors.safetensors import read_header, write_shard
+from bitkiln.storage.tensors.source import Chunked
+
+
+class Shards(Format[S]):
+    stem = "model"
+
+    def parts(self, groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
+        if len(groups) == 1:
+            return (Part(f"{self.stem}.safetensors", tuple(groups[0])),)
+        return tuple(
+            Part(f"{self.stem}-{number:05}-of-{len(groups):05}.safetensors", tuple(keys))
+            for number, keys in enumerate(groups, 1)
+        )
+
+    def index_file(self, parts: Sequence[Part]) -> str | None:
+        return f"{self.stem}.safetensors.index.json" if len(parts) > 1 else None
+
+    @contextmanager
+    def writer(self, path: Path, weights: Sequence[Weight]) -> Iterator[Add]:
+        with write_shard(path, [item for w in weights for item in self.layout(w).items()]) as shard:
+
+            def add(weight: Weight, tensors: Mapping[str, Chunked]) -> None:
+                for name, tensor in tensors.items():
+                    shard.add_chunks(name, tensor.info, tensor.chunks)
+
+            yield add
+
+    def read_back(self, path: Path) -> dict[str, TensorInfo]:
+        header = read_header(FolderRepo(path.parent), path.name)
+        return {key: entry.info for key, entry in header.items()}

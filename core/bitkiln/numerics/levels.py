@@ -1,0 +1,95 @@
+"""Finding the nearest of a grid's levels inside a CPU kernel.
+
+A kernel takes the levels as a `table`, and numba compiles it once for each kind of table.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import overload
+
+from bitkiln.numerics.jit import inlined
+
+_CODES = tuple(np.float32(code) for code in range(16))
+
+
+class Integers(NamedTuple):
+    """Consecutive whole numbers, which arithmetic finds."""
+
+    low: np.float32
+    high: np.float32
+
+
+class Sixteen(NamedTuple):
+    """Up to 16 levels, which a vectorized tree of comparisons finds."""
+
+    levels: Any
+    midpoints: Any
+
+
+class Many(NamedTuple):
+    """Any others, which a binary search finds."""
+
+    levels: Any
+    midpoints: Any
+
+
+@cache
+def table_of(levels: tuple[float, ...]) -> Integers | Sixteen | Many:
+    if not 2 <= len(levels) <= 256 or not all(low <= high for low, high in pairwise(levels)):
+        raise ValueError("a grid needs 2 to 256 ascending levels")
+    values = [np.float32(level) for level in levels]
+    if levels[0].is_integer() and all(high - low == 1 for low, high in pairwise(levels)):
+        return Integers(values[0], values[-1])
+    if (spare := 16 - len(levels)) < 0:
+        return Many(np.array(values), np.array(midpoints(levels)))
+    return Sixteen(
+        (*values, *values[-1:] * spare), (*midpoints(levels), *[np.float32("inf")] * spare)
+    )
+
+
+def midpoints(levels: Sequence[float]) -> tuple[np.float32, ...]:
+    # In fp32, as bitsandbytes has them: a last-bit difference would flip codes.
+    return tuple(
+        (np.float32(low) + np.float32(high)) / np.float32(2) for low, high in pairwise(levels)
+    )
+
+
+def nearest(x: Any, table: Any) -> Any:
+    """The level nearest to `x` and its code, both as fp32. Only kernels can call it."""
+    raise NotImplementedError
+
+
+@overload(nearest, jit_options={"forceinline": True})  # type: ignore[untyped-decorator]
+def _nearest(x: Any, table: Any) -> Callable[..., Any]:
+    def integers(x: Any, table: Any) -> Any:
+        level = min(max(np.rint(x), table.low), table.high)
+        return level, level - table.low
+
+    def sixteen(x: Any, table: Any) -> Any:
+        return _pick(x, table.midpoints, table.levels), _pick(x, table.midpoints, _CODES)
+
+    def many(x: Any, table: Any) -> Any:
+        code = np.searchsorted(table.midpoints, x)
+        return table.levels[code], np.float32(code)
+
+    return {Integers: integers, Sixteen: sixteen, Many: many}[table.instance_class]
+
+
+@inlined
+def _of_four(x: Any, m0: Any, m1: Any, m2: Any, v0: Any, v1: Any, v2: Any, v3: Any) -> Any:
+    low, high = v1 if x > m0 else v0, v3 if x > m2 else v2
+    return high if x > m1 else low
+
+
+@inlined
+def _pick(x: Any, m: Any, v: Any) -> Any:
+    """`v[n]`, where n of the 15 midpoints `m` lie below x. A loop over m would not vectorize."""
+    a = _of_four(x, m[0], m[1], m[2], v[0], v[1], v[2], v[3])
+    b = _of_four(x, m[4], m[5], m[6], v[4], v[5], v[6], v[7])
+    c = _of_four(x, m[8], m[9], m[10], v[8], v[9], v[10], v[11])
+    d = _of_four(x, m[12], m[13], m[14], v[12], v[13], v[14], v[15])
+    return _of_four(x, m[3], m[7], m[11], a, b, c, d)
