@@ -35,6 +35,8 @@ class Grid:
 
     ratios: tuple[float, float] = (0.82, 1.12)
     """The multiples of the plain scale that are worth searching."""
+    emphasis: tuple[float, int] = (0, 0)
+    """With (a, p), a search without statistics weighs a weight w by (a x RMS + |w|) ** p."""
 
     def __init__(
         self,
@@ -52,11 +54,7 @@ class Grid:
 
     def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:
         """Round ideal scales and offsets [rows, groups] to what the file can hold."""
-        stored = {"scales": scales.to(self.dtype)}
-        if offsets is not None:
-            stored["offsets"] = offsets.to(self.dtype)
-            offsets = stored["offsets"].float()
-        return Scales(stored["scales"].float(), stored, offsets)
+        return store_as(self.dtype, scales, offsets)
 
     def plain_scales(self, weight: Tensor) -> Scales:
         """Ideal scales that just span each group."""
@@ -87,6 +85,14 @@ class Grid:
         if offsets is not None:
             values += offsets[..., None]
         return values.view(rounded.codes.shape).to(self.dtype).float()
+
+
+def store_as(dtype: torch.dtype, scales: Tensor, offsets: Tensor | None) -> Scales:
+    stored = {"scales": scales.to(dtype)}
+    if offsets is not None:
+        stored["offsets"] = offsets.to(dtype)
+        offsets = stored["offsets"].float()
+    return Scales(stored["scales"].float(), stored, offsets)
 
 
 def reciprocal(scales: Tensor) -> Tensor:

@@ -5,6 +5,11 @@ import torch
 
 from bitkiln.formats.gguf.codecs import CODECS, holds
 from bitkiln.numerics import rounding
+from bitkiln.numerics.solver import solve as solver
+from bitkiln.numerics.solver.solve import solve
+from bitkiln.numerics.solver.statistics import Statistics
+
+PLAIN = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 
 
 def awkward_blocks(seed):
@@ -48,7 +53,7 @@ def reference(values, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("name", PLAIN)
 def test_blocks_have_the_bytes_of_the_gguf_package(path, name, dtype):
     for seed in range(4):
         values = awkward_blocks(seed).to(dtype)
@@ -57,7 +62,7 @@ def test_blocks_have_the_bytes_of_the_gguf_package(path, name, dtype):
         assert np.array_equal(encoded(values, name), reference(values, name))
 
 
-@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("name", PLAIN)
 def test_subnormal_weights_decode_to_zero(path, name):
     values = torch.randn(64, 32, generator=torch.Generator().manual_seed(0)) * 1e-40
     assert not gguf.dequantize(encoded(values, name), gguf.GGMLQuantizationType[name]).any()
@@ -68,7 +73,7 @@ def test_a_tensor_of_many_slices_is_rounded_like_a_small_one():
     assert np.array_equal(encoded(values, "Q5_1"), reference(values, "Q5_1"))
 
 
-@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("name", PLAIN)
 def test_whatever_a_type_is_said_to_hold_survives_in_diffusers(name):
     from diffusers.quantizers.gguf.utils import GGUFParameter, dequantize_gguf_tensor
 
@@ -78,3 +83,51 @@ def test_whatever_a_type_is_said_to_hold_survives_in_diffusers(name):
     packed = GGUFParameter(encode(values, name), quant_type=gguf.GGMLQuantizationType[name])
     errors = (dequantize_gguf_tensor(packed).float() - values).norm(dim=1) / values.norm(dim=1)
     assert errors.max() < 0.1
+
+
+def layer(seed=0):
+    """Heavy tails, unequal rows, a row of zeros, one of one sign, and correlated inputs."""
+    torch.manual_seed(seed)
+    weight = (
+        0.03
+        * torch.randn(24, 512)
+        * torch.randn(24, 512).mul(0.3).exp()
+        * (0.5 + torch.rand(24, 1))
+    )
+    weight[0], weight[1] = 0, weight[1].abs()
+    return weight, torch.randn(2048, 512) @ (
+        torch.randn(512, 512) * torch.logspace(0, -2, 512)[:, None]
+    )
+
+
+def calibrated(weight, inputs, grid):
+    statistics = Statistics.empty(inputs, 512)
+    statistics.add_inputs(inputs, inputs)
+    return solve([weight], [grid], statistics)[0]
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_every_type_decodes_to_the_grids_values_and_gains_from_calibration(path, name):
+    (weight, inputs), codec, errors = layer(), CODECS[name], []
+    grid = codec.grid(weight, None)
+    for rounded in (grid.nearest(weight), calibrated(weight, inputs, grid)):
+        packed = codec.pack(rounded)["weight"]
+        assert packed.shape == codec.shapes(24, 512)["weight"].shape
+        values = torch.from_numpy(gguf.dequantize(packed.numpy(), gguf.GGMLQuantizationType[name]))
+        assert values.equal(grid.values(rounded))
+        assert not values[0].any()
+        errors.append(((values - weight) @ inputs.T).norm() / (weight @ inputs.T).norm())
+    assert errors[0] < 1.9 / len(grid.levels)
+    assert errors[1] < 0.7 * errors[0]
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K", "Q6_K", "IQ4_XS"])
+def test_refitting_two_level_scales_makes_no_row_worse(name):
+    (weight, inputs), grid = layer(1), CODECS[name].grid(None, None)
+    rounded, hessian = grid.nearest(weight), inputs.T @ inputs
+    solution = solver.Solution([grid], [rounded.scales], torch.zeros(512, 24, dtype=torch.bool))
+    solution.codes = rounded.codes.T.contiguous()
+    before = weight.T - solution.values()
+    solution.rescale(*solver._refit_scales(solution, hessian @ before, hessian))
+    old, new = ((inputs @ error).norm(dim=0) for error in (before, weight.T - solution.values()))
+    assert (new <= old * 1.0001).all() and new.sum() < old.sum()

@@ -3,7 +3,7 @@ import torch
 
 from bitkiln.formats.bitsandbytes.codecs import FourBitGrid
 from bitkiln.formats.compressed_tensors.codecs import IntegerGrid, Nvfp4Grid
-from bitkiln.formats.gguf.codecs import BlockGrid
+from bitkiln.formats.gguf.grids import BlockGrid
 from bitkiln.numerics import rounding
 from bitkiln.numerics.grid import Grid
 from bitkiln.numerics.solver.problem import UnusableStatistics

@@ -1,6 +1,7 @@
-"""ggml's tensor types, and which values each can hold."""
+"""ggml's tensor types: the fields of each block, and which values each can hold."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from bitkiln.formats.base import Codec
 from bitkiln.formats.gguf import kernels
+from bitkiln.formats.gguf.grids import NON_LINEAR, BlockGrid, KGrid, NonLinearGrid
 from bitkiln.numerics import rounding
 from bitkiln.numerics.grid import Grid, Rounded
 from bitkiln.records.tensors import TensorInfo
@@ -15,64 +17,51 @@ from bitkiln.records.tensors import TensorInfo
 _HALF = torch.finfo(torch.float16)
 # A scale this small is stored with only four significant bits.
 _SMALLEST_SCALE = 2**-20
-# Adding the float below one half and then truncating rounds halves away from zero, exactly.
-_ALMOST_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
 
 
-class BlockGrid(Grid):
-    """Blocks of 32 with an fp16 scale, and with `has_offsets` an fp16 minimum."""
+@dataclass(frozen=True)
+class _Parts:
+    """One block to a row: codes, then fp16 numbers as bytes, and steps counted from the lowest."""
 
-    def __init__(self, bits: int, has_offsets: bool) -> None:
-        half = 1 << bits - 1
-        levels = range(2 * half) if has_offsets else range(-half + (bits == 8), half)
-        signed = bits < 8 and not has_offsets
-        super().__init__(levels, 32, torch.float16, signed=signed, has_offsets=has_offsets)
-
-    def nearest(self, weight: Tensor) -> Rounded:
-        """As ggml's reference rounds: on the exact scales, and with its way of breaking ties."""
-        plain, blocks = self.plain_scales(weight), weight.reshape(-1, self.group)
-        factors = plain.values.view(-1).reciprocal().nan_to_num_(0, 0, 0)
-        lows = None if plain.offsets is None else plain.offsets.view(-1)
-        zero, top = -int(self.levels[0]), len(self.levels) - 1
-        half, zero = (-_ALMOST_HALF, zero) if top == 254 else (zero + 0.5, 0)
-        if rounding.fused(blocks):
-            codes = blocks.new_empty(blocks.shape, dtype=torch.uint8)
-            limits = np.float32(half), np.int32(zero), np.int32(top)
-            rounding.run_kernel(kernels.reference_codes, blocks, codes, factors, lows, *limits)
-        else:
-            scaled = (blocks if lows is None else blocks - lows[:, None]) * factors[:, None]
-            scaled += scaled.sign() * -half if half < 0 else half
-            codes = (scaled.int() + zero).clamp_(max=top).to(torch.uint8)
-        return Rounded(codes.view(weight.shape), self.store(plain.values, plain.offsets))
+    q: Tensor
+    d: Tensor
+    m: Tensor
+    s: Tensor
+    n: Tensor
 
 
 class Blocks(Codec):
-    group = block = 32
     casts = False
 
-    def __init__(self, bits: int, has_offsets: bool = False) -> None:
-        self.name, self.bits, self.has_offsets = f"Q{bits}_{has_offsets:d}", bits, has_offsets
-        self.block_bytes = 2 + 2 * has_offsets + 4 * bits
+    def __init__(
+        self, name: str, block_bytes: int, grid: Grid, fields: Callable[[_Parts], list[Tensor]]
+    ) -> None:
+        self.name, self.block_bytes, self._grid, self._fields = name, block_bytes, grid, fields
+        self.group, self.has_offsets = grid.group, grid.has_offsets
+        self.block = 256 if isinstance(grid, KGrid) else 32
+        self.max_level = abs(grid.max_level)
 
     def shapes(self, rows: int, columns: int) -> dict[str, TensorInfo]:
         return {"weight": TensorInfo((rows, columns // self.block * self.block_bytes), "U8")}
 
     def grid(self, values: Tensor, peak: Callable[[], float]) -> Grid:
-        return BlockGrid(self.bits, self.has_offsets)
+        return self._grid
 
     def pack(self, rounded: Rounded) -> dict[str, Tensor]:
-        codes = rounded.codes.view(-1, self.block)
-        fields = [part.reshape(-1, 1).view(torch.uint8) for part in rounded.scales.stored.values()]
-        if self.bits == 5:
-            fields.append(pack_field(codes, 4, 1, 1))
-        fields.append(codes - 127 if self.bits == 8 else pack_field(codes, 0, 4, 16))
+        codes, stored = rounded.codes.view(-1, self.block), rounded.scales.stored
+        lowest = self._grid.steps[0] if isinstance(self._grid, KGrid) else 0
+
+        def field(*names: str) -> Tensor:
+            """Empty where the type has no such field."""
+            found = next((stored[name] for name in names if name in stored), codes[:, :0])
+            found = found.reshape(len(codes), found.numel() // len(codes))
+            return (
+                found.view(torch.uint8) if found.dtype == torch.float16 else (found - lowest).byte()
+            )
+
+        names = (("scales", "unit"), ("offsets", "offset_unit"), ("steps",), ("offset_steps",))
+        fields = self._fields(_Parts(codes, *(field(*name) for name in names)))
         return {"weight": torch.cat(fields, 1).view(len(rounded.codes), -1)}
-
-
-CODECS = {
-    codec.name: codec
-    for codec in (Blocks(8), Blocks(5, True), Blocks(5), Blocks(4, True), Blocks(4))
-}
 
 
 def pack_field(codes: Tensor, shift: int, width: int, run: int) -> Tensor:
@@ -94,10 +83,65 @@ def pack_field(codes: Tensor, shift: int, width: int, run: int) -> Tensor:
     return out.view(len(codes), -1)
 
 
+def _four_bit(p: _Parts) -> list[Tensor]:
+    return [p.d, p.m, pack_field(p.q, 0, 4, 16)]
+
+
+def _five_bit(p: _Parts) -> list[Tensor]:
+    return [p.d, p.m, pack_field(p.q, 4, 1, 1), pack_field(p.q, 0, 4, 16)]
+
+
+def _q2_k(p: _Parts) -> list[Tensor]:
+    return [p.s | p.n << 4, pack_field(p.q, 0, 2, 32), p.d, p.m]
+
+
+def _q3_k(p: _Parts) -> list[Tensor]:
+    steps = pack_field(p.s, 0, 4, 8), pack_field(p.s, 4, 2, 4)
+    return [pack_field(p.q, 2, 1, 32), pack_field(p.q, 0, 2, 32), *steps, p.d]
+
+
+def _q4_k(p: _Parts) -> list[Tensor]:
+    """Eight pairs of 6-bit steps fill 12 bytes: the last four pairs lend their top two bits."""
+    (s, last_s), (n, last_n) = p.s.chunk(2, 1), p.n.chunk(2, 1)
+    steps = s | last_s >> 4 << 6, n | last_n >> 4 << 6, last_s & 15 | last_n << 4
+    return [p.d, p.m, *steps, pack_field(p.q, 0, 4, 32)]
+
+
+def _q5_k(p: _Parts) -> list[Tensor]:
+    *head, low = _q4_k(p)
+    return [*head, pack_field(p.q, 4, 1, 32), low]
+
+
+def _q6_k(p: _Parts) -> list[Tensor]:
+    return [pack_field(p.q, 0, 4, 64), pack_field(p.q, 4, 2, 32), p.s ^ 128, p.d]
+
+
+def _iq4_xs(p: _Parts) -> list[Tensor]:
+    return [p.d, pack_field(p.s, 4, 2, 1), pack_field(p.s, 0, 4, 1), pack_field(p.q, 0, 4, 16)]
+
+
+CODECS = {
+    codec.name: codec
+    for codec in (
+        Blocks("Q8_0", 34, BlockGrid(8, has_offsets=False), lambda p: [p.d, p.q - 127]),
+        Blocks("Q5_1", 24, BlockGrid(5, has_offsets=True), _five_bit),
+        Blocks("Q5_0", 22, BlockGrid(5, has_offsets=False), _five_bit),
+        Blocks("Q4_1", 20, BlockGrid(4, has_offsets=True), _four_bit),
+        Blocks("Q4_0", 18, BlockGrid(4, has_offsets=False), _four_bit),
+        Blocks("IQ4_NL", 18, NonLinearGrid(), _four_bit),
+        Blocks("IQ4_XS", 136, KGrid(NON_LINEAR, 32, range(-32, 32)), _iq4_xs),
+        Blocks("Q2_K", 84, KGrid(range(4), 16, range(16)), _q2_k),
+        Blocks("Q3_K", 110, KGrid(range(-4, 4), 16, range(-32, 32)), _q3_k),
+        Blocks("Q4_K", 144, KGrid(range(16), 32, range(64)), _q4_k),
+        Blocks("Q5_K", 176, KGrid(range(32), 32, range(64)), _q5_k),
+        Blocks("Q6_K", 210, KGrid(range(-32, 32), 16, range(-128, 128)), _q6_k),
+    )
+}
+
+
 def holds(kind: str, peak: float) -> bool:
     """Whether a tensor whose largest magnitude is `peak` survives as fp16 or as a block type."""
     if codec := CODECS.get(kind):
-        steps = abs(BlockGrid(codec.bits, codec.has_offsets).max_level)
         # Loaders multiply scale and code in fp16, and that product may span twice the peak.
-        return not peak or _SMALLEST_SCALE * steps <= peak <= 0.49 * _HALF.max
+        return not peak or _SMALLEST_SCALE * codec.max_level <= peak <= 0.49 * _HALF.max
     return not peak or _HALF.smallest_normal <= peak <= _HALF.max

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from bitkiln.numerics.jit import kernel, summing_kernel
+from bitkiln.numerics.jit import inlined, kernel, summing_kernel
 from bitkiln.numerics.levels import nearest
 
 Array = Any
 _TILE = 256
+_GROUPS = 128
+_TINY = np.float32(1e-30)
 
 
 @summing_kernel
@@ -36,35 +38,121 @@ def search_scales(
                     scales[row, group] = along / across
 
 
+@inlined
+def _load(groups: Array, start: int, importance: Array, emphasis: Any, x: Array, w: Array) -> int:
+    """Lay groups side by side, so that loops vectorize across them and need no horizontal sum."""
+    count, size = min(_GROUPS, len(groups) - start), groups.shape[1]
+    for t in range(count):
+        weigh = importance[(start + t) % len(importance)]
+        for i in range(size):
+            x[i, t], w[i, t] = groups[start + t, i], weigh[i]
+    share, power = emphasis
+    if power:
+        floor = np.zeros(_GROUPS, np.float32)
+        for i in range(size):
+            for t in range(_GROUPS):
+                floor[t] += x[i, t] * x[i, t]
+        # In units of the RMS, so that products of four small weights do not vanish.
+        floor = np.float32(1) / np.sqrt(floor / np.float32(size) + _TINY)
+        for i in range(size):
+            for t in range(_GROUPS):
+                stress = share + abs(x[i, t]) * floor[t]
+                w[i, t] *= stress * stress if power == 2 else stress
+    return count
+
+
 @summing_kernel
-def search_scales_and_offsets(
-    weights: Array, importance: Array, table: Any, candidates: Array, scales: Array, offsets: Array
+def search_groups(
+    groups: Array,
+    importance: Array,
+    emphasis: Any,
+    table: Any,
+    candidates: Array,
+    scales: Array,
+    offsets: Any,
 ) -> None:
-    """As `search_scales`. A candidate multiplies the scale, and moves the offset by some steps."""
-    size = weights.shape[1] // scales.shape[1]
-    for row in range(scales.shape[0]):
-        for group in range(scales.shape[1]):
-            values = weights[row, group * size : (group + 1) * size]
-            weigh = importance[group * size : (group + 1) * size]
-            start, origin, best = scales[row, group], offsets[row, group], np.float32(0)
-            total = mean = np.float32(0)
-            for i in range(size):
-                total += weigh[i]
-                mean += weigh[i] * values[i]
-            mean /= total
-            for ratio, steps in candidates if start > 1e-30 else candidates[:0]:
-                factor, offset = np.float32(1) / (start * ratio), origin + start * steps
-                along = across = levels = np.float32(0)
-                for i in range(size):
-                    level = nearest((values[i] - offset) * factor, table)[0]
-                    along += weigh[i] * level * (values[i] - mean)
-                    across += weigh[i] * level * level
-                    levels += weigh[i] * level
-                spread = across - levels * levels / total
-                if spread > np.float32(1e-5) * across and along * (along / spread) > best:
-                    best = along * (along / spread)
-                    scales[row, group] = along / spread
-                    offsets[row, group] = mean - along / spread * levels / total
+    """As `search_scales`, one group to a row, for scales of either sign and for offsets.
+
+    A candidate multiplies the scale, and moves the offset by a number of scales.
+    """
+    x, w = np.zeros((2, groups.shape[1], _GROUPS), np.float32)
+    total, mean, start, origin = np.zeros((4, _GROUPS), np.float32)
+    best, scale, offset, factor, shift = np.zeros((5, _GROUPS), np.float32)
+    along, across = np.zeros(_GROUPS, np.float32), np.zeros(_GROUPS, np.float32)
+    levels = np.zeros(_GROUPS, np.float32)
+    for first in range(0, len(groups), _GROUPS):
+        count = _load(groups, first, importance, emphasis, x, w)
+        start[:count] = scales[first : first + count]
+        best[:], total[:], mean[:] = 0, 0, 0
+        if offsets is not None:
+            origin[:count] = offsets[first : first + count]
+            for i in range(len(x)):
+                for t in range(_GROUPS):
+                    total[t] += w[i, t]
+                    mean[t] += w[i, t] * x[i, t]
+            for t in range(_GROUPS):
+                total[t] = np.float32(1) / (total[t] + _TINY)
+                mean[t] *= total[t]
+            for i in range(len(x)):
+                for t in range(_GROUPS):
+                    x[i, t] -= mean[t]
+        for t in range(_GROUPS):
+            scale[t], offset[t] = start[t], origin[t]
+        for ratio, steps in candidates:
+            for t in range(_GROUPS):
+                tried = start[t] * ratio
+                factor[t] = np.float32(1) / tried if abs(tried) > _TINY else np.float32(0)
+                shift[t] = (mean[t] - origin[t] - start[t] * steps) * factor[t]
+                along[t] = across[t] = levels[t] = 0
+            for i in range(len(x)):
+                for t in range(_GROUPS):
+                    level = nearest(x[i, t] * factor[t] + shift[t], table)[0]
+                    weighed = w[i, t] * level
+                    along[t] += weighed * x[i, t]
+                    across[t] += weighed * level
+                    if offsets is not None:
+                        levels[t] += weighed
+            for t in range(_GROUPS):
+                spread = across[t] - levels[t] * levels[t] * total[t]
+                refit = along[t] / spread
+                better = (spread > np.float32(1e-5) * across[t]) & (along[t] * refit > best[t])
+                best[t] = along[t] * refit if better else best[t]
+                scale[t] = refit if better else scale[t]
+                offset[t] = mean[t] - refit * levels[t] * total[t] if better else offset[t]
+        scales[first : first + count] = scale[:count]
+        if offsets is not None:
+            offsets[first : first + count] = offset[:count]
+
+
+@summing_kernel
+def rounding_errors(
+    groups: Array,
+    importance: Array,
+    emphasis: Any,
+    table: Any,
+    scales: Array,
+    offsets: Array,
+    errors: Array,
+) -> None:
+    """Each group's weighted error under each of its scales and offsets, [groups, candidates]."""
+    x, w = np.zeros((2, groups.shape[1], _GROUPS), np.float32)
+    scale, offset, factor = np.zeros((3, _GROUPS), np.float32)
+    error = np.zeros(_GROUPS, np.float32)
+    for first in range(0, len(groups), _GROUPS):
+        count = _load(groups, first, importance, emphasis, x, w)
+        for candidate in range(scales.shape[1]):
+            for t in range(count):
+                scale[t], offset[t] = scales[first + t, candidate], offsets[first + t, candidate]
+            for t in range(_GROUPS):
+                factor[t] = np.float32(1) / scale[t] if abs(scale[t]) > _TINY else np.float32(0)
+                error[t] = 0
+            for i in range(len(x)):
+                for t in range(_GROUPS):
+                    value = x[i, t] - offset[t]
+                    value -= nearest(value * factor[t], table)[0] * scale[t]
+                    error[t] += w[i, t] * value * value
+            for t in range(count):
+                errors[first + t, candidate] = error[t]
 
 
 @kernel

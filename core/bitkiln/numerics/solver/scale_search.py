@@ -1,49 +1,46 @@
 """Choosing each group's scale and offset for the least weighted error."""
 
+from itertools import product
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from bitkiln.numerics import rounding
 from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
-from bitkiln.numerics.jit import in_slices
+from bitkiln.numerics.jit import Kernel, in_slices
 from bitkiln.numerics.levels import table_of
 from bitkiln.numerics.solver import kernels
+from bitkiln.numerics.two_level import TwoLevelGrid
 
 _CANDIDATES = 16
+_QUICK_CANDIDATES = 5
+_NO_EMPHASIS = (0, 0)
+_SLICE = 1 << 19
 
 
-def search_scales(weight: Tensor, importance: Tensor, grid: Grid) -> Scales:
-    """Stored scales for an fp32 weight. `importance` weighs its columns."""
-    found, candidates = grid.plain_scales(weight), _candidates(grid)
-    if not rounding.fused(weight):
-        found = _search_in_torch(weight, importance, grid, found, candidates.tolist())
-        return grid.store(found.values, found.offsets)
-    values, weigh = weight.contiguous().numpy(), importance.contiguous().numpy()
-    table = table_of(grid.levels)
+def search_scales(weight: Tensor, importance: Tensor, grid: Grid, quick: bool = False) -> Scales:
+    """Stored scales for an fp32 weight. `importance` weighs its columns.
 
-    def search(rows: slice) -> None:
-        scales = found.values[rows].numpy()
-        if found.offsets is None:
-            kernels.search_scales(values[rows], weigh, table, candidates[:, 0].copy(), scales)
-        else:
-            offsets = found.offsets[rows].numpy()
-            kernels.search_scales_and_offsets(
-                values[rows], weigh, table, candidates, scales, offsets
-            )
-
-    in_slices(len(weight), 128, search)
-    return grid.store(found.values, found.offsets)
+    A `quick` search stands in for plain rounding: it tries less, and has the grid's emphasis.
+    """
+    search = _Search(weight, importance, grid, grid.emphasis if quick else _NO_EMPHASIS)
+    found = search.ideal(_candidates(grid, _QUICK_CANDIDATES if quick else _CANDIDATES))
+    stored = grid.store(found.values, found.offsets)
+    if isinstance(grid, TwoLevelGrid) and (not quick or len(grid.steps) <= 16):
+        return search.best_steps(grid, stored)
+    return stored
 
 
-def round_with_search(weight: Tensor, grid: Grid) -> Rounded:
+def round_with_search(weight: Tensor, grid: Grid, quick: bool = False) -> Rounded:
     """The best that can be done without statistics."""
-    return grid.round_on(weight, search_scales(weight, weight.new_ones(weight.shape[1]), grid))
+    scales = search_scales(weight, weight.new_ones(weight.shape[1]), grid, quick)
+    return grid.round_on(weight, scales)
 
 
-def _candidates(grid: Grid) -> np.ndarray:
-    """Multiples of the plain scale, each with how many plain steps the offset moves."""
-    ratios = np.linspace(*grid.ratios, _CANDIDATES, dtype=np.float32)
+def _candidates(grid: Grid, count: int) -> np.ndarray:
+    """Multiples of the plain scale, each with how many plain scales the offset moves."""
+    ratios = np.linspace(*grid.ratios, count, dtype=np.float32)
     low, high = grid.levels[0], grid.levels[-1]
     if grid.has_offsets:
         # A grid that shrinks keeps its lowest, its middle or its highest value in place.
@@ -52,29 +49,95 @@ def _candidates(grid: Grid) -> np.ndarray:
         # With the other sign, the peak falls on the other end of the levels.
         lopsided = grid.signed and low < 0 < high != -low
         signs = (1, min(low / high, high / low)) if lopsided else (1,)
+        ratios = np.linspace(*grid.ratios, max(count, 2 * _QUICK_CANDIDATES), dtype=np.float32)
         pairs = [(sign * ratio, 0) for sign in signs for ratio in ratios]
     return np.array(pairs, dtype=np.float32)
 
 
-def _search_in_torch(
-    weight: Tensor, importance: Tensor, grid: Grid, start: Scales, candidates: list[list[float]]
-) -> Scales:
-    groups = weight.reshape(*start.values.shape, -1)
-    weigh, table = importance.view(groups.shape[1], -1), weight.new_tensor(grid.levels)
+class _Search:
+    def __init__(
+        self, weight: Tensor, importance: Tensor, grid: Grid, emphasis: tuple[float, int]
+    ) -> None:
+        self._weight, self._grid, self._emphasis = weight.contiguous(), grid, emphasis
+        self._importance = importance.contiguous().view(-1, grid.group)
+        self._groups = self._weight.view(len(weight), -1, grid.group)
 
-    def mean(values: Tensor) -> Tensor:
-        return (weigh * values).sum(-1) / weigh.sum(-1)
+    def ideal(self, candidates: np.ndarray) -> Scales:
+        found = self._grid.plain_scales(self._weight)
+        if not rounding.fused(self._weight):
+            return self._ideal_in_torch(found, candidates.tolist())
+        if self._grid.signed or self._grid.has_offsets or self._emphasis[1]:
+            self._run(kernels.search_groups, candidates, found.values, found.offsets)
+            return found
+        values, scales = self._weight.numpy(), found.values.numpy()
+        table, ratios = table_of(self._grid.levels), candidates[:, 0].copy()
+        constants = (self._importance.view(-1).numpy(), table, ratios)
+        in_slices(
+            len(values), 128, lambda s: kernels.search_scales(values[s], *constants, scales[s])
+        )
+        return found
 
-    scales, offsets, best = start.values, start.offsets, torch.zeros_like(start.values)
-    for ratio, steps in candidates:
-        moved = None if start.offsets is None else start.offsets + start.values * steps
-        codes = grid.round_on(weight, Scales(start.values * ratio, offsets=moved)).codes
-        levels = table[codes.int()].view(groups.shape)
-        centred = levels if offsets is None else levels - mean(levels)[..., None]
-        along, spread = mean(centred * groups), mean(centred * centred)
-        refit = along * reciprocal(spread)
-        better = (along * refit > best) & (spread > 1e-5 * mean(levels * levels))
-        scales, best = torch.where(better, refit, scales), torch.where(better, along * refit, best)
-        if offsets is not None:
-            offsets = torch.where(better, mean(groups) - refit * mean(levels), offsets)
-    return Scales(scales, offsets=offsets)
+    def best_steps(self, grid: TwoLevelGrid, stored: Scales) -> Scales:
+        """The nearest step is not always the best, since the codes change with it."""
+        unit, offset_unit = (u if u is None else u[..., None] for u in grid.units(stored))
+        assert unit is not None
+        moves = unit.new_tensor(list(product((0, -1, 1), (0, -1, 1)[: 1 + 2 * grid.has_offsets]))).T
+        bounds = grid.steps[0], grid.steps[-1]
+        scales = (stored.stored["steps"][..., None] + moves[0]).clamp_(*bounds).mul_(unit)
+        offsets = torch.zeros_like(scales)
+        if offset_unit is not None:
+            offsets.add_(stored.stored["offset_steps"][..., None]).add_(moves[1])
+            offsets.clamp_(*bounds).mul_(offset_unit)
+        errors = torch.empty_like(scales)
+        if rounding.fused(scales):
+            self._run(kernels.rounding_errors, scales, offsets, errors)
+        for number in range(0 if rounding.fused(scales) else errors.shape[-1]):
+            tried = Scales(scales[..., number], offsets=offsets[..., number])
+            values = grid.values(grid.round_on(self._weight, tried)).view(self._groups.shape)
+            errors[..., number] = (self._weighing() * (values - self._groups).square()).sum(-1)
+        best = errors.argmin(-1, keepdim=True)
+        scales, offsets = (tried.gather(-1, best)[..., 0] for tried in (scales, offsets))
+        return grid.store_in(stored, scales, offsets if grid.has_offsets else None)
+
+    def _run(self, kernel: Kernel, *arguments: object) -> None:
+        """Tensors among `arguments` start with [rows, groups]."""
+        emphasis = np.float32(self._emphasis[0]), self._emphasis[1]
+        constants = self._importance.numpy(), emphasis, table_of(self._grid.levels)
+
+        def run(rows: slice) -> None:
+            groups, *rest = (
+                item[rows].flatten(0, 1).numpy() if isinstance(item, Tensor) else item
+                for item in (self._groups, *arguments)
+            )
+            kernel(groups, *constants, *rest)
+
+        in_slices(len(self._weight), max(_SLICE // self._weight.shape[1], 1), run)
+
+    def _weighing(self) -> Tensor:
+        share, power = self._emphasis
+        if not power:
+            return self._importance
+        sizes = self._groups.abs() * (self._groups.square().mean(-1, keepdim=True) + 1e-30).rsqrt()
+        return self._importance * (share + sizes) ** power
+
+    def _ideal_in_torch(self, start: Scales, candidates: list[list[float]]) -> Scales:
+        grid, groups, weigh = self._grid, self._groups, self._weighing()
+        table, total = groups.new_tensor(grid.levels), reciprocal(weigh.sum(-1))
+
+        def mean(values: Tensor) -> Tensor:
+            return (weigh * values).sum(-1) * total
+
+        scales, offsets, best = start.values, start.offsets, torch.zeros_like(start.values)
+        for ratio, steps in candidates:
+            moved = None if start.offsets is None else start.offsets + start.values * steps
+            codes = grid.round_on(self._weight, Scales(start.values * ratio, offsets=moved)).codes
+            levels = table[codes.int()].view(groups.shape)
+            centred = levels if offsets is None else levels - mean(levels)[..., None]
+            along, spread = mean(centred * groups), mean(centred * centred)
+            refit = along * reciprocal(spread)
+            better = (along * refit > best) & (spread > 1e-5 * mean(levels * levels))
+            scales = torch.where(better, refit, scales)
+            best = torch.where(better, along * refit, best)
+            if offsets is not None:
+                offsets = torch.where(better, mean(groups) - refit * mean(levels), offsets)
+        return Scales(scales, offsets=offsets)

@@ -10,6 +10,7 @@ from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
 from bitkiln.numerics.jit import in_slices
 from bitkiln.numerics.levels import table_of
 from bitkiln.numerics.solver import kernels
+from bitkiln.numerics.two_level import TwoLevelGrid
 
 
 class Solution:
@@ -33,8 +34,22 @@ class Solution:
             return [piece.contiguous() for piece in values.T.split(self._sizes)]
 
         shifts = [None] * len(self._sizes) if offsets is None else split(offsets)
-        rows = zip(self._grids, split(scales), shifts, strict=True)
-        self._take([grid.store(scale, shift) for grid, scale, shift in rows])
+        rows = zip(self._grids, self._stored, split(scales), shifts, strict=True)
+        self._take(
+            [
+                grid.store_in(old, new, shift)
+                if isinstance(grid, TwoLevelGrid)
+                else grid.store(new, shift)
+                for grid, old, new, shift in rows
+            ]
+        )
+
+    def units(self) -> list[Tensor]:
+        """On a two-level grid, what one step adds to each scale, and to each offset if any."""
+        if not isinstance(self.grid, TwoLevelGrid):
+            return []
+        sides = zip(*map(self.grid.units, self._stored), strict=True)
+        return [torch.cat(side).T.contiguous() for side in sides if side[0] is not None]
 
     def round_in_turn(
         self, columns: Tensor, aims: Tensor, base: Tensor, coupling: Tensor

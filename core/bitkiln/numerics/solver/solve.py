@@ -11,6 +11,7 @@ Inside, matrices are [inputs, outputs], so that one column of the weight is one 
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import torch
@@ -22,6 +23,7 @@ from bitkiln.numerics.solver.problem import Problem, UnusableStatistics, build_p
 from bitkiln.numerics.solver.scale_search import search_scales
 from bitkiln.numerics.solver.solution import Solution
 from bitkiln.numerics.solver.statistics import Statistics
+from bitkiln.numerics.two_level import TwoLevelGrid
 
 _SWEEPS = 2
 _PANEL = 128
@@ -54,7 +56,8 @@ def solve(
 
 
 def _kind(grid: Grid) -> tuple[object, ...]:
-    return type(grid), grid.levels, grid.group, grid.signed, grid.has_offsets
+    steps = grid.steps if isinstance(grid, TwoLevelGrid) else None
+    return grid.levels, grid.group, grid.signed, grid.has_offsets, steps
 
 
 def _first_solution(
@@ -95,29 +98,61 @@ def _refit_scales(
 
     Uses up `gradient`, which is H (W - Q).
     """
-    grid, scales = solution.grid, solution.scales.clone()
+    grid, scales, units = solution.grid, solution.scales.clone(), solution.units()
     offsets = None if solution.offsets is None else solution.offsets.clone()
     for group in range(len(scales)):
         span = slice(group * grid.group, (group + 1) * grid.group)
         levels, inner = solution.levels(span), hessian[span, span]
         # A finished group's rows of `gradient` hold how far its values moved.
         slope = gradient[span] - linear(hessian[span, : span.start], gradient[: span.start].T)
+        total = inner.sum()
+        # The offset takes up the levels' mean, so that scale and shift are fitted independently.
+        mean = shift = torch.zeros_like(scales[group])
         if offsets is not None:
-            # The offset takes up the levels' mean, so that the two steps are independent.
-            levels -= (mean := inner.sum(0) @ levels / inner.sum())
+            mean, shift = inner.sum(0) @ levels / total, slope.sum(0) / total
+            levels -= mean
         curvature = (levels * (inner @ levels)).sum(0)
         if offsets is not None:
             curvature *= curvature > 1e-4 * inner.diagonal().sum()
         step = (levels * slope).sum(0) * reciprocal(curvature)
-        if not grid.signed:
+        if isinstance(grid, TwoLevelGrid):
+            now = [scales[group], *([] if offsets is None else [offsets[group]])]
+            fit = _Fit(step, shift, mean, curvature, total)
+            step, shift = fit.whole_steps(grid, now, [unit[group] for unit in units])
+        elif not grid.signed:
             step = torch.maximum(step, -0.5 * scales[group].abs())
         scales[group] += step
         gradient[span] = levels * step
         if offsets is not None:
-            shift = slope.sum(0) / inner.sum()
             offsets[group] += shift - mean * step
             gradient[span] += shift
     return scales, offsets
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """The error grows by curvature x (s - step)² + total x (t - shift)² for other moves s and t."""
+
+    step: Tensor
+    shift: Tensor
+    mean: Tensor
+    curvature: Tensor
+    total: Tensor
+
+    def whole_steps(
+        self, grid: TwoLevelGrid, now: list[Tensor], units: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The best moves that the grid can store. Staying is among those tried, so none harms."""
+        aims = self.step + self.step.new_tensor([[0.0], [-1.0], [1.0]]) * units[0]
+        steps = grid.nearest_steps(now[0] + aims, units[0]) * units[0] - now[0]
+        steps = torch.cat([torch.zeros_like(steps[:1]), steps])
+        shifts = torch.zeros_like(steps)
+        if grid.has_offsets:
+            aims = now[1] + self.shift - self.mean * steps
+            shifts = grid.nearest_steps(aims, units[1]) * units[1] - now[1] + self.mean * steps
+        errors = self.curvature * (steps - self.step) ** 2 + self.total * (shifts - self.shift) ** 2
+        best = errors.argmin(0, keepdim=True)
+        return steps.gather(0, best)[0], shifts.gather(0, best)[0]
 
 
 def _revisit_codes(solution: Solution, target: Tensor, hessian: Tensor, order: Tensor) -> None:
