@@ -59,7 +59,9 @@ def _settings(plan: Plan, repos: Repos, corpus: Corpus | None) -> dict[str, str]
     return {
         "source": f"{repos.model.name}/{repos.model.focus}".rstrip("/"),
         "source commit": repos.model.commit,
-        **{name: str(value) for name, value in recipe.items()},
+        # Unset options are left out, so that older folders resume. All of those name `revision`.
+        **{name: str(value) for name, value in recipe.items() if value is not None},
+        "revision": "None",
         "adapter": f"{repos.adapter.name} at {repos.adapter.commit}" if repos.adapter else "none",
         "calibration": text or "none",
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.types import TYPES
+from bitkiln.records.types import TYPES, unaliased
 
 DTYPES = ("auto", "bf16", "fp16", "fp32")
 METHODS = ("nearest", "calibrated")
@@ -39,6 +39,7 @@ class RecipeOptions(TypedDict, total=False):
     double_quant: bool
     quant_storage: str
     trust_remote_code: bool
+    group_size: int | None
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Recipe:
     double_quant: bool = True
     quant_storage: str = "uint8"
     trust_remote_code: bool = False
+    group_size: int | None = None
+    """How many weights share a scale. None leaves that to the type."""
 
     def __post_init__(self) -> None:
         clean = {
@@ -67,6 +70,7 @@ class Recipe:
             "adapter": clean_text("adapter", self.adapter),
             "revision": clean_text("revision", self.revision),
             "calibration": clean_text("calibration", self.calibration),
+            "group_size": _group_size(self.group_size),
         }
         for name, value in clean.items():
             object.__setattr__(self, name, value)
@@ -98,6 +102,17 @@ class Recipe:
             raise BitkilnError(
                 f"--quant-storage applies to nf4 and fp4, not to {self.type}. Leave it out."
             )
+        sizes = TYPES[self.type].group_sizes
+        if self.group_size is not None and not sizes:
+            offered = ", ".join(kind.name for kind in TYPES.values() if kind.group_sizes)
+            raise BitkilnError(
+                f"--group-size applies to {offered}, not to {self.type}. Leave it out."
+            )
+        if self.group_size not in (None, *sizes):
+            raise BitkilnError(
+                f"--group-size cannot be {self.group_size} for {self.type}. "
+                f"Use {', '.join(map(str, sizes))}."
+            )
 
     def arguments(self) -> list[str]:
         """The command-line options that give this recipe."""
@@ -109,6 +124,8 @@ class Recipe:
                 words += [f"--{name}", value]
         if self.quant_storage != "uint8":
             words += ["--quant-storage", self.quant_storage]
+        if self.group_size:
+            words += ["--group-size", str(self.group_size)]
         flags = {
             "--requantize": self.requantize,
             "--no-double-quant": not self.double_quant,
@@ -157,9 +174,19 @@ def _choice(name: str, value: object, allowed: tuple[str, ...]) -> str:
     """One of `allowed`, whose first member is the default."""
     text = (clean_text(name, value) or "default").lower().removeprefix("torch.")
     text = allowed[0] if text == "default" else _SPELLINGS.get(text, text)
+    text = unaliased(text) if name == "type" else text
     if text not in allowed:
         raise BitkilnError(f"{name} cannot be {str(value)[:80]!r}. Use {', '.join(allowed)}.")
     return text
+
+
+def _group_size(value: object) -> int | None:
+    text = clean_text("group_size", None if value is None else str(value)[:80]) or "auto"
+    if text.lower() in ("auto", "default"):
+        return None
+    if not (digits := text.removesuffix(".0")).isdecimal():
+        raise BitkilnError(f"group_size cannot be {text!r}. Give a whole number, such as 64.")
+    return int(digits)
 
 
 def _patterns(value: object) -> tuple[str, ...]:

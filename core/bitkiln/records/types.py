@@ -10,6 +10,10 @@ class QuantType:
     audience: str
     loads_in: str
     calibrates: bool = False
+    aliases: tuple[str, ...] = ()
+    """Other names that a user may give for it."""
+    group_sizes: tuple[int, ...] = ()
+    """Those that `--group-size` may choose."""
 
 
 BITSANDBYTES = "bitsandbytes"
@@ -19,3 +23,7 @@ DENSE = "dense"
 
 TYPES: dict[str, QuantType] = {}
 """Filled by `formats.registry`. The first is the default."""
+
+
+def unaliased(name: str) -> str:
+    return next((kind.name for kind in TYPES.values() if name in kind.aliases), name)

@@ -45,6 +45,9 @@ Requantize = Annotated[bool, _recipe("Accept a source that is already quantized.
 DoubleQuant = Annotated[bool, _recipe("Quantize the scales of nf4 and fp4 too.")]
 Storage = Annotated[str, _recipe(f"{', '.join(STORAGES)}. All but the first are for FSDP.")]
 Trust = Annotated[bool, _recipe("Run the Python code in the source's repo.", "--trust-remote-code")]
+GroupSize = Annotated[
+    int | None, _recipe("Weights per scale, for MLX, w4a16 and w8a16: 32, 64 or 128.")
+]
 Measure = Annotated[
     bool | None, Option("--measure/--no-measure", help="Default: when it takes under a minute.")
 ]
@@ -83,6 +86,7 @@ def plan(
     double_quant: DoubleQuant = True,
     quant_storage: Storage = "uint8",
     trust_remote_code: Trust = False,
+    group_size: GroupSize = None,
     measure: Measure = None,
     device: Device = "auto",
     as_json: Json = False,
@@ -110,6 +114,7 @@ def quantize(
     double_quant: DoubleQuant = True,
     quant_storage: Storage = "uint8",
     trust_remote_code: Trust = False,
+    group_size: GroupSize = None,
     private: Annotated[bool, Option("--private/--public", help="For a new repo.")] = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
     measure: Measure = None,

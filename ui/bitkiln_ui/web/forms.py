@@ -54,6 +54,7 @@ class QuantizeForm:
     quant_storage: str = "uint8"
     measure: bool | None = None
     trust_remote_code: bool = False
+    group_size: int | None = None
 
     def job(self, visitor: Visitor) -> Order:
         request = self.request(visitor)
@@ -106,6 +107,7 @@ class QuantizeForm:
             requantize=self.requantize,
             double_quant=self.double_quant,
             quant_storage=self.quant_storage,
+            group_size=self.group_size,
         )
 
 

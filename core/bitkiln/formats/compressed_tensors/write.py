@@ -6,6 +6,7 @@ from typing import Any
 
 from bitkiln.formats import vllm
 from bitkiln.formats.base import Codec, first_fit, kept
+from bitkiln.formats.compressed_tensors import GROUP_SIZES
 from bitkiln.formats.compressed_tensors.codecs import Fp8, Integer, Nvfp4
 from bitkiln.formats.hf_checkpoint import HfCheckpoint, Quantization
 from bitkiln.model import internals
@@ -22,13 +23,15 @@ _PACKINGS = {
     "nvfp4": "nvfp4-pack-quantized",
 }
 _BITS = {"w4a16": 4, "w8a16": 8, "fp8": 8, "nvfp4": 4}
-# Those that vLLM's Marlin kernels take.
-_GROUPS = (128, 64, 32)
 
 
 class CompressedTensors(HfCheckpoint):
     def codecs(self, weight: Weight) -> Sequence[Codec]:
-        return _codecs(self.recipe.type, self.source.dtype)
+        return self._offered()
+
+    def _offered(self) -> list[Codec]:
+        chosen = self.recipe.group_size
+        return _codecs(self.recipe.type, self.source.dtype, [chosen] if chosen else GROUP_SIZES)
 
     def assign(self, weights: Sequence[Weight]) -> list[Weight]:
         """One codec serves the whole model: the first that fits wherever the last does."""
@@ -39,7 +42,7 @@ class CompressedTensors(HfCheckpoint):
                 f"{skeleton.architecture} is built of GPT-2-style Conv1D layers, which "
                 "compressed-tensors cannot load. Use --type nf4 or --type int8."
             )
-        codecs = _codecs(self.recipe.type, self.source.dtype)
+        codecs = self._offered()
         shapes = {weight.matrix for weight in chosen if not codecs[-1].misfit(*weight.matrix)}
         codec = next(c for c in codecs if not any(c.misfit(*shape) for shape in shapes))
         listed = ", ".join(str(codec.group) for codec in reversed(codecs))
@@ -116,7 +119,7 @@ class CompressedTensors(HfCheckpoint):
         return ["vLLM's kernels for this format need 16 bits. Add --dtype bf16 to serve it."]
 
 
-def _codecs(kind: str, dtype: str, groups: Sequence[int] = _GROUPS) -> list[Codec]:
+def _codecs(kind: str, dtype: str, groups: Sequence[int]) -> list[Codec]:
     if kind in ("fp8", "nvfp4"):
         return [Fp8(dtype) if kind == "fp8" else Nvfp4()]
-    return [Integer(_BITS[kind], group, dtype) for group in groups]
+    return [Integer(_BITS[kind], group, dtype) for group in reversed(groups)]

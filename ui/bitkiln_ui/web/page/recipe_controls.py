@@ -13,6 +13,7 @@ from bitkiln_ui.web.forms import QuantizeForm
 from bitkiln_ui.web.page.parts import Page, Values, by_name, line_box, text_upload
 
 MEASURE = {"auto": None, "yes": True, "no": False}
+GROUP_SIZES = {str(size): size for kind in TYPES.values() for size in kind.group_sizes}
 _METHODS = {"nearest": "Fast", "calibrated": "Best"}
 _PACKED = ("nf4", "fp4")
 
@@ -58,6 +59,13 @@ class RecipeControls:
             self._add_output()
             self._add_source()
             self._add_calibration()
+            self.named["group_size"] = gr.Radio(
+                ["auto", *GROUP_SIZES],
+                value="auto",
+                label="Group size",
+                info="Weights per scale. Fewer are closer to the original, and take more space.",
+                visible=bool(TYPES[self.form.quant_type].group_sizes),
+            )
             with gr.Group(visible=self.form.quant_type in _PACKED) as self._packing:
                 self.named["double_quant"] = gr.Checkbox(
                     True, label="Double quantization", info="Saves about 0.4 bits per weight."
@@ -110,7 +118,7 @@ class RecipeControls:
 
     @property
     def outputs(self) -> list[Any]:
-        names = ("quant_type", "method", "keep")
+        names = ("quant_type", "method", "keep", "group_size")
         return [*(self.named[name] for name in names), self._calibration, self._packing]
 
     def read(self, values: Values, **changes: Any) -> QuantizeForm:
@@ -122,9 +130,12 @@ class RecipeControls:
             hidden += ["method", "calibration", "calibration_file"]
         if kind.name not in _PACKED:
             hidden += ["double_quant", "quant_storage"]
+        if not kind.group_sizes:
+            hidden += ["group_size"]
         if kind.name == "none":
             hidden += ["keep"]
         fields |= {"quant_type": kind.name, "measure": MEASURE.get(fields["measure"])}
+        fields["group_size"] = GROUP_SIZES.get(fields["group_size"])
         return self.form(**{name: value for name, value in fields.items() if name not in hidden})
 
     def fitted(self, form: QuantizeForm, plan: Plan | None = None) -> Values:
@@ -134,6 +145,7 @@ class RecipeControls:
             self.named["quant_type"]: gr.update(info=_loads_in(form.quant_type)),
             self.named["method"]: gr.update(choices=method_choices(plan), visible=calibrates),
             self.named["keep"]: gr.update(visible=form.quant_type != "none"),
+            self.named["group_size"]: gr.update(visible=bool(TYPES[form.quant_type].group_sizes)),
             self._calibration: gr.update(visible=form.method == "calibrated"),
             self._packing: gr.update(visible=form.quant_type in _PACKED),
         }
