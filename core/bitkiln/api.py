@@ -24,6 +24,8 @@ def plan(
     token: str | None = None,
     measure: bool | None = None,
     device: str = "auto",
+    push: str | None = None,
+    private: bool = True,
     **options: Unpack[RecipeOptions],
 ) -> Plan:
     """What `quantize` would do, from the config and the file headers alone."""
@@ -31,6 +33,8 @@ def plan(
         _text("source", source),
         Recipe.of(**options),
         own_access(token),
+        push=push,
+        private=private,
         measure=measure,
         device=device,
     )

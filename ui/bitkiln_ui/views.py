@@ -40,8 +40,9 @@ def plan_view(plan: Plan) -> str:
 def report_view(report: Report) -> str:
     """Leads with where the output is, what it saves and how good it is."""
     quality = report.quality
+    visibility = {True: " (private)", False: " (public)", None: ""}[report.private]
     return _join(
-        f"**{_link(report.url)}**" if report.url else "",
+        f"**{_link(report.url)}**{visibility}" if report.url else "",
         f"Saved to {code(report.path)}" if report.path else "",
         *(f"> **Warning: {plain(warning)}**" for warning in report.warnings),
         f"**{size_change(report.source_bytes, report.output_bytes)}.** "

@@ -21,7 +21,7 @@ class Calibration:
 
 @dataclass(frozen=True)
 class Report:
-    """`url`, `path` and `commit` say where the output went; the stored copy leaves them out."""
+    """`url`, `path`, `commit` and `private` say where the output went, and are not stored."""
 
     source: Origin
     adapter: Origin | None
@@ -47,8 +47,9 @@ class Report:
     commit: str | None = None
     version: int = REPORT_VERSION
     bitkiln: str = VERSION
+    private: bool | None = None
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)
-        absent = [name for name in ("url", "path", "commit") if fields[name] is None]
+        absent = [name for name in ("url", "path", "commit", "private") if fields[name] is None]
         return {name: value for name, value in fields.items() if name not in absent}

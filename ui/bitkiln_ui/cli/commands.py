@@ -52,6 +52,8 @@ Measure = Annotated[
     bool | None, Option("--measure/--no-measure", help="Default: when it takes under a minute.")
 ]
 Device = Annotated[str, Option(help=", ".join(DEVICES))]
+Push = Annotated[str | None, Option(help="The Hub repo to create.")]
+Private = Annotated[bool, Option("--private/--public", help="For a new repo.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -89,11 +91,16 @@ def plan(
     group_size: GroupSize = None,
     measure: Measure = None,
     device: Device = "auto",
+    push: Push = None,
+    private: Private = True,
     as_json: Json = False,
 ) -> None:
     """Show what quantize would do, without downloading the weights."""
     with progress():
-        found = bitkiln.plan(source, measure=measure, device=device, **_recipe_options(context))
+        options = _recipe_options(context)
+        found = bitkiln.plan(
+            source, measure=measure, device=device, push=push, private=private, **options
+        )
     show_json(found.to_dict()) if as_json else show_markdown(views.plan_view(found))
 
 
@@ -102,7 +109,7 @@ def quantize(
     context: typer.Context,
     source: Source,
     out: Annotated[str | None, Option(help="The folder to save to.")] = None,
-    push: Annotated[str | None, Option(help="The Hub repo to create.")] = None,
+    push: Push = None,
     type: Type = "nf4",
     dtype: Dtype = "auto",
     method: Method = "nearest",
@@ -115,7 +122,7 @@ def quantize(
     quant_storage: Storage = "uint8",
     trust_remote_code: Trust = False,
     group_size: GroupSize = None,
-    private: Annotated[bool, Option("--private/--public", help="For a new repo.")] = True,
+    private: Private = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
     measure: Measure = None,
     device: Device = "auto",

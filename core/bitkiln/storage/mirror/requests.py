@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from contextvars import copy_context
 
 from bitkiln.storage.mirror.pieces import Extent, Pieces
 
@@ -74,7 +75,7 @@ class _Abandoned(Exception):
 def run_together(transfers: Sequence[Callable[[Progress], object]], progress: Progress) -> None:
     """Raises the first failure, once every thread has stopped writing."""
     failures: list[BaseException] = []
-    lock = threading.Lock()
+    lock, context = threading.Lock(), copy_context()
 
     def report(count: int) -> None:
         with lock:
@@ -85,7 +86,7 @@ def run_together(transfers: Sequence[Callable[[Progress], object]], progress: Pr
     def run(transfer: Callable[[Progress], object]) -> None:
         try:
             if not failures:
-                transfer(report)
+                context.copy().run(transfer, report)
         except BaseException as error:
             failures.append(error)
 

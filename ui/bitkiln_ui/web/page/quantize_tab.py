@@ -65,7 +65,7 @@ class QuantizeTab:
         for name, control in named.items():
             if isinstance(control, gr.Textbox):
                 triggers += [control.submit, control.blur]
-            elif name not in ("method", "calibration_file", "private", "overwrite"):
+            elif name not in ("method", "calibration_file", "overwrite"):
                 triggers.append(control.input)
         for button, model in self._examples.items():
             triggers.append(button.click(lambda m=model: m, None, self._model, **EVENT).then)
