@@ -1,7 +1,8 @@
 """A job's folder: what a worker without network or token needs, and what it has finished."""
 
-import json
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -11,11 +12,13 @@ from bitkiln.formats.base import Format
 from bitkiln.formats.reading.source import Component, Source
 from bitkiln.formats.registry import format_for
 from bitkiln.numerics.sparsity import SparsityTally
+from bitkiln.records.errors import Interrupted
 from bitkiln.records.plan import Part, Plan, Weight
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.source.open import Repos, open_source
+from bitkiln.storage.durable import read_record, read_unchecked, write_record
+from bitkiln.storage.marks import Marks
 from bitkiln.storage.mirror.mirror import Mirror
-from bitkiln.storage.text_files import write_json
 
 T = TypeVar("T")
 
@@ -45,24 +48,32 @@ class Workspace:
         self.hosted = hosted
         self.output = folder / "output"
         self.solved = folder / "solved"
-        for inner in (self.output, self.solved, folder / "done"):
+        for inner in (self.output, self.solved):
             inner.mkdir(exist_ok=True)
+        self.marks = Marks(folder, self._check_source)
 
     @classmethod
     def reopen(cls, folder: Path) -> "Workspace":
-        stored = json.loads((folder / "job.json").read_text(encoding="utf-8"))
+        if not (stored := read_record(folder / "job.json")):
+            raise Interrupted("The job's saved plan is damaged. Run it again: its work is kept.")
         plan = _record(Plan, stored["plan"])
         adapter = Mirror.reopen(folder / "adapter") if plan.adapter else None
-        return cls(folder, plan, Repos(Mirror.reopen(folder / "source"), adapter), stored["hosted"])
+        repos = Repos(Mirror.reopen(folder / "source"), adapter)
+        (workspace := cls(folder, plan, repos, stored["hosted"])).marks.reload()
+        return workspace
 
     @staticmethod
     def saved_plan(folder: Path) -> Plan | None:
-        if not (path := folder / "job.json").exists():
-            return None
-        return _record(Plan, json.loads(path.read_text(encoding="utf-8"))["plan"])
+        """None if there is none, or it is damaged."""
+        stored = read_unchecked(path := folder / "job.json")
+        # The first release wrote no checksum.
+        with suppress(ValueError):
+            if stored.keys() == {"plan", "hosted"} or read_record(path):
+                return _record(Plan, stored["plan"])
+        return None
 
     def save(self) -> None:
-        write_json(self.folder / "job.json", {"plan": asdict(self.plan), "hosted": self.hosted})
+        write_record(self.folder / "job.json", {"plan": asdict(self.plan), "hosted": self.hosted})
 
     @cached_property
     def source(self) -> Source | Component:
@@ -82,17 +93,18 @@ class Workspace:
     def weights(self) -> dict[str, Weight]:
         return {weight.key: weight for weight in self.plan.weights}
 
-    def mark_done(self, name: str, record: Any) -> None:
-        """Store a dataclass as the mark that the work called `name` is finished."""
-        write_json(self._mark(name), asdict(record))
+    def mark_done(
+        self, name: str, record: Any = None, files: Iterable[Path] = (), *, synced: bool = False
+    ) -> None:
+        """Store a dataclass as the mark that the work called `name` has finished these files."""
+        self.marks.add(name, asdict(record) if record else {}, files, synced)
 
     def is_done(self, name: str) -> bool:
-        return self._mark(name).exists()
+        return self.marks.has(name)
 
     def load_mark(self, name: str, kind: type[T]) -> T | None:
-        if not self.is_done(name):
-            return None
-        return _record(kind, json.loads(self._mark(name).read_text(encoding="utf-8")))
+        fields = self.marks.get(name)
+        return None if fields is None else _record(kind, fields)
 
     def receipt(self, part: Part) -> Receipt:
         if (receipt := self.load_mark(part.file, Receipt)) is None:
@@ -105,8 +117,10 @@ class Workspace:
             whole.merge(self.receipt(part).sparsity)
         return whole
 
-    def _mark(self, name: str) -> Path:
-        return self.folder / "done" / f"{name}.json"
+    def _check_source(self) -> None:
+        for repo in self.repos.all:
+            if isinstance(repo, Mirror):
+                repo.check_unchanged()
 
 
 def _record(kind: type[T], fields: object) -> T:

@@ -23,8 +23,8 @@ def release(request, tmp_path, monkeypatch):
     return request.param
 
 
-def resume(work):
-    shutil.copytree(work, place_of(str(Path("out").absolute()), None))
+def resume(work, change=lambda folder: None):
+    change(shutil.copytree(work, place_of(str(Path("out").absolute()), None)))
     events = []
     bitkiln.quantize("source", out="out", measure=False, on_event=events.append, **released.RECIPE)
     assert any("Resuming" in event.message for event in events)
@@ -85,7 +85,12 @@ def test_a_calibration_that_was_cut_off_goes_on_from_its_block(release):
 
 
 def test_a_job_that_was_cut_off_after_writing_is_not_calibrated_again(release):
-    assert not any(event.stage == "calibrate" for event in resume(release / "written"))
+    def lose_the_end(folder):
+        shard = folder / "output/model.safetensors"
+        shard.write_bytes(shard.read_bytes()[:-8192] + bytes(8192))
+
+    events = resume(release / "written", lose_the_end)
+    assert not any(event.stage == "calibrate" for event in events)
     assert tensor_bytes([Path("out/model.safetensors")]) == tensor_bytes(
         [release / "written/output/model.safetensors"]
     )

@@ -9,23 +9,23 @@ from bitkiln.text import windows
 from bitkiln.text.corpus import Corpus, default_corpus
 from bitkiln.workspace import Workspace
 
-_TOKENS = "tokens.safetensors"
+TOKENS = "tokens.safetensors"
 
 
 def save_calibration_windows(workspace: Workspace, corpus: Corpus | None) -> None:
-    if corpus and not (workspace.folder / _TOKENS).exists():
+    if corpus and not workspace.is_done("text"):
         skeleton = workspace.transformers_source.skeleton
         tokenizer = windows.load_tokenizer(workspace.output, skeleton)
         tokens = windows.cut_for_calibration(
             corpus, tokenizer, skeleton, windows.calibration_count(workspace.plan.parameters)
         )
-        workspace.mark_done("text", Calibration(corpus.name, tokens.numel()))
-        with new_file(workspace.folder / _TOKENS) as stream:
+        with new_file(path := workspace.folder / TOKENS) as stream:
             stream.write(save({"windows": tokens}))
+        workspace.mark_done("text", Calibration(corpus.name, tokens.numel()), [path])
 
 
 def calibration_windows(workspace: Workspace) -> Tensor:
-    return load_file(workspace.folder / _TOKENS)["windows"]
+    return load_file(workspace.folder / TOKENS)["windows"]
 
 
 def measuring_windows(workspace: Workspace) -> Tensor:

@@ -1,26 +1,35 @@
 """Going on from an interrupted run's files, when the disk or the destinations may have changed."""
 
 import os
+import shutil
 from dataclasses import replace
-from pathlib import Path
 
+from bitkiln.job.audit import audit, is_calibration
 from bitkiln.job.destinations import PUBLISHING, Destinations
 from bitkiln.records.plan import Part, Plan
 from bitkiln.storage.publish.hub import Uploaded
 from bitkiln.workspace import Workspace, upload_mark
 
 
-def resume(workspace: Workspace, earlier: Plan, destinations: Destinations) -> None:
-    """Fit today's plan in `space` to the finished parts. Safe to kill at any point."""
+def resume(workspace: Workspace, earlier: Plan | None, destinations: Destinations) -> list[str]:
+    """Fit today's plan to the finished parts, and name the damaged work. Safe to kill anywhere."""
+    damaged, forget = audit(workspace), workspace.marks.forget
+    if earlier is None:
+        forget(*(name for name in workspace.marks.names() if not is_calibration(name)))
+        shutil.rmtree(workspace.output)
+        workspace.output.mkdir()
+        workspace.save()
+        return damaged
     _remove_strays(workspace, earlier)
     # A repo that was deleted meanwhile took its uploads with it.
     uploaded = bool(destinations.hub and destinations.hub.existed)
     for part in earlier.parts:
         only_there = uploaded and not destinations.folder and workspace.is_done(upload_mark(part))
-        if not (only_there or _on_disk(workspace, part)):
-            _forget(workspace, "verify", upload_mark(part), part.file)
+        if not (workspace.is_done(part.file) and (only_there or _on_disk(workspace, part))):
+            forget("verify", upload_mark(part), part.file)
+            (workspace.output / part.file).unlink(missing_ok=True)
         elif not uploaded:
-            _forget(workspace, upload_mark(part))
+            forget(upload_mark(part))
     finished = [part for part in earlier.parts if workspace.is_done(part.file)]
     plan = workspace.plan
     if not plan.streamed and not all(_on_disk(workspace, part) for part in finished):
@@ -32,7 +41,7 @@ def resume(workspace: Workspace, earlier: Plan, destinations: Destinations) -> N
         parts = _layout(workspace, earlier, finished, plan)
         plan = replace(plan, parts=parts, index_file=workspace.format.index_file(parts))
     if plan.parts != earlier.parts:
-        _forget(workspace, "verify")
+        forget("verify")
         if index := workspace.format.index_file(earlier.parts):
             (workspace.output / index).unlink(missing_ok=True)
         new = {part.keys: part for part in plan.parts}
@@ -41,6 +50,7 @@ def resume(workspace: Workspace, earlier: Plan, destinations: Destinations) -> N
     workspace.plan = plan
     workspace.save()
     _remove_strays(workspace, plan)
+    return damaged
 
 
 def _layout(
@@ -62,14 +72,18 @@ def _layout(
 
 def _copy(workspace: Workspace, old: Part, new: Part) -> None:
     """The old name stays true until the plan that has the new one is saved."""
+    if old.file == new.file:
+        return
     if uploaded := workspace.load_mark(upload_mark(old), Uploaded):
         workspace.mark_done(upload_mark(new), replace(uploaded, name=new.file))
+    receipt = workspace.receipt(old)
     if _on_disk(workspace, old):
         try:
             os.link(workspace.output / old.file, workspace.output / new.file)
         except OSError:
+            workspace.marks.forget(old.file)
             (workspace.output / old.file).replace(workspace.output / new.file)
-    workspace.mark_done(new.file, workspace.receipt(old))
+    workspace.mark_done(new.file, receipt, [workspace.output / new.file] * _on_disk(workspace, new))
 
 
 def _remove_strays(workspace: Workspace, plan: Plan) -> None:
@@ -77,22 +91,13 @@ def _remove_strays(workspace: Workspace, plan: Plan) -> None:
     for path in workspace.output.glob("*.partial"):
         path.unlink()
     planned = {part.file for part in plan.parts}
-    for path in [
-        *workspace.output.glob("*model*.safetensors"),
-        *_marks(workspace).glob("*.safetensors.*"),
-    ]:
-        if path.name.removeprefix("uploaded-").removesuffix(".json") not in planned:
+    for name in workspace.marks.names():
+        if name.endswith(".safetensors") and name.removeprefix("uploaded-") not in planned:
+            workspace.marks.forget(name)
+    for path in workspace.output.glob("*model*.safetensors"):
+        if path.name not in planned:
             path.unlink()
 
 
 def _on_disk(workspace: Workspace, part: Part) -> bool:
     return (workspace.output / part.file).exists()
-
-
-def _forget(workspace: Workspace, *names: str) -> None:
-    for name in names:
-        (_marks(workspace) / f"{name}.json").unlink(missing_ok=True)
-
-
-def _marks(workspace: Workspace) -> Path:
-    return workspace.folder / "done"

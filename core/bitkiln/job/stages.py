@@ -1,7 +1,7 @@
 """The one list of a job's stages, and the runner that takes it on any device."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -86,13 +86,15 @@ class Stage:
 
 def run_stages(job: Job) -> Generator[Event, None, None]:
     """Skips what the folder shows to be finished, and stops when the deadline is near."""
-    for stage in STAGES:
-        if stage.offline and job.gpu:
-            _run_on_gpu(job, job.gpu)
-        if stage.pending(job.workspace) and (stage.offline or job.destinations):
-            yield from stage.run(job) or ()
-            if stage.offline and stage.pending(job.workspace):
-                return
+    with _damage_named(job.workspace):
+        for stage in STAGES:
+            if stage.offline and job.gpu:
+                _run_on_gpu(job, job.gpu)
+            if stage.pending(job.workspace) and (stage.offline or job.destinations):
+                yield from stage.run(job) or ()
+                if stage.offline and stage.pending(job.workspace):
+                    job.workspace.marks.check()
+                    return
 
 
 def advance(folder: Path, device: str, seconds: float) -> Generator[Event, None, None]:
@@ -105,12 +107,27 @@ def estimate(work: Work) -> Estimate:
     return Estimate(**{stage.name: stage.estimate(work) for stage in STAGES if stage.estimate})
 
 
+@contextmanager
+def _damage_named(workspace: Workspace) -> Iterator[None]:
+    """A file that changed under the job is the real cause of whatever failed next."""
+    try:
+        yield
+    except Exception:
+        workspace.marks.check()
+        raise
+    finally:
+        workspace.marks.settle_all()
+
+
 def _run_on_gpu(job: Job, gpu: Gpu) -> None:
     """Slice after slice, until the offline stages are done or the CPU has to take over."""
     job.gpu, seconds = None, job.workspace.plan.stages("cuda")
     while pending := job.pending_offline():
         before, left = job.position(), sum(seconds.get(stage.name, 0) for stage in pending)
-        refusal = gpu(job.workspace.folder, left, job.emit)
+        try:
+            refusal = gpu(job.workspace.folder, left, job.emit)
+        finally:
+            job.workspace.marks.reload()
         if not refusal and job.position() == before:
             refusal = "The GPU's time ran out before it finished anything."
         if refusal and job.pending_offline():
@@ -120,8 +137,9 @@ def _run_on_gpu(job: Job, gpu: Gpu) -> None:
 
 def _prepare(job: Job) -> None:
     workspace = job.workspace
-    write_side_files(workspace.repos, workspace.source, workspace.output)
+    names = write_side_files(workspace.repos, workspace.source, workspace.output)
     write_json(workspace.output / "config.json", workspace.format.config(workspace.plan))
+    workspace.marks.watch("prepare", [workspace.output / n for n in (*names, "config.json")])
     save_calibration_windows(workspace, job.corpus)
 
 
@@ -163,11 +181,14 @@ def _card(job: Job) -> Iterator[Event]:
     assert job.destinations
     yield Event("card", "writing the model card")
     job.report = write_report(job.workspace, job.destinations.location)
+    job.workspace.marks.watch("card", job.workspace.output.rglob("*"))
 
 
 def _commit(job: Job) -> Iterator[Event]:
     assert job.destinations and job.report
     yield Event("publish", "committing" if job.destinations.hub else "saving", 1, 1)
+    job.workspace.marks.settle_all()
+    job.workspace.marks.check()
     job.report = job.destinations.publish(job.workspace, job.report)
 
 

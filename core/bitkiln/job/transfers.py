@@ -33,14 +33,16 @@ class Downloads:
         self._done, self._total = 0, repo.missing_bytes(wanted)
         self._counting = threading.Lock()
 
-    def fetch(self, spans: Sequence[Span]) -> None:
-        self.mirror.fetch(spans, self._count)
+    def fetch(self, spans: Sequence[Span], *, complete: bool = True) -> None:
+        self.mirror.fetch_checked(spans, self._count, complete=complete)
 
     def _count(self, size: int) -> None:
         if self.stopped:
             raise _Stopped
         with self._counting:
             self._done += size
+            # A damaged file in the cache was not counted as missing.
+            self._total = max(self._total, self._done)
             message = f"{human_bytes(self._done)} of {human_bytes(self._total)}"
             self._emit(Event("fetch", message, self._done, self._total))
 
@@ -109,7 +111,12 @@ class Transfers:
             size = self._downloads.mirror.copied_bytes(self._needs[number] - booked)
             self._book(size + self._output_bytes(part))
             booked |= self._needs[number]
-            self._downloads.fetch(list(self._needs[number]))
+            wanted, streamed = self._needs[number], self._workspace.plan.streamed
+            if not streamed:
+                # A file can be compared with its hash only when all of it is here.
+                files = {span.file for span in wanted}
+                wanted = {span for span in self._last_use if span.file in files}
+            self._downloads.fetch(list(wanted), complete=not streamed)
             with self._changed:
                 self._fetched += 1
                 self._changed.notify_all()
@@ -138,6 +145,7 @@ class Transfers:
                     workspace.mark_done(upload_mark(part), uploaded)
                 self._emit(Event("publish", f"uploaded {part.file}", sent + size, total))
             if workspace.plan.streamed and workspace.is_done(upload_mark(part)):
+                workspace.marks.release(part.file)
                 path.unlink(missing_ok=True)
             sent += size
             with self._changed:

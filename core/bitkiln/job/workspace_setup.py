@@ -45,10 +45,11 @@ def open_workspace(
         model = Mirror(work.path / "source", repos.model, use_cache=use_cache)
         adapter = repos.adapter and Mirror(work.path / "adapter", repos.adapter, use_cache=False)
         workspace = Workspace(work.path, plan, Repos(model, adapter), request.access.hosted)
-        if earlier := Workspace.saved_plan(work.path):
-            resume(workspace, earlier, destinations)
-        else:
+        if not work.resumed:
             workspace.save()
+        elif damaged := resume(workspace, Workspace.saved_plan(work.path), destinations):
+            names = ", ".join(damaged[:3]) + ", and more" * (len(damaged) > 3)
+            emit(Event("plan", f"Some saved work is damaged and is redone: {names}.", notice=True))
         yield workspace
 
 

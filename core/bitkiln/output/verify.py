@@ -26,4 +26,5 @@ def verify(workspace: Workspace) -> None:
         weight_map = {key: file for file, tensors in places.items() for key in tensors}
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         write_json(workspace.output / name, index)
-    workspace.mark_done("verify", Verified(len(written), size, tuple(notes)))
+    files = [workspace.output / name] if name else []
+    workspace.mark_done("verify", Verified(len(written), size, tuple(notes)), files)

@@ -14,6 +14,7 @@ from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.records.events import Event
 from bitkiln.records.plan import Part, Weight
 from bitkiln.records.tensors import TensorInfo
+from bitkiln.storage.durable import synced_while_written
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.safetensors import Safetensors, read_header
 from bitkiln.storage.tensors.source import Chunked
@@ -43,7 +44,7 @@ class PartWriter:
         done = sum(size for file, size in self._sizes.items() if workspace.is_done(file))
         weights, sparsity = [workspace.weights[key] for key in part.keys], SparsityTally()
         encoded = _ahead(list(filter(_is_encoded, weights)), self._encode)
-        with self._format.writer(path, weights) as add:
+        with synced_while_written(path), self._format.writer(path, weights) as add:
             for planned in weights:
                 weight, tensors, tally = (
                     next(encoded) if _is_encoded(planned) else self._copy(planned)
@@ -55,7 +56,8 @@ class PartWriter:
                 yield Event(
                     "quantize", weight.module or weight.key, done, sum(self._sizes.values())
                 )
-        workspace.mark_done(part.file, Receipt(self._format.read_back(path), sparsity))
+        receipt = Receipt(self._format.read_back(path), sparsity)
+        workspace.mark_done(part.file, receipt, [path], synced=True)
 
     def _encode(self, weight: Weight) -> Encoded:
         tally = SparsityTally()

@@ -52,6 +52,7 @@ class FolderRepo(Repo):
         self.name = _display_name(folder.resolve())
         found = _list_files(self._root, 0 if focus.lower().endswith(".gguf") else _DEEPEST)
         self.files = {name: status.st_size for name, status in found.items()}
+        self.times = {name: status.st_mtime_ns for name, status in found.items()}
         stamps = [(name, status.st_size, status.st_mtime_ns) for name, status in found.items()]
         self.commit = hashlib.sha256(repr(stamps).encode()).hexdigest()[:40]
 

@@ -17,7 +17,7 @@ from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.records.limits import GB, limits
 from bitkiln.records.version import WORK_VERSION
 from bitkiln.storage.disk import full_disk_interrupts, is_writable, nearest_existing
-from bitkiln.storage.text_files import write_json
+from bitkiln.storage.durable import write_record
 
 _RECORD = "claim.json"
 _OURS = re.compile(r"\.?bitkiln-[0-9a-f]{32}")
@@ -143,7 +143,8 @@ def _locked(path: Path) -> Iterator[bool]:
 
 
 def _prepare(path: Path, settings: dict[str, str]) -> Claim:
-    notice = None
+    damaged = "Starting afresh: the interrupted run's record of its settings is damaged."
+    notice = damaged if (path / _RECORD).exists() else None
     with suppress(OSError, ValueError, LookupError, TypeError):
         old = json.loads((path / _RECORD).read_bytes())
         if old["version"] != WORK_VERSION:
@@ -154,7 +155,7 @@ def _prepare(path: Path, settings: dict[str, str]) -> Claim:
             return Claim(path, True, "Resuming an interrupted run of this job.")
     _remove(path)
     path.mkdir(0o700)
-    write_json(path / _RECORD, {"version": WORK_VERSION, "settings": settings})
+    write_record(path / _RECORD, {"version": WORK_VERSION, "settings": settings})
     return Claim(path, False, notice)
 
 

@@ -1,6 +1,6 @@
 """What a Hub repo holds at one commit, as far as a token may see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from huggingface_hub import RepoFile, constants
@@ -10,6 +10,7 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.storage.disk import files_under, is_inner_name
 from bitkiln.storage.hub.address import endpoint
 from bitkiln.storage.hub.calls import TOKENS_PAGE, Refused, call, client, new_token
+from bitkiln.storage.hub.hashes import listed_hash
 
 _MOST_FILES = 200_000
 
@@ -20,6 +21,7 @@ class Listing:
     commit: str
     restricted: bool
     files: dict[str, int]
+    hashes: dict[str, str] = field(default_factory=dict)
 
 
 def list_source(repo_id: str, kind: str, revision: str | None, access: Access) -> Listing:
@@ -68,7 +70,9 @@ def _list_online(repo_id: str, kind: str, revision: str | None, token: str | Non
     if not info.sha:
         raise BitkilnError(f"{info.id} is empty. Give a repo that holds a {kind}.")
     files = list_files(info.id, kind, info.sha, token)
-    return Listing(info.id, info.sha, restricted, {name: f.size for name, f in files.items()})
+    sizes = {name: file.size for name, file in files.items()}
+    hashes = {name: found for name, file in files.items() if (found := listed_hash(file))}
+    return Listing(info.id, info.sha, restricted, sizes, hashes)
 
 
 def _list_cached(repo_id: str, kind: str, revision: str | None) -> Listing:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -19,6 +19,7 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import Span
 from bitkiln.storage.disk import find_whole
 from bitkiln.storage.hub.calls import Attempts, BadReply, call, client, guarded, headers
+from bitkiln.storage.hub.hashes import file_matches, matches, mismatch
 from bitkiln.storage.hub.listing import cache_folder, list_source, page_of
 from bitkiln.storage.repo import Repo, read_exactly
 
@@ -42,27 +43,54 @@ class HubRepo(Repo):
         listing = list_source(repo_id, self._kind, revision, access)
         self.name, self.commit = listing.name, listing.commit
         self.restricted, self.files = listing.restricted, listing.files
+        self.hashes = listing.hashes
         # The cache files a repo under the id that was typed, which may be an old one.
         ids = () if access.hosted else dict.fromkeys((self.name, repo_id))
         self.snapshots = [cache_folder(i, self._kind) / "snapshots" / self.commit for i in ids]
         self._memo = _Memo()
+        self._checked: set[Path] = set()
 
     def cached(self, file: str) -> Path | None:
         return find_whole(self.snapshots, file, self.files[file])
 
+    def checked(self, file: str) -> Path | None:
+        """The cached file, if it has the Hub's hash. One that has not is deleted."""
+        while (path := self.cached(file)) and path not in self._checked and file in self.hashes:
+            snapshot = next(folder for folder in self.snapshots if folder / file == path)
+            if file_matches(self.hashes[file], path, snapshot.parents[1] / ".bitkiln-checked"):
+                self._checked.add(path)
+                continue
+            with suppress(OSError):
+                path.resolve().unlink()
+                path.unlink(missing_ok=True)
+            if path.exists():
+                raise BitkilnError(
+                    f"{file} of {self.name} is damaged in the Hub cache, and cannot be deleted. "
+                    "Delete it, or point HF_HOME at a folder that you can write to."
+                )
+        return path
+
     def read_into(self, file: str, start: int, buffer: memoryview) -> None:
-        span = Span(file, start, len(buffer))
-        if path := self.cached(file):
+        """A whole file is checked against the Hub's hash. The Hub has none for a range."""
+        span, whole = Span(file, start, len(buffer)), len(buffer) == self.files[file]
+        if path := self.checked(file) if whole else self.cached(file):
             read_exactly(path, start, buffer)
         elif (known := self._memo.get(span)) is not None:
             buffer[:] = known
         else:
+            self._fill(span, buffer, self.hashes.get(file) if whole else None)
+            if span.size <= _SMALL_READ:
+                self._memo.put(span, bytes(buffer))
+
+    def _fill(self, span: Span, buffer: memoryview, expected: str | None) -> None:
+        for _ in range(2):
             filled = 0
             for chunk in self.stream(span):
                 buffer[filled : filled + len(chunk)] = chunk
                 filled += len(chunk)
-            if span.size <= _SMALL_READ:
-                self._memo.put(span, bytes(buffer))
+            if not expected or matches(expected, span.size, [buffer]):
+                return
+        raise mismatch(span.file, self.name)
 
     def stream(self, span: Span) -> Generator[bytes, None, None]:
         """The span's bytes in order. Empty chunks come while it waits, so a caller can stop."""
@@ -88,9 +116,16 @@ class HubRepo(Repo):
         """The file in the user's own cache. `progress` may raise to stop the download."""
         if not self.snapshots:
             return super().local_path(file)
-        if path := self.cached(file):
-            return path
         meter = _Meter(progress)
+        for _ in range(2):
+            if path := self.checked(file):
+                return path
+            self._download(file, meter)
+        if path := self.checked(file):
+            return path
+        raise mismatch(file, self.name)
+
+    def _download(self, file: str, meter: "_Meter") -> None:
         damaged = (self.snapshots[0] / file).exists()
 
         def attempt() -> str:
@@ -104,7 +139,7 @@ class HubRepo(Repo):
             )
 
         try:
-            path = Path(call(f"download {file} from {self.name}", self._access.token, attempt))
+            call(f"download {file} from {self.name}", self._access.token, attempt)
             meter.reach(self.files[file])
         except _Stopped as stopped:
             raise stopped.args[0] from None
@@ -113,7 +148,6 @@ class HubRepo(Repo):
                 f"{file} cannot be saved in the Hub cache: {error.strerror or error}. "
                 "Point HF_HOME at a folder that you can write to."
             ) from None
-        return path
 
     def _request(self, file: str, start: int, end: int) -> httpx2.Response:
         url = f"{page_of(self.name, self._kind)}/resolve/{self.commit}/{quote(file)}"

@@ -1,7 +1,6 @@
 """A job's private view of its source, which a worker without network or token can reopen."""
 
 import hashlib
-import json
 import shutil
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -10,12 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bitkiln.records.errors import BitkilnError
+from bitkiln.records.errors import Interrupted
 from bitkiln.records.tensors import Span
-from bitkiln.storage.disk import PARTIAL, find_whole, new_file
+from bitkiln.storage.disk import files_under, find_whole, new_file
+from bitkiln.storage.durable import Stamp, read_record, stamp, write_record
 from bitkiln.storage.mirror.pieces import Extent, Pieces, merge
 from bitkiln.storage.mirror.requests import Progress, plan_requests, run_together, store
-from bitkiln.storage.repo import Repo, read_exactly
+from bitkiln.storage.repo import FolderRepo, Repo, read_exactly
 
 if TYPE_CHECKING:
     from bitkiln.storage.hub.repo import HubRepo
@@ -25,6 +25,8 @@ _STORES = ("fetched", "read", "whole")
 # Planning samples a few bytes of some tensors, and does so again when a job resumes.
 _NEVER_DROPPED = 1 << 16
 _CHUNK = 1 << 23
+# The share of a file that is downloaded only so that the whole can be compared with its hash.
+_WORTH_COMPLETING = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class _Record:
     folder: str | None
     snapshots: list[str]
     use_cache: bool
+    times: dict[str, int]
+    """When each file of a local source was last changed."""
 
 
 class Mirror(Repo):
@@ -55,17 +59,18 @@ class Mirror(Repo):
             snapshots,
             # The cache would download again what an earlier run has fetched in pieces.
             use_cache and bool(snapshots) and not any((folder / "fetched").glob("*/*")),
+            upstream.times if isinstance(upstream, FolderRepo) else {},
         )
-        _tidy(folder, record)
-        with new_file(folder / _RECORD) as stream:
-            stream.write(json.dumps(asdict(record)).encode())
         self._open(folder, record, upstream)
+        self._tidy(_read_record(folder))
+        folder.mkdir(parents=True, exist_ok=True)
+        write_record(folder / _RECORD, asdict(record))
 
     @classmethod
     def reopen(cls, folder: Path) -> "Mirror":
         """Also sees what the mirror that has the upstream fetches later."""
         if (record := _read_record(folder)) is None:
-            raise BitkilnError("The job's downloads are gone. Run it again.")
+            raise Interrupted("The record of the job's downloads is damaged. Run it again.")
         mirror = cls.__new__(cls)
         mirror._open(folder, record, None)
         return mirror
@@ -81,9 +86,19 @@ class Mirror(Repo):
         self._wholes = [*map(Path, record.snapshots), self._root / "whole"]
         self._pieces: dict[tuple[str, str], Pieces] = {}
         self._assembling = threading.Lock()
+        self._times = record.times
+        self._in_use: dict[str, tuple[Path, Stamp | None]] = {}
+        self._checked: set[str] = set()
+
+    def check_unchanged(self) -> None:
+        """Stop if a file that was read in place has been saved over since."""
+        for file in list(self._in_use):
+            self._check_unchanged(file)
 
     def read_into(self, file: str, start: int, buffer: memoryview) -> None:
         wanted = Extent(start, start + len(buffer))
+        if wanted.size == self.files[file]:
+            self._check_cached(file)
         if self._read_stored(file, wanted, buffer):
             return
         for _ in range(2):
@@ -100,14 +115,15 @@ class Mirror(Repo):
     def local_path(self, file: str) -> Path:
         size = self.files[file]
         with self._assembling:
-            if not self._whole(file) and self._upstream:
-                self.fetch([Span(file, 0, size)], lambda count: None)
-            if path := self._whole(file):
+            if self._upstream:
+                self.fetch_checked([Span(file, 0, size)], lambda count: None)
+            if path := self._use(file):
                 return path
             with new_file(path := self._root / "whole" / file) as stream:
                 for start in range(0, size, _CHUNK):
                     stream.write(self.read(file, start, _CHUNK))
             self._store("fetched", file).cut([Extent(0, size)])
+            self._use(file)
             return path
 
     def fetch(self, spans: Sequence[Span], progress: Callable[[int], None]) -> None:
@@ -123,6 +139,23 @@ class Mirror(Repo):
                 transfers += [partial(self._transfer, file, request) for request in requests]
         run_together(transfers, progress)
 
+    def fetch_checked(
+        self, spans: Sequence[Span], progress: Callable[[int], None], *, complete: bool = True
+    ) -> None:
+        """Fetch, and compare each file that is then here in full with the Hub's hash.
+
+        `complete` also fetches the small rest of a file that is nearly here.
+        """
+        files, hub = list(_by_file(spans)), self._hub
+        run_together([partial(self._check_cached, file) for file in files], progress)
+        self.fetch(spans, progress)
+        for file in files:
+            if not hub or file not in hub.hashes or file in self._checked or self._whole(file):
+                continue
+            whole = Span(file, 0, self.files[file])
+            if self.missing_bytes([whole]) <= complete * _WORTH_COMPLETING * whole.size:
+                self._check_pieces(whole, hub.hashes[file], lambda count: progress(0))
+
     def drop(self, spans: Sequence[Span]) -> None:
         """Never touches the user's folder or cache."""
         for file, extents in _by_file(spans).items():
@@ -130,6 +163,7 @@ class Mirror(Repo):
             self._store("fetched", file).cut(unwanted)
             self._store("read", file).remove_inside(unwanted, _NEVER_DROPPED)
             if unwanted == [Extent(0, self.files[file])]:
+                self._in_use.pop(file, None)
                 (self._root / "whole" / file).unlink(missing_ok=True)
 
     def missing_bytes(self, spans: Sequence[Span]) -> int:
@@ -159,14 +193,47 @@ class Mirror(Repo):
                 missing[file] = gaps
         return missing
 
+    def _check_cached(self, file: str, progress: Progress | None = None) -> None:
+        if self._hub and self._hub.cached(file) and not self._hub.checked(file):
+            self._in_use.pop(file, None)
+
+    def _check_pieces(self, whole: Span, expected: str, progress: Progress) -> None:
+        from bitkiln.storage.hub.hashes import matches, mismatch
+
+        for _ in range(2):
+            self.fetch([whole], progress)
+            if matches(expected, whole.size, _chunks(self, whole)):
+                self._checked.add(whole.file)
+                return
+            for kind in ("fetched", "read"):
+                self._store(kind, whole.file).cut([Extent(0, whole.size)])
+        raise mismatch(whole.file, self.name)
+
+    def _use(self, file: str) -> Path | None:
+        if (path := self._whole(file)) and self._in_use.get(file, (None,))[0] != path:
+            listed = (self.files[file], self._times[file]) if file in self._times else stamp(path)
+            self._in_use[file] = path, listed
+        return path
+
+    def _check_unchanged(self, file: str) -> None:
+        path, known = self._in_use.get(file, (None, None))
+        if path and stamp(path) != known:
+            raise Interrupted(
+                f"{file} of {self.name} was changed or removed while the job ran, so the output "
+                "could have mixed two models. Run it again once nothing writes to it."
+            )
+
     def _transfer(self, file: str, request: list[Extent], progress: Progress) -> None:
         span = Span(file, request[0].start, request[-1].end - request[0].start)
         chunks = self._hub.stream(span) if self._hub else _chunks(self._online(file), span)
         store(chunks, request, self._store("fetched", file), progress)
 
     def _read_stored(self, file: str, wanted: Extent, buffer: memoryview) -> bool:
-        if path := self._whole(file):
-            read_exactly(path, wanted.start, buffer)
+        if path := self._use(file):
+            try:
+                read_exactly(path, wanted.start, buffer)
+            finally:
+                self._check_unchanged(file)
             return True
         gaps = self._store("fetched", file).read_into(wanted, wanted.start, buffer)
         kept = self._store("read", file)
@@ -178,10 +245,26 @@ class Mirror(Repo):
         return find_whole(self._wholes, file, self.files[file])
 
     def _store(self, kind: str, file: str) -> Pieces:
-        if (pieces := self._pieces.get((kind, file))) is None:
-            folder = self._root / kind / hashlib.sha256(file.encode()).hexdigest()[:24]
-            pieces = self._pieces.setdefault((kind, file), Pieces(folder))
+        name = hashlib.sha256(file.encode()).hexdigest()[:24]
+        if (pieces := self._pieces.get((kind, name))) is None:
+            pieces = self._pieces.setdefault((kind, name), Pieces(self._root / kind / name))
         return pieces
+
+    def _tidy(self, old: _Record | None) -> None:
+        """Clear away another source's bytes, and what is unfinished or damaged."""
+        if not old or (old.name, old.commit) != (self.name, self.commit):
+            for kind in _STORES:
+                if (self._root / kind).exists():
+                    shutil.rmtree(self._root / kind)
+        for kind in ("fetched", "read"):
+            for folder in (self._root / kind).glob("*"):
+                self._pieces.setdefault((kind, folder.name), Pieces(folder)).tidy()
+        for file in files_under(self._root / "whole"):
+            from bitkiln.storage.hub.hashes import file_matches
+
+            path, expected = self._root / "whole" / file, self._hub and self._hub.hashes.get(file)
+            if not (expected and file_matches(expected, path)):
+                path.unlink()
 
     def _rescan(self, file: str) -> None:
         self._store("fetched", file).rescan()
@@ -189,7 +272,9 @@ class Mirror(Repo):
 
     def _online(self, file: str) -> Repo:
         if self._upstream is None:
-            raise BitkilnError(f"A part of {file} that was not downloaded is needed. Run it again.")
+            raise Interrupted(
+                f"A part of {file} is needed that is damaged or was not downloaded. Run it again."
+            )
         return self._upstream
 
 
@@ -228,18 +313,6 @@ def _chunks(repo: Repo, span: Span) -> Generator[bytes, None, None]:
 
 def _read_record(folder: Path) -> _Record | None:
     try:
-        return _Record(**json.loads((folder / _RECORD).read_bytes()))
-    except (OSError, ValueError, TypeError):
+        return _Record(**read_record(folder / _RECORD) or {})
+    except TypeError:
         return None
-
-
-def _tidy(folder: Path, record: _Record) -> None:
-    """Clear away another source's bytes, or what a killed download left unfinished."""
-    old = _read_record(folder)
-    same = old is not None and (old.name, old.commit) == (record.name, record.commit)
-    for kind in _STORES:
-        if same:
-            for path in (folder / kind).rglob(f"*{PARTIAL}"):
-                path.unlink(missing_ok=True)
-        elif (folder / kind).exists():
-            shutil.rmtree(folder / kind)

@@ -1,18 +1,23 @@
-"""Parts of one remote file, each a file on disk named for the bytes that it holds.
+"""Parts of one remote file, each a file on disk named for its bytes and their digest.
 
 A piece never changes once it has its name, so the names are the whole state: a killed process
 leaves nothing half true, and other processes may read while one adds and removes.
 """
 
 import os
+import re
 import threading
+import uuid
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from bitkiln.storage.disk import new_file
+from bitkiln.storage.disk import PARTIAL, full_disk_interrupts
+from bitkiln.storage.durable import Stamp, digest, stamp, sync
+
+_NAME = re.compile(r"(\d+)-(\d+)-[0-9a-f]+")
 
 
 class Extent(NamedTuple):
@@ -55,19 +60,28 @@ class Pieces:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._extents: list[Extent] = []
+        self._names: dict[Extent, str] = {}
+        self._sound: dict[Path, Stamp | None] = {}
         self._lock = threading.RLock()
         self.rescan()
 
     def rescan(self) -> None:
         """Take in what other processes have added and removed."""
         with self._lock:
-            found, self._extents = [], []
+            self._names, self._extents = {}, []
             with suppress(FileNotFoundError), os.scandir(self._folder) as entries:
-                names = (entry.name.partition("-") for entry in entries)
-                found = [Extent(int(start), int(end)) for start, _, end in names if end.isdecimal()]
-            for extent in sorted(found, key=lambda extent: (extent.start, -extent.end)):
+                found = filter(None, (_NAME.fullmatch(entry.name) for entry in entries))
+                self._names = {Extent(int(name[1]), int(name[2])): name[0] for name in found}
+            for extent in sorted(self._names, key=lambda extent: (extent.start, -extent.end)):
                 if not self._extents or extent.end > self._extents[-1].end:
                     self._extents.append(extent)
+
+    def tidy(self) -> None:
+        """Remove all but sound pieces. No other process may be adding any."""
+        for path in self._folder.glob("*"):
+            if not (_NAME.fullmatch(path.name) and self._is_sound(path)):
+                path.unlink()
+        self.rescan()
 
     def gaps(self, wanted: Extent) -> list[Extent]:
         with self._lock:
@@ -80,11 +94,7 @@ class Pieces:
         served = []
         for piece in pieces:
             first, last = max(piece.start, wanted.start), min(piece.end, wanted.end)
-            with suppress(FileNotFoundError), self._path(piece).open("rb") as stream:
-                # A power cut can leave a file shorter than its name says.
-                if os.fstat(stream.fileno()).st_size != piece.size:
-                    self._remove(piece)
-                    continue
+            with suppress(FileNotFoundError), self._open(piece) as stream:
                 stream.seek(first - piece.start)
                 stream.readinto(buffer[first - start : last - start])
                 served.append(piece)
@@ -92,7 +102,7 @@ class Pieces:
 
     @contextmanager
     def adding(self, piece: Extent) -> Iterator[BinaryIO]:
-        with new_file(self._path(piece)) as stream:
+        with self._new(piece) as stream:
             yield stream
         with self._lock:
             if any(overlapping(self._extents, piece)):
@@ -110,7 +120,7 @@ class Pieces:
                 rest = subtract(piece, unwanted)
                 with suppress(FileNotFoundError):
                     for part in rest:
-                        with self._path(piece).open("rb") as old, new_file(self._path(part)) as new:
+                        with self._open(piece) as old, self._new(part) as new:
                             old.seek(part.start - piece.start)
                             new.write(old.read(part.size))
                 self._remove(piece)
@@ -126,6 +136,35 @@ class Pieces:
                 if piece.size > larger_than and not subtract(piece, unwanted):
                     self._remove(piece)
 
+    @contextmanager
+    def _new(self, piece: Extent) -> Iterator[BinaryIO]:
+        partial = self._folder / (uuid.uuid4().hex + PARTIAL)
+        try:
+            with full_disk_interrupts():
+                self._folder.mkdir(parents=True, exist_ok=True)
+                with partial.open("wb") as stream:
+                    yield stream
+                sync(partial)
+                path = self._folder / f"{piece.start}-{piece.end}-{digest(partial)}"
+                self._sound[path] = stamp(partial)
+                with self._lock:
+                    self._names[piece] = partial.replace(path).name
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _open(self, piece: Extent) -> BinaryIO:
+        """A damaged piece is removed, and so is not found."""
+        if not self._is_sound(path := self._path(piece)):
+            self._remove(piece)
+        return path.open("rb")
+
+    def _is_sound(self, path: Path) -> bool:
+        if (now := stamp(path)) and now != self._sound.get(path):
+            if not path.name.endswith(digest(path)):
+                return False
+            self._sound[path] = now
+        return True
+
     def _touched(self, extents: list[Extent]) -> list[Extent]:
         return sorted({piece for e in extents for piece in overlapping(self._extents, e)})
 
@@ -137,4 +176,5 @@ class Pieces:
                 del self._extents[index]
 
     def _path(self, piece: Extent) -> Path:
-        return self._folder / f"{piece.start}-{piece.end}"
+        with self._lock:
+            return self._folder / self._names.get(piece, "absent")

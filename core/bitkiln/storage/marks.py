@@ -1,0 +1,167 @@
+"""The records of finished work in a folder, each with the digests of the files that it made."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from bitkiln.records.errors import Interrupted
+from bitkiln.storage.durable import (
+    CHECKSUM,
+    Stamp,
+    digest,
+    read_record,
+    read_unchecked,
+    stamp,
+    sync,
+    write_record,
+)
+
+_FILES = "_files"
+_LARGE = 1 << 26
+
+
+class Marks:
+    """A rerun compares digests. A running job compares sizes and times, before every new mark.
+
+    So nothing is marked that was made from a file which had changed. `check_inputs` raises if
+    something outside the folder has.
+    """
+
+    def __init__(self, folder: Path, check_inputs: Callable[[], None]) -> None:
+        self._root, self._folder = folder, folder / "done"
+        self._folder.mkdir(exist_ok=True)
+        self._check_inputs = check_inputs
+        self._watched: dict[str, dict[Path, Stamp | None]] = {}
+        self._pending: dict[str, tuple[dict[str, Any], Future[None]]] = {}
+        self._background = ThreadPoolExecutor(1, "mark")
+        self._lock = threading.RLock()
+
+    def add(
+        self, name: str, fields: Mapping[str, Any], files: Iterable[Path], synced: bool = False
+    ) -> None:
+        """`synced` files need no flush here. If large, they get their digest on another thread."""
+        self.settle(name)
+        stamps = {path: stamp(path) for path in files}
+        with self._lock:
+            self._watched[name] = stamps
+        self.check()
+        if synced and sum(found[0] for found in stamps.values() if found) > _LARGE:
+            writing = self._background.submit(self._write, name, fields, stamps)
+            self._pending[name] = dict(fields), writing
+            return
+        for path in stamps:
+            sync(path)
+        self._write(name, fields, stamps)
+
+    def swap_in(self, name: str, partial: Path, path: Path) -> None:
+        """Give a mark a new file. The old one stays good while the new one is flushed and read."""
+        self.check()
+        sync(partial)
+        known, value = stamp(partial), digest(partial)
+        partial.replace(path)
+        self._write(name, {}, {path: known}, lambda _: value)
+
+    def watch(self, name: str, files: Iterable[Path]) -> None:
+        """For files that every run writes anew."""
+        with self._lock:
+            self._watched[f"/{name}"] = {path: stamp(path) for path in files if path.is_file()}
+
+    def has(self, name: str) -> bool:
+        return name in self._pending or self._path(name).exists()
+
+    def get(self, name: str) -> dict[str, Any] | None:
+        if pending := self._pending.get(name):
+            return pending[0]
+        if (fields := read_record(self._path(name))) is None and self.has(name):
+            raise self._damaged(self._path(name))
+        return fields
+
+    def names(self) -> list[str]:
+        return sorted(path.stem for path in self._folder.glob("*.json"))
+
+    def forget(self, *names: str) -> None:
+        self.settle(*names)
+        with self._lock:
+            for name in names:
+                self._watched.pop(name, None)
+                self._path(name).unlink(missing_ok=True)
+
+    def release(self, name: str) -> None:
+        """Keep the mark, though its files are about to be deleted."""
+        self.settle(name)
+        if (fields := self.get(name)) and fields[_FILES]:
+            self.add(name, fields, ())
+
+    def settle(self, *names: str) -> None:
+        """Wait until these marks are on disk."""
+        for name in names:
+            if pending := self._pending.get(name):
+                pending[1].result()
+                self._pending.pop(name, None)
+
+    def settle_all(self) -> None:
+        self.settle(*self._pending)
+
+    def check(self) -> None:
+        self._check_inputs()
+        with self._lock:
+            for stamps in self._watched.values():
+                for path, known in stamps.items():
+                    if stamp(path) != known:
+                        raise self._damaged(path)
+
+    def reload(self) -> None:
+        """Watch what another process has marked."""
+        self._watched = {k: v for k, v in self._watched.items() if k.startswith("/")}
+        for name in self.names():
+            files = (self.get(name) or {}).get(_FILES, {})
+            stamps = {self._root / file: (size, time) for file, (size, time, _) in files.items()}
+            self._watched[name] = {**stamps, self._path(name): stamp(self._path(name))}
+
+    def is_sound(self, name: str) -> bool:
+        """Reads the mark's files in full, and from then on watches them."""
+        if (fields := read_record(self._path(name))) is None:
+            return False
+        for file, known in (files := fields[_FILES]).items():
+            path = self._root / file
+            if not (found := stamp(path)) or digest(path) != known[2]:
+                return False
+            if list(found) != known[:2]:
+                files[file] = [*found, known[2]]
+                write_record(self._path(name), fields)
+        paths = (self._path(name), *(self._root / file for file in files))
+        self._watched[name] = {path: stamp(path) for path in paths}
+        return True
+
+    def without_digests(self, name: str) -> dict[str, Any] | None:
+        """The mark's fields, if a release wrote it that kept no digests."""
+        fields = read_unchecked(self._path(name))
+        return fields if fields and not fields.keys() & {_FILES, CHECKSUM} else None
+
+    def _write(
+        self,
+        name: str,
+        fields: Mapping[str, Any],
+        stamps: dict[Path, Stamp | None],
+        digest: Callable[[Path], str] = digest,
+    ) -> None:
+        files = {}
+        for path, known in stamps.items():
+            value = known and digest(path)
+            if not known or stamp(path) != known:
+                raise self._damaged(path)
+            files[path.relative_to(self._root).as_posix()] = [*known, value]
+        write_record(self._path(name), {**fields, _FILES: files})
+        with self._lock:
+            self._watched[name] = {**stamps, self._path(name): stamp(self._path(name))}
+
+    def _path(self, name: str) -> Path:
+        return self._folder / f"{name}.json"
+
+    def _damaged(self, path: Path) -> Interrupted:
+        return Interrupted(
+            f"{path.relative_to(self._root).as_posix()} in the job's work folder was damaged or "
+            "deleted while the job ran. Run it again: what is sound is kept."
+        )
