@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from bitkiln.calibration.matrices import Solved, round_matrices, round_rows
 from bitkiln.formats.encoder import Encoder
 from bitkiln.model import experts
 from bitkiln.model.walk.attention_cache import AttentionCache
 from bitkiln.model.walk.capture import Captured, LayerGroup, find_groups, watch
 from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.numerics.matmul import bf16_autocast
-from bitkiln.numerics.solver.problem import UnusableStatistics
-from bitkiln.numerics.solver.scale_search import round_with_search
-from bitkiln.numerics.solver.solve import solve
 from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.records.plan import Weight
 
@@ -28,13 +26,6 @@ class Streams:
 
     original: list[BatchState]
     quantized: list[BatchState]
-
-
-@dataclass
-class Solved:
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    starved_experts: int = 0
-    fallback_layers: list[str] = field(default_factory=list)
 
 
 class BlockSolver:
@@ -53,8 +44,7 @@ class BlockSolver:
         self._rounded: dict[nn.Parameter, Tensor] = {}
         self._owners: dict[str, list[Weight]] = {}
         for weight in weights:
-            owner = weight.module.rsplit(".", 2)[0] if weight.expert else weight.module
-            self._owners.setdefault(owner, []).append(weight)
+            self._owners.setdefault(_owner_of(weight), []).append(weight)
         # A pass ends at the first layer that is not yet rounded, so all that it runs is final.
         self._attention = [(AttentionCache(), AttentionCache()) for _ in streams.original]
         self.solved = Solved()
@@ -72,7 +62,7 @@ class BlockSolver:
             yield from solver(group, weights, group is groups[-1])
         for unused in self._owners.values():
             for weight in unused:
-                self._solve([weight], None)
+                round_rows(self._encoder, weight, None, self.solved)
         for batch, state in enumerate(streams.quantized):
             with self._quantized(), bf16_autocast(self._replay.device), self._attention[batch][0]:
                 streams.quantized[batch] = self._replay.step(state)
@@ -95,20 +85,20 @@ class BlockSolver:
 
     def _solve_group(self, group: LayerGroup, weights: list[Weight], last: bool) -> Iterator[None]:
         layer = group.layers[0]
-        captured = Statistics.empty(self._matrix(weights[0]), weights[0].matrix[1])
+        statistics = Statistics.empty(self._matrix(weights[0]), weights[0].matrix[1])
         for mine, theirs in self._passes(group, last):
             if group.stream:
                 # Aim at the original's whole residual stream, so that this layer also takes out the
                 # error that came down it. Later norms divide by its size, so tokens count by that.
                 goal = self._stream(theirs, group)
                 size = goal.norm(dim=1, keepdim=True).clamp(min=1e-12)
-                captured.add_outputs(
+                statistics.add_outputs(
                     mine.input(layer) / size, (goal - self._stream(mine, group)) / size
                 )
             else:
-                captured.add_inputs(mine.input(layer), theirs.input(layer))
+                statistics.add_inputs(mine.input(layer), theirs.input(layer))
             yield
-        self._solve(weights, captured)
+        self._solve(weights, statistics)
 
     def _stream(self, captured: Captured, group: LayerGroup) -> Tensor:
         return sum((captured.output(layer) for layer in group.stream), captured.input(self._block))
@@ -125,63 +115,52 @@ class BlockSolver:
         inputs, routes, shares, originals = map(torch.cat, zip(*batches, strict=True))
         del batches
         module = self._replay.skeleton.module.get_submodule(owner)
-        by_number: dict[int, dict[str, Weight]] = {}
+        by_number: dict[int, list[Weight]] = {}
         for weight in weights:
-            _, expert, projection = weight.module.rsplit(".", 2)
-            by_number.setdefault(int(expert), {})[projection] = weight
-        for number, projections in by_number.items():
-            gate, up, down = (
-                next(projections[name] for name in names if name in projections)
-                for names in (experts.GATE, experts.UP, experts.DOWN)
-            )
+            numbers = range(weight.shape[0]) if weight.role == "stack" else [_expert_of(weight)]
+            for number in numbers:
+                by_number.setdefault(number, []).append(weight)
+        for number, matrices in by_number.items():
+            down = [weight for weight in matrices if self._projection(weight) in experts.DOWN]
+            gate_up = [weight for weight in matrices if weight not in down]
             tokens, slots = torch.where(routes == number)
             if len(tokens) < FEWEST_EXPERT_TOKENS:
                 self.solved.starved_experts += 1
-                for weight in (gate, up, down):
-                    self._solve([weight], None)
+                self._solve(matrices, None, number)
                 continue
             # A token counts by the share that the router gives this expert.
             share, ours, theirs = shares[tokens, slots, None], inputs[tokens], originals[tokens]
-            self._solve([gate, up], _statistics(ours * share, theirs * share))
+            self._solve(gate_up, _statistics(ours * share, theirs * share), number)
             theirs = experts.activate(module, number, theirs)
             with self._quantized():
                 ours = experts.activate(module, number, ours)
-            self._solve([down], _statistics(ours * share, theirs * share))
+            self._solve(down, _statistics(ours * share, theirs * share), number)
             yield
 
-    def _solve(self, weights: list[Weight], captured: Statistics | None) -> None:
-        """Choose the weights' codes; by a scale search alone when nothing was captured."""
-        stored = [self._encoder.cast(w, self._matrix(w)).contiguous() for w in weights]
-        grids = [self._encoder.grid(w, values) for w, values in zip(weights, stored, strict=True)]
-        matrices = [self._matrix(weight) for weight in weights]
-        if captured is None:
-            results = [
-                round_with_search(m.contiguous(), g) for m, g in zip(matrices, grids, strict=True)
-            ]
-        else:
-            try:
-                results = solve(matrices, grids, captured)
-            except UnusableStatistics:
-                self.solved.fallback_layers += [weight.module for weight in weights]
-                results = [grid.nearest(values) for grid, values in zip(grids, stored, strict=True)]
-        for weight, grid, rounded in zip(weights, grids, results, strict=True):
-            self.solved.tensors |= self._encoder.pack(weight, rounded)
+    def _solve(self, weights: list[Weight], statistics: Statistics | None, expert: int = 0) -> None:
+        """Round the weights, or that expert's share of a stack, and put the result in place."""
+        matrices = [self._matrix(weight, expert) for weight in weights]
+        results = round_matrices(self._encoder, weights, matrices, statistics, self.solved)
+        for weight, (packed, values) in zip(weights, results, strict=True):
+            self.solved.add_rows(packed)
             for parameter in self._owner(weight).parameters():
                 if parameter.ndim > 1 and parameter not in self._rounded:
                     self._rounded[parameter] = parameter.data.clone()
             with self._quantized():
-                self._matrix(weight).copy_(grid.values(rounded))
+                self._matrix(weight, expert).copy_(values)
 
     def _owner(self, weight: Weight) -> nn.Module:
-        path = weight.module.rsplit(".", 2)[0] if weight.expert else weight.module
-        owner: nn.Module = self._replay.skeleton.module.get_submodule(path)
+        owner: nn.Module = self._replay.skeleton.module.get_submodule(_owner_of(weight))
         return owner
 
-    def _matrix(self, weight: Weight) -> Tensor:
+    def _projection(self, weight: Weight) -> str:
+        path = self._replay.path_of(weight.key) if weight.role == "stack" else weight.module
+        return path.rpartition(".")[2]
+
+    def _matrix(self, weight: Weight, expert: int = 0) -> Tensor:
         """A view of the loaded weight as [outputs, inputs]."""
         if weight.expert:
-            _, number, projection = weight.module.rsplit(".", 2)
-            return experts.matrix_of(self._owner(weight), int(number), projection)
+            return experts.matrix_of(self._owner(weight), expert, self._projection(weight))
         matrix = self._owner(weight).get_parameter("weight").data
         return matrix.T if weight.transposed else matrix
 
@@ -199,6 +178,15 @@ class BlockSolver:
 
 
 def _statistics(inputs: Tensor, originals: Tensor) -> Statistics:
-    captured = Statistics.empty(inputs, inputs.shape[1])
-    captured.add_inputs(inputs, originals)
-    return captured
+    statistics = Statistics.empty(inputs, inputs.shape[1])
+    statistics.add_inputs(inputs, originals)
+    return statistics
+
+
+def _owner_of(weight: Weight) -> str:
+    """The module that is called. One expert's matrix is part of the module that holds them all."""
+    return weight.module.rsplit(".", 2)[0] if weight.role == "expert" else weight.module
+
+
+def _expert_of(weight: Weight) -> int:
+    return int(weight.module.rsplit(".", 2)[1])

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from bitkiln.calibration.block import BlockSolver, Solved, Streams
+from bitkiln.calibration.block import BlockSolver, Streams
+from bitkiln.calibration.head import solve_outside
+from bitkiln.calibration.matrices import Solved
 from bitkiln.evaluation.tokens import calibration_windows
 from bitkiln.formats.encoder import Encoder
 from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.numerics.dtypes import DTYPE_NAMES
-from bitkiln.numerics.solver.scale_search import round_with_search
 from bitkiln.records.events import Event
 from bitkiln.records.report import Calibration
 from bitkiln.records.tensors import TensorInfo
@@ -32,6 +33,9 @@ def calibrate(workspace: Workspace, device: torch.device, deadline: Deadline) ->
     encoder = Encoder(workspace.format, workspace.plan.quantized, device)
     start, streams = _resume(workspace, replay)
     total, saved = len(replay.blocks), time.monotonic()
+    outside = [
+        w for w in workspace.plan.quantized if not any(within(w.module, b) for b in replay.blocks)
+    ]
     for index in range(start, total):
         began, block = time.monotonic(), replay.blocks[index]
         weights = [weight for weight in workspace.plan.quantized if within(weight.module, block)]
@@ -42,12 +46,16 @@ def calibrate(workspace: Workspace, device: torch.device, deadline: Deadline) ->
         _store(workspace, str(index), solver.solved)
         del solver
         out_of_time = not deadline.allows(time.monotonic() - began + 1)
-        if index + 1 < total and (out_of_time or time.monotonic() - saved > _SAVE_EVERY_SECONDS):
+        more = index + 1 < total or outside
+        if more and (out_of_time or time.monotonic() - saved > _SAVE_EVERY_SECONDS):
             _save(workspace, index + 1, streams)
             saved = time.monotonic()
             if out_of_time:
                 return
-    _store(workspace, "outside", _solve_outside(workspace, replay, encoder))
+    solved = Solved()
+    for _ in solve_outside(replay, outside, encoder, streams, solved):
+        yield Event("calibrate", "the embeddings and the head", total - 0.5, total)
+    _store(workspace, "outside", solved)
     _finish(workspace, [*map(str, range(total)), "outside"])
     yield Event("calibrate", f"block {total} of {total}", total, total)
 
@@ -64,7 +72,7 @@ def _resume(workspace: Workspace, replay: Replay) -> tuple[int, Streams]:
         original, quantized = ([BatchState(**state) for state in side] for side in state["streams"])
         return state["block"], Streams(original, quantized)
     windows = calibration_windows(workspace).to(replay.device)
-    widest = max(max(weight.shape) for weight in workspace.plan.quantized)
+    widest = max((max(w.shape) for w in workspace.plan.quantized if w.linear), default=1)
     size = min(max(_BATCH_VALUES // (widest * windows.shape[1]), 2), 8)
     states = [BatchState(model_inputs(batch, replay.skeleton)) for batch in windows.split(size)]
     return 0, Streams(states, list(states))
@@ -82,21 +90,11 @@ def _save(workspace: Workspace, block: int, streams: Streams) -> None:
     partial.replace(workspace.folder / _STATE)
 
 
-def _solve_outside(workspace: Workspace, replay: Replay, encoder: Encoder) -> Solved:
-    """The rare layers that are quantized but lie in no block get a scale search."""
-    solved = Solved()
-    for weight in workspace.plan.quantized:
-        if not any(within(weight.module, block) for block in replay.blocks):
-            values = encoder.read(weight)
-            rounded = round_with_search(values.float(), encoder.grid(weight, values))
-            solved.tensors |= encoder.pack(weight, rounded)
-    return solved
-
-
 def _store(workspace: Workspace, name: str, solved: Solved) -> None:
-    infos = {k: TensorInfo(tuple(t.shape), DTYPE_NAMES[t.dtype]) for k, t in solved.tensors.items()}
+    tensors = solved.tensors
+    infos = {k: TensorInfo(tuple(t.shape), DTYPE_NAMES[t.dtype]) for k, t in tensors.items()}
     with write_shard(workspace.solved / f"{name}.safetensors", infos.items()) as shard:
-        for key, tensor in solved.tensors.items():
+        for key, tensor in tensors.items():
             shard.add(key, tensor)
     record = Calibration("", 0, solved.starved_experts, tuple(solved.fallback_layers))
     workspace.mark_done(f"block-{name}", record)

@@ -30,12 +30,22 @@ class Encoder:
         self._peaks: dict[str, float] = {}
         self._finding_peak = threading.Lock()
 
-    def read(self, weight: Weight) -> Tensor:
+    def codec(self, weight: Weight) -> Codec:
+        return self._format.codec(weight)
+
+    def column_order(self, weight: Weight) -> Tensor | None:
+        order = self._format.column_order(weight)
+        return None if order is None else order.to(self._device)
+
+    def read_matrix(self, weight: Weight) -> Tensor:
         """As [outputs, inputs], on the device."""
         values = self.cast(weight, self._tensors.read(weight.key).to(self._device))
-        values = (values.mT if weight.transposed else values).reshape(weight.matrix)
-        order = self._format.column_order(weight)
-        return values.contiguous() if order is None else values[:, order.to(self._device)]
+        return (values.mT if weight.transposed else values).reshape(weight.matrix)
+
+    def read(self, weight: Weight) -> Tensor:
+        """The same, with the inputs in the file's order."""
+        values, order = self.read_matrix(weight), self.column_order(weight)
+        return values.contiguous() if order is None else values[:, order]
 
     def cast(self, weight: Weight, values: Tensor) -> Tensor:
         """Finite values, as the weight's codec takes them."""

@@ -30,20 +30,19 @@ def holds_experts(path: str, tensor: Tensor) -> bool:
 
 
 def matrix_of(experts: nn.Module, number: int, projection: str) -> Tensor:
-    """A view of one expert's matrix inside the fused parameters of a tested layout."""
-    fused: Any = experts
-    if projection in DOWN:
-        down: Tensor = fused.down_proj.data[number]
-        return down
-    halves: tuple[Tensor, ...] = fused.gate_up_proj.data[number].chunk(2)
-    return halves[projection in UP]
+    """A view [outputs, inputs] of one expert's gate, up, down or fused gate and up matrix."""
+    matrix: Tensor = getattr(experts, "down_proj" if projection in DOWN else "gate_up_proj").data[
+        number
+    ]
+    matrix = matrix.T if getattr(experts, "is_transposed", False) else matrix
+    return matrix.chunk(2)[projection in UP] if projection in GATE + UP else matrix
 
 
 def activate(experts: nn.Module, number: int, inputs: Tensor) -> Tensor:
     """The input of an expert's down projection."""
     fused: Any = experts
-    gate, up = linear(inputs, fused.gate_up_proj[number]).chunk(2, dim=-1)
-    activated: Tensor = fused.act_fn(gate) * up
+    bias = fused.gate_up_proj_bias[number] if getattr(experts, "has_bias", False) else None
+    activated: Tensor = fused._apply_gate(linear(inputs, matrix_of(experts, number, ""), bias))
     return activated
 
 

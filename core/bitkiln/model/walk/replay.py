@@ -79,6 +79,9 @@ class Replay:
         if first.is_meta:
             self._set(path, nn.Parameter(torch.empty(0, device=device), requires_grad=False))
 
+    def path_of(self, key: str) -> str:
+        return self._names.paths[key]
+
     def stack_of(self, index: int) -> str:
         return self.blocks[index].rpartition(".")[0]
 

@@ -1,0 +1,34 @@
+"""Calibrating what lies outside the blocks. The output head is the walk's last layer."""
+
+from collections.abc import Iterator, Sequence
+
+from bitkiln.calibration.block import Streams
+from bitkiln.calibration.matrices import Solved, round_rows
+from bitkiln.formats.encoder import Encoder
+from bitkiln.model.walk.capture import watch
+from bitkiln.model.walk.replay import Replay
+from bitkiln.numerics.solver.statistics import Statistics
+from bitkiln.records.plan import Weight
+
+
+def solve_outside(
+    replay: Replay, weights: Sequence[Weight], encoder: Encoder, streams: Streams, solved: Solved
+) -> Iterator[None]:
+    """For streams that have passed every block. All but the head get a scale search alone."""
+    model = replay.skeleton.module
+    head = model.get_output_embeddings()
+    path = next((path for path, layer in replay.skeleton.linears.items() if layer is head), None)
+    by_module = {weight.module: weight for weight in weights}
+    tied = replay.skeleton.ties.get(f"{path}.weight", "").removesuffix(".weight")
+    for weight in weights:
+        statistics = None
+        if path and weight is by_module.get(path, by_module.get(tied)):
+            for pair in zip(streams.quantized, streams.original, strict=True):
+                # A table that is the embedding too must stay as it is, so it is not refitted.
+                states = pair if weight.module == path else pair[:1]
+                inputs = [watch(replay, state, [path], before=path).input(path) for state in states]
+                statistics = statistics or Statistics.empty(inputs[0], weight.matrix[1])
+                statistics.add_inputs(inputs[0], inputs[-1])
+                yield
+        round_rows(encoder, weight, statistics, solved)
+        yield
