@@ -109,11 +109,17 @@ class Format(ABC, Generic[S]):
 
     def layout(self, weight: Weight, codec: Codec | None = None) -> dict[str, TensorInfo]:
         """The names and shapes of `outputs`, in the weight's own codec unless one is given."""
+        return {name: tensor.info for name, tensor in self._planned(weight, codec).items()}
+
+    def file_layout(self, weights: Sequence[Weight]) -> dict[str, TensorInfo]:
+        """What a file holds for these weights. Those with slots share one stack."""
+        return {name: t.stacked for w in weights for name, t in self._planned(w, None).items()}
+
+    def _planned(self, weight: Weight, codec: Codec | None) -> Mapping[str, Chunked]:
         infos = {weight.key: TensorInfo(weight.shape, weight.dtype)}
         if codec := codec or (self.codec(weight) if weight.codec else None):
             infos = {stored_key(weight.key, s): i for s, i in codec.shapes(*weight.matrix).items()}
-        outputs = self.outputs(weight, {key: Chunked(info) for key, info in infos.items()})
-        return {name: tensor.info for name, tensor in outputs.items()}
+        return self.outputs(weight, {key: Chunked(info) for key, info in infos.items()})
 
     @abstractmethod
     def parts(self, groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:

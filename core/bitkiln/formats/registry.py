@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from bitkiln.formats import bitsandbytes, compressed_tensors, gguf
+from bitkiln.formats import bitsandbytes, compressed_tensors, gguf, mlx
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.types import DENSE, TYPES, QuantType
@@ -43,6 +43,7 @@ register(
     "compressed_tensors.read:READER",
 )
 register(gguf.TYPES, "gguf.diffusers:DiffusersGguf")
+register(mlx.TYPES, "mlx.write:Mlx", "mlx.read:READER")
 register([_NONE], "dense:Dense")
 register([_NONE], "dense:DiffusersDense")
 for _name in ("fp8", "awq", "gptq", "aqlm", "vptq"):

@@ -14,6 +14,8 @@ from bitkiln.storage.tensors.source import Chunked
 
 class Shards(Format[S]):
     stem = "model"
+    framework = "pt"
+    """The `format` in each file's metadata."""
 
     def parts(self, groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
         if len(groups) == 1:
@@ -28,11 +30,14 @@ class Shards(Format[S]):
 
     @contextmanager
     def writer(self, path: Path, weights: Sequence[Weight]) -> Iterator[Add]:
-        with write_shard(path, [item for w in weights for item in self.layout(w).items()]) as shard:
+        with write_shard(path, self.file_layout(weights).items(), self.framework) as shard:
 
             def add(weight: Weight, tensors: Mapping[str, Chunked]) -> None:
                 for name, tensor in tensors.items():
-                    shard.add_chunks(name, tensor.info, tensor.chunks)
+                    if tensor.slot:
+                        shard.add_slot(name, tensor.stacked, tensor.slot[0], tensor.chunks)
+                    else:
+                        shard.add_chunks(name, tensor.info, tensor.chunks)
 
             yield add
 

@@ -19,6 +19,7 @@ class QuantType:
 BITSANDBYTES = "bitsandbytes"
 COMPRESSED = "compressed-tensors"
 GGUF = "gguf"
+MLX = "mlx"
 DENSE = "dense"
 
 TYPES: dict[str, QuantType] = {}

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from bitkiln.formats.base import Codec
+from bitkiln.formats.reading.bits import E2M1
 from bitkiln.numerics import rounding
 from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
 from bitkiln.records.tensors import TensorInfo
 
 _E4M3_MAX = 448.0
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # Sign and magnitude, from the lowest level to the highest.
 _E2M1_NIBBLES = (*range(15, 7, -1), *range(8))
 
@@ -57,7 +57,7 @@ class Nvfp4Grid(Grid):
 
     def __init__(self, peak: float) -> None:
         # compressed-tensors unpacks this format to bf16 whatever the model's dtype.
-        super().__init__((*(-size for size in reversed(_E2M1)), *_E2M1), 16, torch.bfloat16)
+        super().__init__((*(-size for size in reversed(E2M1)), *E2M1), 16, torch.bfloat16)
         self._global = _E4M3_MAX * self.max_level / peak if peak > 1e-30 else 1.0
 
     def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:

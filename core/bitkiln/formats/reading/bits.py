@@ -5,6 +5,8 @@ import math
 import torch
 from torch.nn.functional import pad
 
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+"""The magnitudes of a 4-bit float."""
 _SLAB = 1 << 20
 
 

@@ -8,7 +8,7 @@ import torch
 
 from bitkiln.formats.bitsandbytes import read as bitsandbytes
 from bitkiln.formats.reading import detect
-from bitkiln.formats.reading.packed import Packed, Reader, Unpacked, Unreadable
+from bitkiln.formats.reading.packed import Packed, Reader, Unpacked, Unreadable, View
 from bitkiln.formats.registry import readers
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import CONFIG_NAMES, Span, commonest_dtype
@@ -36,7 +36,7 @@ class Checkpoint:
     prefix: str = ""
     """The model's subfolder in the repo with its slash, or nothing."""
     problem: str = ""
-    """Why the format is unknown, as a clause with no full stop."""
+    """Why the format is unknown or the model cannot be run, as a clause with no full stop."""
     make_side_files: Callable[[], dict[str, bytes]] = field(default=dict, repr=False)
 
     @property
@@ -77,11 +77,17 @@ def open_checkpoint(repo: Repo, *, pickles: bool) -> Checkpoint:
     method = detect.method_of(settings)
     try:
         kind = _format(method, stored, undecoded)
-        tensors = _unpack(kind, config, settings, stored)
+        if kind.view:
+            view = kind.view(config, settings, stored)
+        else:
+            view = View(config, stored, kind.find(settings, stored))
+        tensors = _unpack(kind, settings, view)
     except Unreadable as error:
         name, refusing = f"unknown ({method or 'undeclared'})", _Refusing(stored, error.fact)
         return Checkpoint(repo, config, refusing, stored, name, quantization, prefix, error.fact)
-    return Checkpoint(repo, config, tensors, stored, kind.name, quantization, prefix)
+    return Checkpoint(
+        repo, view.config, tensors, view.stored, kind.name, quantization, prefix, view.problem
+    )
 
 
 def _open_gguf(repo: Repo, file: str) -> Checkpoint:
@@ -151,11 +157,9 @@ def _format(method: str, stored: TensorSource, undecoded: str | None) -> Reader:
     raise Unreadable(f"{undecoded or 'The model'} is quantized, and no config names the method")
 
 
-def _unpack(
-    kind: Reader, config: Mapping[str, Any], quantization: Mapping[str, Any], stored: TensorSource
-) -> Unpacked:
-    packed = kind.find(quantization, stored)
-    tensors = Unpacked(stored, packed, _dense_dtype(config, stored, packed))
+def _unpack(kind: Reader, quantization: Mapping[str, Any], view: View) -> Unpacked:
+    stored, packed = view.stored, view.packed
+    tensors = Unpacked(stored, packed, _dense_dtype(view.config, stored, packed), kind.wide)
     if key := detect.first_undecoded(tensors.infos):
         raise Unreadable(f"{key} is not laid out as in any known {kind.name} checkpoint")
     if kind.packs_weights(quantization) and not any(weight.scheme for weight in packed):

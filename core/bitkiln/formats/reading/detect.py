@@ -7,6 +7,7 @@ from typing import Any
 from bitkiln.formats.reading.layer import section
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import FLOATS, TensorInfo
+from bitkiln.records.types import MLX
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.text_files import read_json
 
@@ -38,6 +39,9 @@ def split_config(
         raise BitkilnError("config.json is nested too deeply. Restore it from the original model.")
     dense = {key: value for key, value in config.items() if key not in _KEYS}
     found = [config.get(key) for key in _KEYS]
+    # MLX names no method, and its older configs have this key alone.
+    if {"bits", "group_size"} <= section(config, "quantization").keys():
+        found.insert(0, {"quant_method": MLX} | dense.pop("quantization"))
     for key, value in dense.items():
         if isinstance(value, dict):
             dense[key], inner = split_config(value, depth + 1)

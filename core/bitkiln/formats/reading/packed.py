@@ -42,6 +42,17 @@ class Unreadable(BitkilnError):
 
 
 @dataclass(frozen=True)
+class View:
+    """A checkpoint of another library, under transformers' names."""
+
+    config: dict[str, Any]
+    stored: TensorSource
+    packed: list[Packed]
+    problem: str = ""
+    """Why it has kept its own names, and so can be inspected but not run."""
+
+
+@dataclass(frozen=True)
 class Reader:
     """A quantized format that is stored in safetensors. Its functions take its config."""
 
@@ -52,6 +63,10 @@ class Reader:
     """Values of `quant_method` that mean it, besides its name."""
     rounds_activations: Callable[[Mapping[str, Any]], bool] = lambda config: False
     packs_weights: Callable[[Mapping[str, Any]], bool] = lambda config: True
+    wide: bool = False
+    """Whether its runtime computes with the decoded values unrounded."""
+    view: Callable[[Mapping[str, Any], Mapping[str, Any], TensorSource], View] | None = None
+    """In place of `find`, where names differ from transformers'. Takes the model's config first."""
 
 
 class Unpacked(TensorSource):

@@ -33,23 +33,27 @@ class Entry:
 class Safetensors(TensorSource):
     def __init__(self, repo: Repo, entries: Mapping[str, Entry]) -> None:
         self._repo = repo
-        self._entries = entries
+        self.entries = entries
         self.infos = {key: entry.info for key, entry in entries.items()}
 
+    def with_entries(self, entries: Mapping[str, Entry]) -> "Safetensors":
+        """The same files, with their bytes named or divided differently."""
+        return Safetensors(self._repo, entries)
+
     def read(self, key: str) -> torch.Tensor:
-        entry = self._entries[key]
+        entry = self.entries[key]
         return self._read(entry, 0, entry.span.size).view(entry.info.shape)
 
     def spans(self, key: str) -> list[Span]:
-        return [self._entries[key].span]
+        return [self.entries[key].span]
 
     def chunks(self, key: str) -> Iterator[torch.Tensor]:
-        entry = self._entries[key]
+        entry = self.entries[key]
         for offset in range(0, max(entry.span.size, 1), _CHUNK_BYTES):
             yield self._read(entry, offset, min(_CHUNK_BYTES, entry.span.size - offset))
 
     def sample(self, key: str) -> bytes:
-        span = self._entries[key].span
+        span = self.entries[key].span
         return self._repo.read(span.file, span.start, min(span.size, 4096))
 
     def _read(self, entry: Entry, offset: int, size: int) -> torch.Tensor:
@@ -126,13 +130,15 @@ _ENTRY_BYTES = 80
 
 
 class ShardWriter:
-    def __init__(self, stream: BinaryIO, header_bytes: int) -> None:
+    def __init__(self, stream: BinaryIO, header_bytes: int, framework: str) -> None:
         self._stream = stream
         self._header_bytes = header_bytes
-        self._header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        self._header: dict[str, object] = {"__metadata__": {"format": framework}}
         self._ragged: list[tuple[str, TensorInfo, list[Tensor]]] = []
+        self._stacks: dict[str, tuple[int, set[int]]] = {}
+        """Where each stack starts, and the slots that it still lacks."""
+        self._held: dict[str, list[Tensor]] = {}
         self._size = 0
-        stream.seek(8 + header_bytes)
 
     def add(self, key: str, tensor: Tensor) -> None:
         self.add_chunks(key, TensorInfo(tuple(tensor.shape), DTYPE_NAMES[tensor.dtype]), [tensor])
@@ -144,18 +150,46 @@ class ShardWriter:
         else:
             self._append(key, info, chunks)
 
+    def add_slot(self, key: str, stack: TensorInfo, slot: int, chunks: Iterable[Tensor]) -> None:
+        """One tensor of a stack. They may come in any order, with others between them."""
+        count = stack.shape[0]
+        if key not in self._stacks:
+            self._stacks[key] = self._size, set(range(count))
+            if stack.nbytes % _ALIGNMENT:
+                self._held[key] = [torch.empty(0)] * count
+                self._ragged.append((key, stack, self._held[key]))
+            else:
+                self._reserve(key, stack)
+        (start, lacking), size = self._stacks[key], stack.nbytes // count
+        lacking.remove(slot)
+        if key in self._held:
+            self._held[key][slot] = torch.cat([chunk.reshape(-1) for chunk in chunks])
+        else:
+            self._write(key, start + slot * size, size, chunks)
+
     def _append(self, key: str, info: TensorInfo, chunks: Iterable[Tensor]) -> None:
-        start = self._size
+        self._write(key, self._reserve(key, info), info.nbytes, chunks)
+
+    def _reserve(self, key: str, info: TensorInfo) -> int:
+        if key in self._header:
+            raise ValueError(f"{key} was written twice")
+        start, self._size = self._size, self._size + info.nbytes
+        offsets = [start, self._size]
+        self._header[key] = {"dtype": info.dtype, "shape": info.shape, "data_offsets": offsets}
+        return start
+
+    def _write(self, key: str, start: int, size: int, chunks: Iterable[Tensor]) -> None:
+        self._stream.seek(8 + self._header_bytes + start)
         for chunk in chunks:
             if chunk.numel():
                 flat = chunk.cpu().contiguous().view(-1)
-                self._size += self._stream.write(flat.view(torch.uint8).numpy().data)
-        if self._size - start != info.nbytes or key in self._header:
-            raise ValueError(f"{key} was written twice, or not with the size of {info}")
-        offsets = [start, self._size]
-        self._header[key] = {"dtype": info.dtype, "shape": info.shape, "data_offsets": offsets}
+                size -= self._stream.write(flat.view(torch.uint8).numpy().data)
+        if size:
+            raise ValueError(f"{key} was not written with the size that was announced")
 
     def _finish(self) -> None:
+        if unfilled := [key for key, (_, lacking) in self._stacks.items() if lacking]:
+            raise ValueError(f"{unfilled[0]} lacks some of its tensors")
         for key, info, chunks in sorted(self._ragged, key=lambda item: -ITEM_BYTES[item[1].dtype]):
             self._append(key, info, chunks)
         header = json.dumps(self._header, separators=(",", ":")).encode()
@@ -167,13 +201,15 @@ class ShardWriter:
 
 
 @contextmanager
-def write_shard(path: Path, expected: Iterable[tuple[str, TensorInfo]]) -> Iterator[ShardWriter]:
+def write_shard(
+    path: Path, expected: Iterable[tuple[str, TensorInfo]], framework: str = "pt"
+) -> Iterator[ShardWriter]:
     """`expected` sizes the room for the header. The file appears only if the block succeeds."""
     room = 64 + sum(len(json.dumps([key, info.shape])) + _ENTRY_BYTES for key, info in expected)
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as stream:
-            writer = ShardWriter(stream, room + -room % _ALIGNMENT)
+            writer = ShardWriter(stream, room + -room % _ALIGNMENT, framework)
             yield writer
             writer._finish()
         partial.replace(path)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -38,6 +38,15 @@ class Chunked:
 
     info: TensorInfo
     chunks: Iterable[torch.Tensor] = ()
+    slot: tuple[int, int] | None = None
+    """(n, count) if it is the nth of `count` tensors that the file stacks under one name."""
+
+    @property
+    def stacked(self) -> TensorInfo:
+        """What the file holds under its name."""
+        return (
+            replace(self.info, shape=(self.slot[1], *self.info.shape)) if self.slot else self.info
+        )
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Chunked":

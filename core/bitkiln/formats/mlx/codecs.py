@@ -1,0 +1,77 @@
+"""MLX's affine tensor types: each weight is code x scale + bias."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bitkiln.formats.base import Codec
+from bitkiln.numerics import rounding
+from bitkiln.numerics.dtypes import TORCH_DTYPES
+from bitkiln.numerics.grid import Grid, Rounded
+from bitkiln.numerics.jit import kernel
+from bitkiln.numerics.solver.scale_search import round_with_search
+from bitkiln.records.tensors import TensorInfo
+
+# The fewer levels there are, the more it pays to clip.
+_RATIOS = {2: (0.5, 1.0), 3: (0.7, 1.02), 4: (0.84, 1.04), 5: (0.92, 1.03), 6: (0.96, 1.02)}
+
+
+class AffineGrid(Grid):
+    emphasis = (1, 1)
+
+    def __init__(self, bits: int, group: int, dtype: torch.dtype) -> None:
+        super().__init__(range(1 << bits), group, dtype, has_offsets=True)
+        self.ratios = _RATIOS.get(bits, (0.995, 1.01))
+
+    def nearest(self, weight: Tensor) -> Rounded:
+        return round_with_search(weight.float(), self, quick=True)
+
+
+class Affine(Codec):
+    def __init__(self, bits: int, group: int, dtype: str) -> None:
+        self.name, self.bits, self._dtype = f"mlx{bits}", bits, dtype
+        self.group = self.block = group
+
+    def shapes(self, rows: int, columns: int) -> dict[str, TensorInfo]:
+        scales = TensorInfo((rows, columns // self.group), self._dtype)
+        words = TensorInfo((rows, columns * self.bits // 32), "U32")
+        return {"weight": words, "scales": scales, "biases": scales}
+
+    def grid(self, values: Tensor, peak: Callable[[], float]) -> Grid:
+        return AffineGrid(self.bits, self.group, TORCH_DTYPES[self._dtype])
+
+    def pack(self, rounded: Rounded) -> dict[str, Tensor]:
+        stored, words = rounded.scales.stored, pack_stream(rounded.codes, self.bits)
+        return {"weight": words, "scales": stored["scales"], "biases": stored["offsets"]}
+
+
+def pack_stream(codes: Tensor, bits: int) -> Tensor:
+    """Each row as one stream of uint32 words, lowest bits first. Eight codes fill whole bytes."""
+    eights = codes.contiguous().view(-1, 8)
+    if bits == 8:
+        packed = eights
+    elif rounding.fused(codes):
+        packed = eights.new_empty(len(eights), bits)
+        _pack(eights.view(-1).view(torch.uint64).numpy(), np.uint64(bits), packed.numpy())
+    else:
+        places = torch.arange(8, device=codes.device) * bits
+        packed = (eights.long() << places).sum(1, keepdim=True).view(torch.uint8)[:, :bits]
+    return packed.reshape(len(codes), -1).view(torch.uint32)
+
+
+@kernel
+def _pack(eights: Any, bits: Any, out: Any) -> None:
+    for n in range(len(eights)):
+        # Close the gaps between neighbours: single codes, then pairs, then fours.
+        x = eights[n]
+        x = x & np.uint64(0x00FF00FF00FF00FF) | (x >> 8 & np.uint64(0x00FF00FF00FF00FF)) << bits
+        x = (
+            x & np.uint64(0x0000FFFF0000FFFF)
+            | (x >> 16 & np.uint64(0x0000FFFF0000FFFF)) << 2 * bits
+        )
+        x = x & np.uint64(0xFFFFFFFF) | x >> 32 << 4 * bits
+        for byte in range(out.shape[1]):
+            out[n, byte] = np.uint8(x >> 8 * byte)

@@ -1,0 +1,242 @@
+"""Writing a model as mlx-lm saves one."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitkiln.formats.base import Codec, expect, failed, kept
+from bitkiln.formats.mlx import BITS, DEFAULT_GROUP_SIZE, GROUP_SIZES
+from bitkiln.formats.mlx.codecs import Affine
+from bitkiln.formats.mlx.config import Settings, is_known
+from bitkiln.formats.mlx.families import CONVOLUTION, FAMILIES, PLUS_ONE, PROJECTIONS, WRAPPED
+from bitkiln.formats.mlx.read import dense_infos
+from bitkiln.formats.reading.source import Source
+from bitkiln.formats.shards import Shards
+from bitkiln.model import experts
+from bitkiln.model.names import Names, first_misfit
+from bitkiln.model.skeleton import Skeleton, within
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.plan import Plan, Weight
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.tensors import FLOATS, TensorInfo
+from bitkiln.storage.tensors.source import Chunked
+
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_ROUTER_BITS = 8
+_PROMPT = "Why do kilns cool slowly?"
+_SNIPPET = """\
+from mlx_lm import generate, load
+
+model, tokenizer = load({location})
+prompt = "{prompt}"
+if tokenizer.chat_template:
+    messages = [{{"role": "user", "content": prompt}}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+print(generate(model, tokenizer, prompt, max_tokens=20))"""
+
+
+class Mlx(Shards[Source]):
+    source_type = Source
+    library = "mlx"
+    framework = "mlx"
+    roles = ("linear", "expert", "stack", "head", "embedding", "router")
+
+    def __init__(self, recipe: Recipe, source: Source) -> None:
+        super().__init__(recipe, source)
+        self._settings = Settings(source.skeleton)
+        self._family = self._settings.family
+        self._bits, self._group = BITS[recipe.type], recipe.group_size or DEFAULT_GROUP_SIZE
+
+    @classmethod
+    def obstacle(cls, source: Source) -> str | None:
+        skeleton = source.skeleton
+        if not is_known(skeleton):
+            return (
+                f"bitkiln has not seen mlx-lm load {skeleton.architecture}, so it does not write "
+                f"it for MLX. It handles the language models of {', '.join(FAMILIES)}"
+            )
+        ties = _HEAD in {*skeleton.ties, *skeleton.ties.values()}
+        setting = Settings(skeleton).obstacle(ties)
+        return setting and f"mlx-lm cannot run a {skeleton.model_type} model with {setting}"
+
+    def codecs(self, weight: Weight) -> Sequence[Codec]:
+        """A layer that the group size does not divide takes a smaller one."""
+        bits = _ROUTER_BITS if weight.role == "router" else self._bits
+        groups = (group for group in reversed(GROUP_SIZES) if group <= self._group)
+        return [Affine(bits, group, self.source.dtype) for group in groups]
+
+    def assign(self, weights: Sequence[Weight]) -> list[Weight]:
+        weights = super().assign([self._placed(weight) for weight in weights])
+        if setting := self._settings.obstacle(self._tied(weights)):
+            raise BitkilnError(
+                f"This model's head differs from its embedding, and mlx-lm cannot run a "
+                f"{self.source.skeleton.model_type} model with {setting}. Use another type."
+            )
+        dense = {w.bundle for w in weights if w.role == "expert" and w.action == "keep"}
+        return [
+            kept(weight, "MLX stacks it with an expert that stays dense")
+            if weight.role == "expert" and weight.action == "quantize" and weight.bundle in dense
+            else weight
+            for weight in weights
+        ]
+
+    def notes(self, weights: Sequence[Weight]) -> list[str]:
+        notes = self._settings.notes()
+        if self.source.skeleton.language_model:
+            notes.append("The output is this model's text side: mlx-lm does not read images.")
+        if finer := [w for w in weights if w.codec and w.group != self._group]:
+            notes.append(
+                f"Groups of {self._group} do not divide {len(finer)} of the layers, "
+                f"{finer[0].module} among them. Those have smaller groups."
+            )
+        if self.source.dtype == "F32":
+            notes.append("The scales are in fp32. Add --dtype bf16 for a smaller, faster model.")
+        return notes
+
+    def outputs(self, weight: Weight, tensors: Mapping[str, Chunked]) -> Mapping[str, Chunked]:
+        name, found = self._name(weight), {}
+        for key, tensor in tensors.items():
+            # A codec's suffix replaces a key's `weight`, or follows a key that has none.
+            suffix = key.removeprefix(weight.key.removesuffix("weight")) or "weight"
+            target = name.removesuffix("weight") + suffix if suffix != "weight" else name
+            if weight.role == "stack":
+                found |= _unfused(weight, target, tensor)
+            elif expert := self.source.names.expert_of(weight.key):
+                found[target] = replace(tensor, slot=(expert[0], self._expert_count))
+            else:
+                found[target] = _converted(name, tensor) if self._family.wrapper else tensor
+        return found
+
+    def config(self, plan: Plan) -> dict[str, Any]:
+        config = self._settings.config(self._tied(plan.weights))
+        if wrapper := self._family.wrapper:
+            shared = (
+                "architectures",
+                "dtype",
+                "torch_dtype",
+                "tie_word_embeddings",
+                "eos_token_id",
+            )
+            outer = {name: config[name] for name in shared if name in config}
+            config = outer | {"model_type": wrapper, "text_config": config}
+        usual = {"group_size": self._group, "bits": self._bits}
+        quantization: dict[str, Any] = usual | {"mode": "affine"}
+        for weight in plan.quantized:
+            if (own := {"group_size": weight.group, "bits": BITS[weight.codec]}) != usual:
+                quantization |= {name.rpartition(".")[0]: own for name in self.layout(weight)}
+        return config | {"quantization": quantization, "quantization_config": quantization}
+
+    def check(self, plan: Plan, folder: Path, written: Mapping[str, TensorInfo]) -> list[str]:
+        """The files must be as planned, and must fit their own config when they are read back."""
+        planned = self.file_layout([w for w in plan.weights if w.action in ("keep", "quantize")])
+        for name, info in planned.items():
+            expect(name, written.get(name), info)
+        if tie := next(
+            (w for w in plan.weights if w.action == "tie" and self._name(w) in written), None
+        ):
+            raise BitkilnError(
+                f"config.json ties {tie.key} to {tie.bundle}, but their values differ. "
+                "Set tie_word_embeddings to false there."
+            )
+        if extra := written.keys() - planned.keys():
+            raise failed(f"{min(extra)} is unexpected")
+        try:
+            config, infos = dense_infos(folder, written)
+            names = Names(Skeleton(config), infos)
+        except BitkilnError as error:
+            raise failed(str(error).rstrip(".")) from None
+        unused = (f"{key} is unexpected" for key in infos if key not in names.paths)
+        if problem := first_misfit(names, infos) or next(unused, None):
+            raise failed(problem)
+        return []
+
+    def snippet(self, plan: Plan, location: str) -> str:
+        return _SNIPPET.format(location=json.dumps(location, ensure_ascii=False), prompt=_PROMPT)
+
+    def shell_line(self, plan: Plan, location: str) -> str:
+        return shlex.join(["mlx_lm.generate", "--model", location, "--prompt", _PROMPT])
+
+    def _placed(self, weight: Weight) -> Weight:
+        """With its place in mlx-lm's model, which refuses any tensor that has none."""
+        skeleton, path = self.source.skeleton, self.source.names.paths.get(weight.key)
+        if not path:
+            reason = weight.reason if weight.action == "drop" else "not used by the model class"
+            return replace(weight, action="drop", reason=reason)
+        if not within(path, skeleton.language_model) and path != _HEAD:
+            return replace(weight, action="drop", reason="not a part of the text side")
+        # MLX computes in the widest dtype that it meets, so one fp32 norm would widen the rest.
+        if weight.dtype in FLOATS and not path.endswith("A_log"):
+            weight = replace(weight, dtype=self.source.dtype)
+        return replace(weight, bundle=self._name(weight)) if weight.role == "expert" else weight
+
+    def _tied(self, weights: Sequence[Weight]) -> bool:
+        stored = (w for w in weights if w.action in ("keep", "quantize"))
+        return not any(self._name(weight).endswith(_HEAD) for weight in stored)
+
+    def _name(self, weight: Weight) -> str:
+        """mlx-lm's name for the weight, or for the stack that it goes into."""
+        names, family = self.source.names, self._family
+        name = names.paths[weight.key]
+        if text := names.skeleton.language_model:
+            name = re.sub(rf"^{re.escape(text)}\.", "model.", name)
+        if name == _HEAD and f"{text or 'model'}.embed_tokens.weight" not in names.keys:
+            name = _EMBEDDING
+        if weight.expert:
+            block, _, _, matrix = name.rsplit(".", 3)
+            if expert := names.expert_of(weight.key):
+                kinds = (experts.GATE, experts.UP, experts.DOWN)
+                matrix = next(kind[0] for kind in kinds if expert[1] in kind)
+            name = f"{block}.{family.experts}.switch_mlp.{matrix}.weight"
+        elif weight.role == "router":
+            name = name.replace(".mlp.", f".{family.experts}.")
+            name = name.replace(".router.weight", ".router.layer.weight")
+        return WRAPPED + name if family.wrapper else name
+
+    @cached_property
+    def _expert_count(self) -> int:
+        tensors = self.source.skeleton.tensors
+        return next(len(t) for path, t in tensors.items() if experts.holds_experts(path, t))
+
+
+def _unfused(weight: Weight, name: str, tensor: Chunked) -> dict[str, Chunked]:
+    """A stack's tensor as [experts, outputs, ...], with gate and up apart where they are fused."""
+    info, count = tensor.info, weight.shape[0]
+    turned = weight.transposed and len(info.shape) == 3
+    names = [name]
+    if "gate_up_proj" in name:
+        names = [name.replace("gate_up_proj", half) for half in PROJECTIONS[:2]]
+    width = info.shape[-2 if turned else -1]
+    half = TensorInfo((count, info.numel // (count * len(names) * width), width), info.dtype)
+    if len(names) == 1 and not turned:
+        return {name: Chunked(half, tensor.chunks)}
+
+    @cache
+    def whole() -> Tensor:
+        values = _joined(tensor)
+        return (values.mT if turned else values).reshape(count, len(names), -1)
+
+    def chunks(side: int) -> Iterator[Tensor]:
+        yield from whole()[:, side]
+
+    return {name: Chunked(half, chunks(side)) for side, name in enumerate(names)}
+
+
+def _converted(name: str, tensor: Chunked) -> Chunked:
+    """mlx-lm tells from the convolutions' layout whether one has been added to the norms."""
+    info, chunks = tensor.info, tensor.chunks
+    if name.endswith(CONVOLUTION):
+        return Chunked(TensorInfo((info.shape[0], info.shape[2], 1), info.dtype), chunks)
+    return Chunked(info, (chunk + 1 for chunk in chunks)) if name.endswith(PLUS_ONE) else tensor
+
+
+def _joined(tensor: Chunked) -> Tensor:
+    pieces = [chunk.reshape(-1) for chunk in tensor.chunks]
+    return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).view(tensor.info.shape)
