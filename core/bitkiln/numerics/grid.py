@@ -35,8 +35,8 @@ class Grid:
 
     ratios: tuple[float, float] = (0.82, 1.12)
     """The multiples of the plain scale that are worth searching."""
-    emphasis: tuple[float, int] = (0, 0)
-    """With (a, p), a search without statistics weighs a weight w by (a x RMS + |w|) ** p."""
+    emphasis = 0.0
+    """A quick search counts a weight w as 1 + emphasis x |w| / RMS."""
 
     def __init__(
         self,

@@ -55,7 +55,7 @@ class BlockGrid(_HalfScales):
 class _Searched(Grid):
     """llama.cpp searches these types' scales, counting large weights more than small ones."""
 
-    emphasis = (1, 1)
+    emphasis = 1.0
 
     def nearest(self, weight: Tensor) -> Rounded:
         return round_with_search(weight.float(), self, quick=True)

@@ -9,7 +9,7 @@ from bitkiln.numerics.levels import nearest
 
 Array = Any
 _TILE = 256
-_GROUPS = 128
+GROUPS = 128
 _TINY = np.float32(1e-30)
 
 
@@ -40,24 +40,26 @@ def search_scales(
 
 @inlined
 def _load(groups: Array, start: int, importance: Array, emphasis: Any, x: Array, w: Array) -> int:
-    """Lay groups side by side, so that loops vectorize across them and need no horizontal sum."""
-    count, size = min(_GROUPS, len(groups) - start), groups.shape[1]
-    for t in range(count):
-        weigh = importance[(start + t) % len(importance)]
-        for i in range(size):
-            x[i, t], w[i, t] = groups[start + t, i], weigh[i]
-    share, power = emphasis
-    if power:
-        floor = np.zeros(_GROUPS, np.float32)
-        for i in range(size):
-            for t in range(_GROUPS):
-                floor[t] += x[i, t] * x[i, t]
-        # In units of the RMS, so that products of four small weights do not vanish.
-        floor = np.float32(1) / np.sqrt(floor / np.float32(size) + _TINY)
-        for i in range(size):
-            for t in range(_GROUPS):
-                stress = share + abs(x[i, t]) * floor[t]
-                w[i, t] *= stress * stress if power == 2 else stress
+    """Lay groups side by side, so that loops vectorize across them and need no horizontal sum.
+
+    `importance` is [group size, groups of a row], followed by `GROUPS` more that repeat those.
+    """
+    count, size = min(GROUPS, len(groups) - start), groups.shape[1]
+    rows = groups[start : start + count]
+    floor = np.zeros(GROUPS, np.float32)
+    for i in range(size):
+        column = x[i]
+        for t in range(count):
+            column[t] = rows[t, i]
+        for t in range(GROUPS):
+            floor[t] += column[t] * column[t]
+    # In units of the RMS, so that products of four small weights do not vanish.
+    for t in range(GROUPS):
+        floor[t] = emphasis / np.sqrt(floor[t] / np.float32(size) + _TINY)
+    for i in range(size):
+        column, weigh, out = x[i], importance[i, start % (importance.shape[1] - GROUPS) :], w[i]
+        for t in range(GROUPS):
+            out[t] = weigh[t] * (np.float32(1) + abs(column[t]) * floor[t])
     return count
 
 
@@ -75,44 +77,46 @@ def search_groups(
 
     A candidate multiplies the scale, and moves the offset by a number of scales.
     """
-    x, w = np.zeros((2, groups.shape[1], _GROUPS), np.float32)
-    total, mean, start, origin = np.zeros((4, _GROUPS), np.float32)
-    best, scale, offset, factor, shift = np.zeros((5, _GROUPS), np.float32)
-    along, across = np.zeros(_GROUPS, np.float32), np.zeros(_GROUPS, np.float32)
-    levels = np.zeros(_GROUPS, np.float32)
-    for first in range(0, len(groups), _GROUPS):
+    x, w = np.zeros((2, groups.shape[1], GROUPS), np.float32)
+    total, mean, start, origin = np.zeros((4, GROUPS), np.float32)
+    best, scale, offset, factor, shift = np.zeros((5, GROUPS), np.float32)
+    along, across = np.zeros(GROUPS, np.float32), np.zeros(GROUPS, np.float32)
+    levels = np.zeros(GROUPS, np.float32)
+    for first in range(0, len(groups), GROUPS):
         count = _load(groups, first, importance, emphasis, x, w)
         start[:count] = scales[first : first + count]
         best[:], total[:], mean[:] = 0, 0, 0
         if offsets is not None:
             origin[:count] = offsets[first : first + count]
             for i in range(len(x)):
-                for t in range(_GROUPS):
+                for t in range(GROUPS):
                     total[t] += w[i, t]
                     mean[t] += w[i, t] * x[i, t]
-            for t in range(_GROUPS):
+            for t in range(GROUPS):
                 total[t] = np.float32(1) / (total[t] + _TINY)
                 mean[t] *= total[t]
             for i in range(len(x)):
-                for t in range(_GROUPS):
+                for t in range(GROUPS):
                     x[i, t] -= mean[t]
-        for t in range(_GROUPS):
+        for t in range(GROUPS):
             scale[t], offset[t] = start[t], origin[t]
         for ratio, steps in candidates:
-            for t in range(_GROUPS):
+            for t in range(GROUPS):
                 tried = start[t] * ratio
                 factor[t] = np.float32(1) / tried if abs(tried) > _TINY else np.float32(0)
                 shift[t] = (mean[t] - origin[t] - start[t] * steps) * factor[t]
                 along[t] = across[t] = levels[t] = 0
-            for i in range(len(x)):
-                for t in range(_GROUPS):
-                    level = nearest(x[i, t] * factor[t] + shift[t], table)[0]
-                    weighed = w[i, t] * level
-                    along[t] += weighed * x[i, t]
-                    across[t] += weighed * level
+            # Two rows at a time halve the loads and stores of the sums.
+            for i in range(0, len(x), 2):
+                x0, x1, w0, w1 = x[i], x[i + 1], w[i], w[i + 1]
+                for t in range(GROUPS):
+                    one = nearest(x0[t] * factor[t] + shift[t], table)[0]
+                    two = nearest(x1[t] * factor[t] + shift[t], table)[0]
+                    along[t] += w0[t] * one * x0[t] + w1[t] * two * x1[t]
+                    across[t] += w0[t] * one * one + w1[t] * two * two
                     if offsets is not None:
-                        levels[t] += weighed
-            for t in range(_GROUPS):
+                        levels[t] += w0[t] * one + w1[t] * two
+            for t in range(GROUPS):
                 spread = across[t] - levels[t] * levels[t] * total[t]
                 refit = along[t] / spread
                 better = (spread > np.float32(1e-5) * across[t]) & (along[t] * refit > best[t])
@@ -135,19 +139,19 @@ def rounding_errors(
     errors: Array,
 ) -> None:
     """Each group's weighted error under each of its scales and offsets, [groups, candidates]."""
-    x, w = np.zeros((2, groups.shape[1], _GROUPS), np.float32)
-    scale, offset, factor = np.zeros((3, _GROUPS), np.float32)
-    error = np.zeros(_GROUPS, np.float32)
-    for first in range(0, len(groups), _GROUPS):
+    x, w = np.zeros((2, groups.shape[1], GROUPS), np.float32)
+    scale, offset, factor = np.zeros((3, GROUPS), np.float32)
+    error = np.zeros(GROUPS, np.float32)
+    for first in range(0, len(groups), GROUPS):
         count = _load(groups, first, importance, emphasis, x, w)
         for candidate in range(scales.shape[1]):
             for t in range(count):
                 scale[t], offset[t] = scales[first + t, candidate], offsets[first + t, candidate]
-            for t in range(_GROUPS):
+            for t in range(GROUPS):
                 factor[t] = np.float32(1) / scale[t] if abs(scale[t]) > _TINY else np.float32(0)
                 error[t] = 0
             for i in range(len(x)):
-                for t in range(_GROUPS):
+                for t in range(GROUPS):
                     value = x[i, t] - offset[t]
                     value -= nearest(value * factor[t], table)[0] * scale[t]
                     error[t] += w[i, t] * value * value

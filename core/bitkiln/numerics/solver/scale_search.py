@@ -15,7 +15,6 @@ from bitkiln.numerics.two_level import TwoLevelGrid
 
 _CANDIDATES = 16
 _QUICK_CANDIDATES = 5
-_NO_EMPHASIS = (0, 0)
 _SLICE = 1 << 19
 
 
@@ -24,7 +23,7 @@ def search_scales(weight: Tensor, importance: Tensor, grid: Grid, quick: bool = 
 
     A `quick` search stands in for plain rounding: it tries less, and has the grid's emphasis.
     """
-    search = _Search(weight, importance, grid, grid.emphasis if quick else _NO_EMPHASIS)
+    search = _Search(weight, importance, grid, grid.emphasis * quick)
     found = search.ideal(_candidates(grid, _QUICK_CANDIDATES if quick else _CANDIDATES))
     stored = grid.store(found.values, found.offsets)
     if isinstance(grid, TwoLevelGrid) and (not quick or len(grid.steps) <= 16):
@@ -55,9 +54,7 @@ def _candidates(grid: Grid, count: int) -> np.ndarray:
 
 
 class _Search:
-    def __init__(
-        self, weight: Tensor, importance: Tensor, grid: Grid, emphasis: tuple[float, int]
-    ) -> None:
+    def __init__(self, weight: Tensor, importance: Tensor, grid: Grid, emphasis: float) -> None:
         self._weight, self._grid, self._emphasis = weight.contiguous(), grid, emphasis
         self._importance = importance.contiguous().view(-1, grid.group)
         self._groups = self._weight.view(len(weight), -1, grid.group)
@@ -66,7 +63,7 @@ class _Search:
         found = self._grid.plain_scales(self._weight)
         if not rounding.fused(self._weight):
             return self._ideal_in_torch(found, candidates.tolist())
-        if self._grid.signed or self._grid.has_offsets or self._emphasis[1]:
+        if self._grid.signed or self._grid.has_offsets or self._emphasis:
             self._run(kernels.search_groups, candidates, found.values, found.offsets)
             return found
         values, scales = self._weight.numpy(), found.values.numpy()
@@ -101,8 +98,11 @@ class _Search:
 
     def _run(self, kernel: Kernel, *arguments: object) -> None:
         """Tensors among `arguments` start with [rows, groups]."""
-        emphasis = np.float32(self._emphasis[0]), self._emphasis[1]
-        constants = self._importance.numpy(), emphasis, table_of(self._grid.levels)
+        if self._grid.group % 2:
+            raise ValueError("a group needs an even number of weights")
+        count, emphasis = len(self._importance), np.float32(self._emphasis)
+        importance = self._importance[torch.arange(count + kernels.GROUPS, device="cpu") % count]
+        constants = importance.T.contiguous().numpy(), emphasis, table_of(self._grid.levels)
 
         def run(rows: slice) -> None:
             groups, *rest = (
@@ -114,11 +114,8 @@ class _Search:
         in_slices(len(self._weight), max(_SLICE // self._weight.shape[1], 1), run)
 
     def _weighing(self) -> Tensor:
-        share, power = self._emphasis
-        if not power:
-            return self._importance
         sizes = self._groups.abs() * (self._groups.square().mean(-1, keepdim=True) + 1e-30).rsqrt()
-        return self._importance * (share + sizes) ** power
+        return self._importance * (1 + self._emphasis * sizes)
 
     def _ideal_in_torch(self, start: Scales, candidates: list[list[float]]) -> Scales:
         grid, groups, weigh = self._grid, self._groups, self._weighing()
