@@ -21,7 +21,7 @@ from bitkiln.storage.tensors.safetensors import write_shard
 from bitkiln.text.windows import model_inputs
 from bitkiln.workspace import Deadline, Workspace
 
-_STATE = "streams.pt"
+STREAMS = "streams.pt"
 _SAVE_EVERY_SECONDS = 20
 _BATCH_VALUES = 1 << 22
 
@@ -62,15 +62,18 @@ def calibrate(workspace: Workspace, device: torch.device, deadline: Deadline) ->
 
 def saved_state(workspace: Workspace) -> int:
     """Changes whenever a calibration has saved progress."""
-    path = workspace.folder / _STATE
+    path = workspace.folder / STREAMS
     return path.stat().st_mtime_ns if path.exists() else 0
 
 
 def _resume(workspace: Workspace, replay: Replay) -> tuple[int, Streams]:
     if saved_state(workspace):
-        state = torch.load(workspace.folder / _STATE, map_location=replay.device, weights_only=True)
-        original, quantized = ([BatchState(**state) for state in side] for side in state["streams"])
-        return state["block"], Streams(original, quantized)
+        state = torch.load(
+            workspace.folder / STREAMS, map_location=replay.device, weights_only=True
+        )
+        if all(workspace.is_done(f"block-{index}") for index in range(state["block"])):
+            sides = ([BatchState(**batch) for batch in side] for side in state["streams"])
+            return state["block"], Streams(*sides)
     windows = calibration_windows(workspace).to(replay.device)
     widest = max((max(w.shape) for w in workspace.plan.quantized if w.linear), default=1)
     size = min(max(_BATCH_VALUES // (widest * windows.shape[1]), 2), 8)
@@ -80,24 +83,25 @@ def _resume(workspace: Workspace, replay: Replay) -> tuple[int, Streams]:
 
 def _save(workspace: Workspace, block: int, streams: Streams) -> None:
     sides = [[vars(state) for state in side] for side in (streams.original, streams.quantized)]
-    partial = workspace.folder / f"{_STATE}.partial"
+    partial = workspace.folder / f"{STREAMS}.partial"
     # Through a Python file, so that a full disk is an OSError.
     with partial.open("wb") as stream:
         try:
             torch.save({"block": block, "streams": sides}, stream)
         except RuntimeError as error:
             raise error.__context__ or error from None
-    partial.replace(workspace.folder / _STATE)
+    workspace.marks.swap_in("streams", partial, workspace.folder / STREAMS)
 
 
 def _store(workspace: Workspace, name: str, solved: Solved) -> None:
     tensors = solved.tensors
     infos = {k: TensorInfo(tuple(t.shape), DTYPE_NAMES[t.dtype]) for k, t in tensors.items()}
-    with write_shard(workspace.solved / f"{name}.safetensors", infos.items()) as shard:
+    path = workspace.solved / f"{name}.safetensors"
+    with write_shard(path, infos.items()) as shard:
         for key, tensor in tensors.items():
             shard.add(key, tensor)
     record = Calibration("", 0, solved.starved_experts, tuple(solved.fallback_layers))
-    workspace.mark_done(f"block-{name}", record)
+    workspace.mark_done(f"block-{name}", record, [path])
 
 
 def _finish(workspace: Workspace, names: list[str]) -> None:
@@ -112,4 +116,5 @@ def _finish(workspace: Workspace, names: list[str]) -> None:
         fallback_layers=tuple(layer for block in blocks for layer in block.fallback_layers),
     )
     workspace.mark_done("calibrate", whole)
-    (workspace.folder / _STATE).unlink(missing_ok=True)
+    workspace.marks.forget("streams")
+    (workspace.folder / STREAMS).unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 import zipfile
 from pathlib import Path
 
+from bitkiln.calibration.run import STREAMS
 from bitkiln.evaluation.tokens import TOKENS
 from bitkiln.records.errors import BitkilnError
 from bitkiln.storage.repo import FolderRepo
@@ -26,8 +27,8 @@ def audit(workspace: Workspace) -> list[str]:
     for name, path in blocks.items():
         if not marks.has(name):
             path.unlink()
-    if damaged:
-        (workspace.folder / "streams.pt").unlink(missing_ok=True)
+    if not marks.has("streams"):
+        (workspace.folder / STREAMS).unlink(missing_ok=True)
     return damaged
 
 
@@ -45,8 +46,10 @@ def _adopt(workspace: Workspace) -> None:
     Its calibration is kept where the files open. Its weight files cannot be checked, and are quick
     to write again, so only those count that were uploaded and deleted.
     """
-    marks, streams = workspace.marks, workspace.folder / "streams.pt"
+    marks, streams = workspace.marks, workspace.folder / STREAMS
     old = {name: found for name in marks.names() if (found := marks.without_digests(name))}
+    if old and streams.exists():
+        old["streams"] = {}
     for name, fields in old.items():
         files = {"text": [workspace.folder / TOKENS], "streams": [streams]}.get(name, [])
         if name.startswith("block-"):
