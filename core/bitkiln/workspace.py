@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Receipt:
-    """A finished part, as read back from its file. It outlives the file when that is uploaded."""
+    """A finished part, as read back from its file. It is kept after the file is uploaded."""
 
     tensors: dict[str, TensorInfo]
     sparsity: SparsityTally

@@ -1,4 +1,4 @@
-"""Library settings for a process that is ours: quiet, careful with tokens, and quick."""
+"""Library and allocator settings for bitkiln's own processes, never for a caller's."""
 
 import ctypes
 import os

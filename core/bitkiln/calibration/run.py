@@ -1,4 +1,4 @@
-"""The calibrated method: solving block after block, in a way that can stop and go on."""
+"""The calibrated method: solving block after block, with checkpoints to resume from."""
 
 import time
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A model that is on this machine for one comparison or one answer, and then gone."""
+"""A model that is fetched for one command and deleted afterwards."""
 
 import uuid
 from collections.abc import Iterator, Sequence
@@ -49,7 +49,7 @@ class TemporaryModel:
             fetch_whole(adapter.repo, adapter.spans(), emit)
 
     def side_files(self) -> tuple[str, ...]:
-        """Write them into `folder`, and give their names."""
+        """Write them into `folder`, and return their names."""
         return write_side_files(self.repos, self.source, self.folder)
 
     def tokenizer(self) -> Any:

@@ -22,7 +22,7 @@ PUBLISHING = "publishing.json"
 
 
 class Destinations:
-    """Making one checks everything and changes nothing."""
+    """The constructor checks the destinations, and writes nothing."""
 
     def __init__(self, request: Request, repos: Repos) -> None:
         if request.out is None and request.push is None:
@@ -49,7 +49,7 @@ class Destinations:
 
     @property
     def identity(self) -> str:
-        """The same for the same user's same destination, and for no one else's."""
+        """Names the job's work folder. It is unique to a user and a destination."""
         return self._identity(self.hub.identity if self.hub else None)
 
     @property
@@ -99,7 +99,7 @@ class Destinations:
         return report
 
     def _identity(self, on_hub: str | None) -> str:
-        """A job that gains a second destination goes on in the folder of its first."""
+        """If a second destination is added on resuming, keep the work folder of the first."""
         names = [name for name in (on_hub, self._near and str(self._near)) if name]
         return next((name for name in names if place_of(name, self._near).exists()), names[0])
 
@@ -111,7 +111,7 @@ class Destinations:
 
 @contextmanager
 def _work_kept() -> Iterator[None]:
-    """A full storage quota or a withdrawn right can be put right, and must not cost the work."""
+    """A full storage quota or a withdrawn right can be fixed, so keep the work folder."""
     try:
         yield
     except Refused as refusal:

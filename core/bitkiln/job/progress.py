@@ -28,7 +28,7 @@ class Progress:
         self._sent = 0.0
 
     def switch(self, plan: Plan) -> None:
-        """Go by another plan's estimates for the work that remains."""
+        """Use another plan's estimates for the work that remains."""
         with self._lock:
             self._plan = plan
             self._starts.clear()
@@ -37,7 +37,7 @@ class Progress:
     @property
     def seconds_left(self) -> float:
         left, plan = self._left, self._plan
-        # Stages that run side by side each see the pace of the slowest, so they do not add up.
+        # Stages that run side by side all go at the pace of the slowest, so they do not add up.
         together = [stage.name for stage in STAGES if stage.overlaps and len(plan.parts) > 1]
         if together and "calibrate" in left:
             together.remove("fetch")

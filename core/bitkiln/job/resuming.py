@@ -1,4 +1,4 @@
-"""Going on from an interrupted run's files, when the disk or the destinations may have changed."""
+"""Resuming from an interrupted run's files, when the disk or the destinations may have changed."""
 
 import os
 import shutil
@@ -71,7 +71,7 @@ def _layout(
 
 
 def _copy(workspace: Workspace, old: Part, new: Part) -> None:
-    """The old name stays true until the plan that has the new one is saved."""
+    """The old name stays valid until the plan that has the new one is saved."""
     if old.file == new.file:
         return
     if uploaded := workspace.load_mark(upload_mark(old), Uploaded):

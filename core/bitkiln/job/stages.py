@@ -59,7 +59,7 @@ class Job:
         return [stage for stage in STAGES if stage.offline and stage.pending(self.workspace)]
 
     def has_time(self, stage: str, share: float = 1) -> bool:
-        """A job that has finished nothing yet always has."""
+        """Always true until this run has finished something, so every slice makes progress."""
         seconds = self.workspace.plan.stages(self.device.type)[stage] * share
         return self.deadline.allows(seconds) or self.position() == self._start
 

@@ -19,7 +19,7 @@ _STOPPING_SECONDS = 2
 
 
 class _Stopped(Exception):
-    """Ends a transfer whose job has ended."""
+    """Stops a download after its job has failed or was cancelled."""
 
 
 class Downloads:
@@ -96,8 +96,8 @@ class Transfers:
             self._wait(lambda: self._uploaded == len(self._parts))
         except BaseException as error:
             self._fail(error)
-            # The client cannot stop an upload. After a fault it is worth having; whoever cancels
-            # should not have to wait for it.
+            # The client cannot stop an upload. After a fault, let it finish so that it is kept.
+            # After a cancel, do not wait for it.
             patient = isinstance(error, Interrupted | OSError)
             for thread in threads:
                 thread.join(None if patient else _STOPPING_SECONDS)

@@ -1,4 +1,4 @@
-"""Giving a planned job its folder, new or resumed."""
+"""Creating or resuming a planned job's work folder."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ _SPARE = 1.2
 
 
 def usable_disk(request: Request, destinations: Destinations | None) -> int:
-    """What an interrupted run of the same job holds is this run's to use."""
+    """Free disk, plus what an interrupted run of the same job already holds."""
     held = held_bytes(destinations.identity, request.output_path) if destinations else 0
     return disk_budget(request.output_path, held=held)
 

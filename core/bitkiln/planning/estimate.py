@@ -22,7 +22,7 @@ _FACTORING_SLOWNESS = 6
 
 @dataclass(frozen=True)
 class Size:
-    """The counts that costs follow."""
+    """A model's dimensions, from which time and memory are estimated."""
 
     total: int
     quantized: int
@@ -67,7 +67,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Work:
-    """What a stage's time follows."""
+    """The inputs of the stages' time estimates."""
 
     size: Size
     speed: Speed

@@ -72,7 +72,7 @@ class _Transformers:
         )
 
     def _dtype(self, path: str, info: TensorInfo) -> str:
-        """What the stock loader would hold it as, so that nothing that it keeps wide narrows."""
+        """The dtype that the stock loader would give it, so that its fp32 tensors stay fp32."""
         wanted = self._source.skeleton.tensors[path]
         if info.dtype not in FLOATS or not wanted.is_floating_point():
             return info.dtype

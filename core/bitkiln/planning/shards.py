@@ -1,4 +1,4 @@
-"""Sharing the weights out among output files."""
+"""Splitting the weights into output files."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""How fast a device is at the things that a job does."""
+"""How fast a device is at each kind of work."""
 
 import time
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Who is asking, and what they may reach."""
+"""A request's token, and whether it may reach this machine's files."""
 
 from dataclasses import dataclass, field
 
@@ -9,7 +9,7 @@ from bitkiln.records.errors import BitkilnError
 class Access:
     """`token=None` is anonymous: nothing below the public functions looks for a saved login.
 
-    A `hosted` request comes from a stranger: no local paths, pickles, remote code or shared cache.
+    A `hosted` request is untrusted: no local paths, pickles, remote code or shared cache.
     """
 
     token: str | None = field(default=None, repr=False)

@@ -26,7 +26,7 @@ Emit = Callable[[Event], None]
 
 
 def ignore(event: Event) -> None:
-    """The `Emit` of a caller that shows no progress."""
+    """An `Emit` that discards events."""
 
 
 def relay(events: Generator[Event, None, Any], emit: Emit) -> Any:

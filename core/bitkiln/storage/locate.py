@@ -1,4 +1,4 @@
-"""From what a person typed to the repo that they meant."""
+"""Resolving a Hub id, URL or path to a repo."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Each job's locked folder, which outlives an interruption and nothing else."""
+"""A job's locked work folder. It is kept after an interruption and deleted otherwise."""
 
 import hashlib
 import json

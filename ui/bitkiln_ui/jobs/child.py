@@ -1,4 +1,4 @@
-"""The life of a job's process, seen from inside."""
+"""The entry point of a job's process."""
 
 import multiprocessing
 import os
@@ -20,7 +20,7 @@ _SHORTEST_TOKEN = 8
 
 
 def work(order: Order, pipe: Connection, scratch: Path | None) -> None:
-    _step_back()
+    _yield_to_server()
     if scratch:
         os.environ["BITKILN_WORK_DIR"] = str(scratch)
     line = Line(pipe)
@@ -48,7 +48,7 @@ def _unexpected(error: Exception) -> str:
     )
 
 
-def _step_back() -> None:
+def _yield_to_server() -> None:
     """Leave Ctrl-C to the server, end when it ends, and be the first to go if memory runs out."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_server, daemon=True).start()

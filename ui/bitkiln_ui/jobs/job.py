@@ -1,4 +1,4 @@
-"""An order on its way. A thread of its own runs it, and any number of requests watch."""
+"""A submitted order. Its own thread runs it, and any number of requests can watch."""
 
 import asyncio
 import contextvars

@@ -1,4 +1,4 @@
-"""What a job's process and the server say to each other."""
+"""The messages between a job's process and the server."""
 
 import threading
 from collections.abc import Callable
@@ -72,5 +72,5 @@ class Order:
     quick: bool = False
     """Reads headers only, and so does not wait behind jobs."""
     key: str | None = None
-    """An order with a key outlives its visitor, and an equal key finds it again."""
+    """With a key, the job goes on after its visitor leaves, and the same key rejoins it."""
     upload: Path | None = None

@@ -1,4 +1,4 @@
-"""What is decided before a request reaches Gradio."""
+"""Middleware that refuses unsafe requests before they reach Gradio."""
 
 import json
 from contextlib import suppress

@@ -30,7 +30,7 @@ _GENERIC = ("dense", "proj", "linear")
 
 
 @dataclass(frozen=True)
-class Entry:
+class Counted:
     key: str
     role: str
     scheme: str
@@ -76,7 +76,7 @@ class Inventory:
         return _bits(sorted(self._with_role(EMBEDDING), key=lambda entry: entry.parameters)[-1:])
 
     def rows(self) -> tuple[LayerRow, ...]:
-        groups: dict[tuple[str, str, str], list[Entry]] = {}
+        groups: dict[tuple[str, str, str], list[Counted]] = {}
         for entry in self.entries:
             groups.setdefault((_layer_type(entry), entry.role, entry.scheme), []).append(entry)
         rows = (
@@ -93,11 +93,11 @@ class Inventory:
         )
         return tuple(sorted(rows, key=lambda row: (_ORDER.index(row.role), row.name, -row.bytes)))
 
-    def _with_role(self, role: str) -> list[Entry]:
+    def _with_role(self, role: str) -> list[Counted]:
         return [entry for entry in self.entries if entry.role == role]
 
 
-def _bits(entries: Sequence[Entry]) -> float | None:
+def _bits(entries: Sequence[Counted]) -> float | None:
     count = sum(entry.parameters for entry in entries)
     return 8 * sum(entry.bytes for entry in entries) / count if count else None
 
@@ -109,7 +109,7 @@ def _entry(
     stored: TensorSource,
     known: bool,
     has_head: bool,
-) -> Entry:
+) -> Counted:
     size = sum(stored.infos[part].nbytes for part in (packed.parts if packed else (key,)))
     quantized = bool(packed and packed.scheme)
     dtype = stored.infos.get(key, info).dtype
@@ -119,8 +119,8 @@ def _entry(
     learned = info.dtype in FLOATS and not mask and not _BUFFER.fullmatch(key)
     role = _role(key, info, quantized, has_head) if learned else OTHER
     if not known and role not in (HEAD, EMBEDDING):
-        return Entry(key, UNKNOWN, scheme, 0, size)
-    return Entry(key, role, scheme, info.numel if learned else 0, size)
+        return Counted(key, UNKNOWN, scheme, 0, size)
+    return Counted(key, role, scheme, info.numel if learned else 0, size)
 
 
 def _role(key: str, info: TensorInfo, quantized: bool, has_head: bool) -> str:
@@ -134,7 +134,7 @@ def _role(key: str, info: TensorInfo, quantized: bool, has_head: bool) -> str:
     return EMBEDDING if _EMBEDDING.fullmatch(module.rpartition(".")[2]) else LINEAR
 
 
-def _layer_type(entry: Entry) -> str:
+def _layer_type(entry: Counted) -> str:
     if entry.role == OTHER:
         return "norms, biases and others"
     names = [name for name in entry.key.split(".") if not name.isdecimal()]

@@ -29,7 +29,7 @@ class StopPass(BaseException):
 
 @dataclass(frozen=True)
 class BatchState:
-    """How far one batch has come through the model."""
+    """One batch's inputs, and its hidden states after the last finished block."""
 
     inputs: dict[str, Tensor]
     outputs: dict[str, Any] = field(default_factory=dict)

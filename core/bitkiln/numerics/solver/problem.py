@@ -68,7 +68,7 @@ def build_problem(weight: Tensor, statistics: Statistics) -> Problem:
 
 
 def _factor(hessian: Tensor, diagonal: Tensor, order: Tensor) -> Tensor:
-    """Gives `hessian` this diagonal, raised until it can be factored."""
+    """Set `hessian`'s diagonal, damped until it can be factored, and return the factor."""
     for share in _MEAN_SHARES:
         hessian.diagonal().copy_(diagonal + share)
         lower: Tensor

@@ -1,4 +1,4 @@
-"""How wanted byte ranges become few requests, and how those run side by side."""
+"""Merging byte ranges into few requests, and running those in parallel."""
 
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence

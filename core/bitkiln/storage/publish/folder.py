@@ -1,4 +1,4 @@
-"""A local folder that takes a finished output whole, or stays as it was."""
+"""Moving a finished output into a local folder: all of it, or nothing."""
 
 import errno
 import os
