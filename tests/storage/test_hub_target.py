@@ -217,6 +217,7 @@ def test_a_card_that_the_hub_rejects_is_a_refusal(target, staging):
 def test_a_failing_xet_upload_interrupts(hub, target, staging, monkeypatch):
     pytest.importorskip("hf_xet")
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    hub.fail("GET", "xet-write-token", 500, times=None)
     with pytest.raises(Interrupted, match="Could not upload"):
         target().upload(staging / WEIGHTS, WEIGHTS)
     assert hub.seen("GET", "xet-write-token")

@@ -9,8 +9,7 @@ import secrets
 from pathlib import PurePosixPath
 from urllib.parse import unquote, urlencode
 
-import yaml
-
+from support.hub_cards import card_errors
 from support.hub_server import Reply, refusal
 from support.hub_store import is_lfs
 
@@ -27,6 +26,7 @@ _ROUTES = (
     ("GET", rf"{_API}/auth-check(?P<write>/write)?", "auth_check"),
     ("GET", rf"{_API}/tree/(?P<revision>[^/]+)(?:/(?P<path>.+))?", "tree"),
     ("GET", rf"{_API}/commits/(?P<revision>[^/]+)", "commits"),
+    ("GET", rf"{_API}/xet-write-token/(?P<revision>[^/]+)", "xet_token"),
     ("POST", rf"{_API}/preupload/(?P<revision>[^/]+)", "preupload"),
     ("POST", rf"{_API}/commit/(?P<revision>[^/]+)", "commit"),
     ("GET", rf"{_API}(?:/revision/(?P<revision>[^/]+))?", "info"),
@@ -109,13 +109,13 @@ class _Call:
         return Reply({})
 
     def validate(self):
-        front = re.match(r"---\r?\n(.*?)\r?\n---", json.loads(self.content)["content"], re.DOTALL)
-        try:
-            if front and not isinstance(yaml.safe_load(front[1]) or {}, dict):
-                raise yaml.YAMLError("The metadata must be a mapping")
-        except yaml.YAMLError as error:
-            return Reply({"errors": [{"message": str(error)}], "warnings": []}, 400)
-        return Reply({"errors": [], "warnings": []})
+        errors = [{"message": text} for text in card_errors(json.loads(self.content)["content"])]
+        return Reply({"errors": errors, "warnings": []}, 400 if errors else 200)
+
+    def xet_token(self):
+        """A token for a xet store that is not there: only refusals can be tried on this path."""
+        self._repo("write")
+        return Reply({"casUrl": self.hub.storage_url, "accessToken": "xet", "exp": 2**32})
 
     def job(self):
         user, body = self._signed_in().user, json.loads(self.content)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bitkiln.job.destinations import Destinations
+from bitkiln.job.destinations import Destinations, push_notes
 from bitkiln.job.progress import Progress
 from bitkiln.job.stages import Gpu, Job, estimate, run_stages
 from bitkiln.job.workspace_setup import open_workspace, usable_disk
@@ -21,6 +21,7 @@ from bitkiln.records.request import Request
 from bitkiln.records.wording import human_seconds
 from bitkiln.source.locate import open_repos
 from bitkiln.storage.disk import full_disk_interrupts
+from bitkiln.storage.hub.waits import waits_shown
 from bitkiln.text.corpus import calibration_corpus
 from bitkiln.workspace import Workspace
 
@@ -33,6 +34,11 @@ def run(
     claimed: Callable[[Path], None] = lambda folder: None,
 ) -> Report:
     """Plan, open the job's folder, and run the stages. `claimed` is told that folder."""
+    with waits_shown(emit):
+        return _run(request, emit, gpu, claimed)
+
+
+def _run(request: Request, emit: Emit, gpu: Gpu | None, claimed: Callable[[Path], None]) -> Report:
     emit(Event("plan", "reading the config and the headers"))
     recipe, device = request.recipe, "cpu" if gpu else choose_device(request.device)
     repos = open_repos(request.source, request.access, recipe.revision, recipe.adapter)
@@ -42,6 +48,10 @@ def run(
     corpus = calibration_corpus(request)
     if destinations.folder:
         destinations.folder.check_names(planned_files(plan))
+    card_notes = destinations.card_notes()
+    plan = replace(plan, notes=plan.notes + card_notes)
+    for note in destinations.visibility_warnings() + card_notes:
+        emit(Event("plan", note, notice=True))
     with open_workspace(request, repos, destinations, plan, corpus, emit, claimed) as workspace:
         progress = Progress(workspace.plan, emit)
         job = Job(
@@ -53,7 +63,7 @@ def run(
             gpu=None if workspace.plan.streamed else gpu,
             on_refusal=partial(_go_on_with_cpu, workspace, request, progress),
         )
-        with destinations.reserved():
+        with waits_shown(progress), destinations.reserved():
             relay(run_stages(job), progress)
     assert job.report
     return job.report
@@ -66,7 +76,7 @@ def preview(request: Request, device: str | None = None) -> Plan:
     repos = open_repos(request.source, request.access, recipe.revision, recipe.adapter)
     plan = make_plan(request, repos, device, usable_disk(request, None), estimate)
     calibration_corpus(request)
-    return plan
+    return replace(plan, notes=push_notes(request, repos) + plan.notes)
 
 
 def _go_on_with_cpu(

@@ -9,11 +9,14 @@ from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.records.report import Report
 from bitkiln.records.request import Request
 from bitkiln.records.version import REPORT_FILE
+from bitkiln.source.card import read_card
 from bitkiln.source.open import Repos
+from bitkiln.source.side_files import CARD_FILE
 from bitkiln.storage.disk import new_file
 from bitkiln.storage.hub.calls import Refused
 from bitkiln.storage.publish.folder import FolderTarget
 from bitkiln.storage.publish.hub import HubTarget, Uploaded, default_repo_name
+from bitkiln.storage.publish.metadata import CardCheck
 from bitkiln.storage.work_folder import place_of
 from bitkiln.workspace import Workspace, upload_mark
 
@@ -27,7 +30,8 @@ class Destinations:
     def __init__(self, request: Request, repos: Repos) -> None:
         if request.out is None and request.push is None:
             raise BitkilnError("Say where the output goes, with --out DIR or --push REPO.")
-        self._near = request.output_path
+        self._request, self._repos, self._near = request, repos, request.output_path
+        self._cards = CardCheck(request.access.token)
         self.folder: FolderTarget | None = None
         self.hub: HubTarget | None = None
         if request.push is not None:
@@ -59,6 +63,16 @@ class Destinations:
         assert target
         return target.repo_id if isinstance(target, HubTarget) else f"./{target.path.name}"
 
+    def card_notes(self) -> tuple[str, ...]:
+        """What the Hub will not take from the source's card, found out before any work."""
+        return _card_notes(self._cards, self._repos) if self.hub else ()
+
+    def visibility_warnings(self) -> tuple[str, ...]:
+        """For the user alone: they are in no published file."""
+        if not self.hub:
+            return ()
+        return _visibility_warnings(self._request, self._repos, self.hub.private, self.hub.repo_id)
+
     @contextmanager
     def reserved(self) -> Iterator[None]:
         """Prove write access by creating the repo, and take an empty one back after a refusal."""
@@ -88,8 +102,18 @@ class Destinations:
             gone = [mark for mark in marks if mark and not (workspace.output / mark.name).exists()]
             message = f"Add {report.source.name} as {report.recipe.type}, made by bitkiln"
             with _work_kept():
+                card = workspace.output / CARD_FILE
+                text, notes = self._cards.repair_card(card.read_text(encoding="utf-8"))
+                card.write_text(text, encoding="utf-8", newline="\n")
                 commit = self.hub.commit(workspace.output, gone, message)
-            report = replace(report, url=self.hub.url, commit=commit)
+            report = replace(
+                report,
+                url=self.hub.url,
+                commit=commit,
+                private=self.hub.private,
+                notes=tuple(dict.fromkeys([*report.notes, *notes])),
+                warnings=report.warnings + self.visibility_warnings(),
+            )
         if self.folder:
             self.folder.publish(workspace.output)
             report = replace(report, path=str(self.folder.path))
@@ -107,6 +131,42 @@ class Destinations:
         with suppress(OSError):
             return (place_of(self._identity(on_hub), self._near) / PUBLISHING).read_bytes()
         return None
+
+
+def push_notes(request: Request, repos: Repos) -> tuple[str, ...]:
+    """What a plan can say about publishing. It needs no token, and refuses no target."""
+    if request.push is None:
+        return ()
+    private, name = request.private, "The new repo"
+    cards: tuple[str, ...] = ()
+    if not private:
+        with suppress(BitkilnError):
+            hub = Destinations(replace(request, out=None, overwrite=True), repos).hub
+            assert hub
+            private, name = hub.private, hub.repo_id
+    with suppress(BitkilnError):
+        cards = _card_notes(CardCheck(request.access.token), repos)
+    return _visibility_warnings(request, repos, private, name) + cards
+
+
+def _card_notes(cards: CardCheck, repos: Repos) -> tuple[str, ...]:
+    return tuple(cards.repair(read_card(repos.model).metadata)[1])
+
+
+def _visibility_warnings(
+    request: Request, repos: Repos, private: bool, name: str
+) -> tuple[str, ...]:
+    if private and not request.private:
+        return (
+            f"{name} exists and is private, and stays private though a public repo was asked "
+            "for. To publish it, change its visibility in its settings.",
+        )
+    return tuple(
+        f"{repo.name} is private or gated, but the output is public, and anyone can download it "
+        "without accepting any terms. Check that its licence allows that, or use a private repo."
+        for repo in repos.all
+        if repo.restricted and not private
+    )
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 
 from bitkiln.job.destinations import Destinations
 from bitkiln.records.errors import Interrupted
@@ -188,7 +189,8 @@ class Transfers:
             except BaseException as error:
                 self._fail(error)
 
-        (thread := threading.Thread(target=guarded, daemon=True)).start()
+        thread = threading.Thread(target=copy_context().run, args=(guarded,), daemon=True)
+        thread.start()
         return thread
 
 

@@ -1,6 +1,7 @@
 """One policy for every Hub call: time-outs, bounded retries, and errors that hold no token."""
 
 import json
+import re
 import threading
 import time
 import traceback
@@ -17,9 +18,13 @@ from huggingface_hub.utils import _headers, _http
 
 from bitkiln.records.errors import BitkilnError, Interrupted, redact
 from bitkiln.storage.disk import full_disk_interrupts
+from bitkiln.storage.hub import waits
 
 PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0)
-LONGEST_PAUSE = 60.0
+# The Hub counts requests in windows of five minutes.
+RATE_WINDOW = 300.0
+LONGEST_PAUSE = 2 * RATE_WINDOW
+LONGEST_QUICK_PAUSE = 10.0
 CONNECT_SECONDS = 10.0
 SILENCE_SECONDS = 60.0
 TOKENS_PAGE = "https://huggingface.co/settings/tokens"
@@ -78,13 +83,16 @@ def new_token() -> Iterator[None]:
 
 
 class Attempts:
-    """Run the work in `attempt`. If that swallowed a failure, wait for `pause` and repeat."""
+    """Run the work in `attempt`. If that swallowed a failure, wait for `pause` and repeat.
+
+    A `quick` call tries less often, and sits out a long pause only where that can be shown.
+    """
 
     def __init__(self, action: str, token: str | None, *, quick: bool = False) -> None:
         self._action = action
         self._token = token
         self._pauses = PAUSES[:3] if quick else PAUSES
-        self._longest = LONGEST_PAUSE / 6 if quick else LONGEST_PAUSE
+        self._longest = LONGEST_QUICK_PAUSE if quick and not waits.are_shown() else LONGEST_PAUSE
         self._failures = 0
         self._error: BaseException = BadReply()
 
@@ -108,7 +116,7 @@ class Attempts:
         error, asked = self._error, None
         if isinstance(error, OfflineModeIsEnabled):
             raise BitkilnError(f"Could not {self._action}: HF_HUB_OFFLINE is set. Unset it.")
-        response: httpx2.Response | None = getattr(error, "response", None)
+        response: httpx2.Response | None = getattr(error, "response", None) or _xet_response(error)
         if response is None:
             detail = self._clean(str(error)) or type(error).__name__
             why = f"the connection to the Hub failed ({detail}). Check the network"
@@ -119,10 +127,15 @@ class Attempts:
             if response.status_code == 429:
                 why = "the Hub's rate limit was reached (429)"
                 why += f", and it asks for a pause of {asked:.0f} s" if asked else ""
+                if asked is None and self._failures:
+                    # It names no time, and a second refusal shows that seconds will not do.
+                    asked = min(RATE_WINDOW / max(len(self._pauses) - 1, 1), self._longest)
         if self._failures >= len(self._pauses) or (asked or 0) > self._longest:
             raise Interrupted(f"Could not {self._action}: {why}. {_AGAIN}")
         self._failures += 1
-        return self._pauses[self._failures - 1] if asked is None else asked
+        seconds = self._pauses[self._failures - 1] if asked is None else asked
+        waits.show(seconds, f"{self._action}: {why}")
+        return seconds
 
     def _raise_if_final(self, response: httpx2.Response) -> None:
         status, code = response.status_code, response.headers.get("X-Error-Code", "")
@@ -225,13 +238,28 @@ def _reason(response: httpx2.Response) -> str:
         return response.reason_phrase
 
 
+def _xet_response(error: BaseException) -> httpx2.Response | None:
+    """xet's native code gives the status of a refusal only as words in a ConnectionError."""
+    found = re.search(r"HTTP status client error \((401|403|429)\b", str(error))
+    # A download's 401 or 403 from the store is a signed URL that ran out, which a retry renews.
+    renewable = "xet_get" in _origin(error) and "xet-read-token" not in str(error)
+    if not found or (renewable and found[1] != "429"):
+        return None
+    return httpx2.Response(int(found[1]))
+
+
+def _origin(error: BaseException) -> str:
+    """The name of the function that raised it."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return frames[-1].f_code.co_name if frames else ""
+
+
 def _hub_cause(error: BaseException | None) -> BaseException | None:
     """The client wraps what went wrong in RuntimeError, ValueError and FileNotFoundError."""
     network = (httpx2.HTTPError, ConnectionError, TimeoutError, BadReply, json.JSONDecodeError)
     while error is not None:
         # xet's native code raises built-in errors, so only their origin tells them apart.
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        from_xet = bool(frames) and "xet" in frames[-1].f_code.co_name
+        from_xet = "xet" in _origin(error)
         # A connection error in one thread closes the session that all of them share.
         closed = isinstance(error, RuntimeError) and "client has been closed" in str(error)
         cut_short = isinstance(error, OSError) and "Consistency check failed" in str(error)

@@ -194,9 +194,9 @@ class HubRepo(Repo):
 
 
 def _wait(seconds: float) -> Iterator[bytes]:
-    deadline = time.monotonic() + seconds
-    while (left := deadline - time.monotonic()) > 0:
-        time.sleep(min(left, _HEARTBEAT_SECONDS))
+    while seconds > 0:
+        time.sleep(min(seconds, _HEARTBEAT_SECONDS))
+        seconds -= _HEARTBEAT_SECONDS
         yield b""
 
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi, RepoFile
+from huggingface_hub import CommitOperationAdd, HfApi, RepoFile, get_session, hf_raise_for_status
 from huggingface_hub.lfs import UploadInfo
+from huggingface_hub.utils._runtime import is_xet_available
 from huggingface_hub.utils.sha import git_hash
 
 from bitkiln.records.errors import Interrupted
@@ -30,6 +31,10 @@ def additions(staging: Path, uploaded: Sequence[Uploaded]) -> list[CommitOperati
 
 
 def send_blobs(api: HfApi, repo_id: str, files: Sequence[CommitOperationAdd]) -> None:
+    if is_xet_available():
+        # xet's native code asks this too, but loses the reply's reason and waits without a word.
+        url = f"{api.endpoint}/api/models/{repo_id}/xet-write-token/main"
+        hf_raise_for_status(get_session().get(url, headers=api._build_hf_headers()))
     # Without the empty rules, a .gitignore in the repo would drop files without a word.
     try:
         api.preupload_lfs_files(repo_id, files, free_memory=False, gitignore_content="")

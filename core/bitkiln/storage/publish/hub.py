@@ -76,6 +76,8 @@ class HubTarget:
         account.check_may_write(self.repo_id)
         head = self._call("look up", self._find, quick=True)
         self.existed = head is not None
+        self.private = head.private if head else private
+        """What the repo is or will be. An existing repo's visibility is never changed."""
         if head:
             # The id may be another spelling, or the old name of a repo that was moved.
             self.repo_id = head.repo_id
@@ -112,16 +114,16 @@ class HubTarget:
         """Send a file ahead of the commit. Unless the result is None, it may then be deleted."""
         self.create()
         file = CommitOperationAdd(name, path)
-        self._call(f"upload {name} to", lambda: send_blobs(self._api, self.repo_id, [file]))
+        self._write(f"upload {name} to", lambda: send_blobs(self._api, self.repo_id, [file]))
         return blob_of(file)
 
     def commit(self, staging: Path, uploaded: Sequence[Uploaded], message: str) -> str:
         self.create()
         files = additions(staging, uploaded)
-        self._call("upload to", lambda: send_blobs(self._api, self.repo_id, files))
+        self._write("upload to", lambda: send_blobs(self._api, self.repo_id, files))
         parents: list[str | None] = []
         try:
-            return self._call("commit to", lambda: self._try_commit(files, message, parents))
+            return self._write("commit to", lambda: self._try_commit(files, message, parents))
         except Refused as refusal:
             if uploaded and re.search(r"\b(lfs|xet)\b", refusal.reason, re.IGNORECASE):
                 raise BitkilnError(
@@ -135,6 +137,7 @@ class HubTarget:
     ) -> str:
         """Looks before it writes, because the last try may have landed without a reply."""
         head = self._head()
+        self.private = head.private
         names = {file.path_in_repo for file in files}
         stale = stale_weights(head.files, names)
         if head.commit and not stale and holds(head.files, files):
@@ -194,6 +197,19 @@ class HubTarget:
             self._call("check", lambda: self._api.auth_check(self.repo_id, write=True))
         except Refused as refusal:
             raise self._explain(refusal) from None
+
+    def _write(self, verb: str, work: Callable[[], T]) -> T:
+        """A right that was withdrawn in mid-job can be given back, so the work is kept."""
+        try:
+            return self._call(verb, work)
+        except Refused as refusal:
+            if refusal.status != 403:
+                raise
+            raise Interrupted(
+                f"Could not {verb} {self.repo_id}: the Hub refused (403 {refusal.reason}). Check "
+                f"that the token has write permission for this repo ({TOKENS_PAGE}) and that the "
+                "account has storage left, then run it again: finished work is kept."
+            ) from None
 
     def _explain(self, refusal: Refused) -> BitkilnError:
         if refusal.status not in (403, 404):

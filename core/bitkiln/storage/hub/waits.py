@@ -1,0 +1,52 @@
+"""Telling the user when a Hub call has to wait."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from bitkiln.records.events import Emit, Event
+from bitkiln.records.wording import human_seconds
+
+_WORTH_SHOWING = 10.0
+
+
+class _Notices:
+    """Connections that meet the same rate limit wait side by side, and share one notice."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit, self._lock, self._until = emit, threading.Lock(), -math.inf
+
+    def show(self, seconds: float, what: str) -> None:
+        with self._lock:
+            until = time.monotonic() + seconds
+            if abs(until - self._until) >= _WORTH_SHOWING:
+                self._until = until
+                self._emit(
+                    Event("plan", f"Waiting {human_seconds(seconds)} to {what}.", notice=True)
+                )
+
+
+_notices: ContextVar[_Notices | None] = ContextVar("hub_wait_notices", default=None)
+
+
+@contextmanager
+def waits_shown(emit: Emit) -> Iterator[None]:
+    """Long waits in here become notices. A new thread needs a copy of the context for that."""
+    mark = _notices.set(_Notices(emit))
+    try:
+        yield
+    finally:
+        _notices.reset(mark)
+
+
+def are_shown() -> bool:
+    return _notices.get() is not None
+
+
+def show(seconds: float, what: str) -> None:
+    """`what` follows "to"."""
+    if seconds >= _WORTH_SHOWING and (notices := _notices.get()):
+        notices.show(seconds, what)
