@@ -15,7 +15,7 @@ from bitkiln.records.comparison import Answer
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.recipe import Recipe
-from bitkiln.text.windows import chat_text
+from bitkiln.text.render import chat_text
 
 MOST_NEW_TOKENS = 2048
 _LONGEST_PROMPT = 20_000

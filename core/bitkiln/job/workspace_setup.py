@@ -1,6 +1,5 @@
 """Creating or resuming a planned job's work folder."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -56,7 +55,7 @@ def open_workspace(
 def _settings(plan: Plan, repos: Repos, corpus: Corpus | None) -> dict[str, str]:
     """All that decides the weights' bytes. Text and adapter count by content, not by path."""
     recipe = asdict(replace(plan.recipe, revision=None, adapter=None, calibration=None))
-    text = corpus and hashlib.sha256(repr(corpus.documents).encode()).hexdigest()[:12]
+    text = corpus and "+".join(corpus.digests())
     return {
         "source": f"{repos.model.name}/{repos.model.focus}".rstrip("/"),
         "source commit": repos.model.commit,

@@ -1,10 +1,16 @@
 """Text to calibrate and measure on: ours, the user's file, or a Hub dataset."""
 
+import gzip
+import hashlib
+import io
 import json
 import random
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -16,21 +22,42 @@ from bitkiln.records.recipe import clean_text
 from bitkiln.records.request import Request
 from bitkiln.storage.locate import open_repo
 from bitkiln.storage.text_files import decode_text
-from bitkiln.text.datasets import first_rows
+from bitkiln.text.datasets import data_file, first_text
+from bitkiln.text.parquet import parquet_rows
+from bitkiln.text.rows import KNOWN_FIELDS, Rows, read_rows
+from bitkiln.text.tables import table_rows
+from bitkiln.text.turns import REASONING, Document, Messages, from_json
 
-Messages = list[dict[str, str]]
-Document = str | Messages
-
-_SUFFIXES = (".txt", ".jsonl", ".json", ".md", ".ndjson")
-_TEXT_FIELDS = ("text", "content")
-_CHAT_FIELDS = ("messages", "conversations")
-_ROLES = {"human": "user", "gpt": "assistant"}
+SUFFIXES = (".txt", ".md", ".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".gz")
+_NOT_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".docx", ".doc", ".pdf", ".zip", ".arrow")
+_STARTS_LIST = re.compile(r"\s*\[")
+_NEXT_ITEM = re.compile(r"\s*[\[,]\s*")
 
 
 @dataclass(frozen=True)
 class Corpus:
     name: str
     documents: list[Document]
+    fields: tuple[str, ...] = ()
+    """The fields that the documents came from. Plain text has none."""
+    unread: tuple[str, ...] = ()
+    table: str = field(default="", repr=False)
+    """The whole text of a CSV file."""
+
+    def digests(self) -> tuple[str, str]:
+        """Of what the first release read from the same file, and of the documents.
+
+        Its work folders hold only the former: a table as one text, and turns without extras.
+        """
+        bare = [
+            d if isinstance(d, str) else [{"role": t["role"], "content": t["content"]} for t in d]
+            for d in ([self.table] if self.table else self.documents)
+        ]
+        return _digest(bare), _digest(self.documents)
+
+
+def _digest(documents: object) -> str:
+    return hashlib.sha256(repr(documents).encode()).hexdigest()[:12]
 
 
 def default_corpus(part: str) -> Corpus:
@@ -54,33 +81,81 @@ def open_corpus(where: str, access: Access, *, uploaded: bool = False) -> Corpus
     """A file, or else a dataset. A hosted app reads no file but the visitor's own upload."""
     path = Path(clean_text("text", where) or "").expanduser()
     if (uploaded or not access.hosted) and path.is_file():
-        size = path.stat().st_size / MB
-        limits().check("max_calibration_mb", size, f"{path.name} is {size:,.0f} MB")
-        return _parse(path.name, decode_text(path.read_bytes(), path.name))
-    if path.suffix.lower() in _SUFFIXES and "://" not in where:
+        return _read_file(path)
+    if path.suffix.lower() in SUFFIXES and "://" not in where:
         raise BitkilnError(
             "A hosted app reads no local path. Upload the text, or give a Hub dataset."
             if access.hosted
             else f"There is no file {where}. Check the path, or give a Hub dataset's id."
         )
     repo = open_repo(where, access, dataset=True)
-    file, rows = first_rows(repo)
-    corpus = _parse(file, rows) if isinstance(rows, str) else _from_rows(file, enumerate(rows, 1))
-    return Corpus(repo.name, corpus.documents)
+    file = data_file(repo)
+    if file.lower().endswith(".parquet"):
+        rows = parquet_rows(file, repo.files[file], partial(repo.read, file), whole=False)
+        return replace(_from_rows(file, [*enumerate(rows, 1)]), name=repo.name)
+    return replace(_parse(file, *first_text(repo, file)), name=repo.name)
 
 
-def _parse(name: str, text: str) -> Corpus:
+def _read_file(path: Path) -> Corpus:
+    name, size = path.name, path.stat().st_size / MB
+    limits().check("max_calibration_mb", size, f"{name} is {size:,.0f} MB")
+    if path.suffix.lower() in _NOT_TEXT:
+        raise BitkilnError(f"{name} is not a text file. Save it as CSV UTF-8, or as plain text.")
+    data = path.read_bytes()
+    if path.suffix.lower() == ".parquet":
+        rows = parquet_rows(name, len(data), lambda at, count: data[at : at + count], whole=True)
+        return _from_rows(name, [*enumerate(rows, 1)])
+    if path.suffix.lower() == ".gz":
+        most = int(limits().max_calibration_mb * MB)
+        try:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(most + 1 if most else -1)
+        except (OSError, EOFError, zlib.error):
+            raise BitkilnError(f"{name} is not a whole gzip file. Copy it again.") from None
+        limits().check("max_calibration_mb", len(data) / MB, f"{name} unpacks to too much text")
+    return _parse(name, decode_text(data, name))
+
+
+def _parse(name: str, text: str, cut: bool = False) -> Corpus:
     if not text.strip():
         raise BitkilnError(f"{name} is empty. Give a file with text in it.")
-    if not re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name.lower()):
-        return Corpus(name, [text])
+    kind = name.lower().removesuffix(".gz").rpartition(".")[2]
+    if kind in ("csv", "tsv"):
+        return replace(_from_rows(name, table_rows(name, text, cut=cut)), table=text)
+    if kind in ("json", "jsonl", "ndjson"):
+        return _from_rows(name, _json_rows(name, text, cut))
+    return Corpus(name, [text])
+
+
+def _json_rows(name: str, text: str, cut: bool) -> Rows:
     try:
         whole = json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if _STARTS_LIST.match(text) and not _is_json(text.lstrip().partition("\n")[0]):
+            if cut:
+                return [*enumerate(_first_items(text), 1)]
+            raise BitkilnError(f"{name} is not valid JSON: {error}. Correct the file.") from None
         # Only at \n: splitlines would also cut at U+2028 inside a string.
         lines = ((n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
-        return _from_rows(name, ((n, _row(name, n, line)) for n, line in lines))
-    return _from_rows(name, enumerate(whole if isinstance(whole, list) else [whole], 1))
+        return [(n, _row(name, n, line)) for n, line in lines]
+    if isinstance(whole, dict) and not isinstance(whole.get("text", whole.get("content")), str):
+        lists = [key for key, value in whole.items() if isinstance(value, list)]
+        # The rows may be kept under one name, such as "data".
+        if len(lists) == 1 and not KNOWN_FIELDS & whole.keys() - {"text"}:
+            whole = whole[lists[0]]
+    return [*enumerate(whole if isinstance(whole, list) else [whole], 1)]
+
+
+def _is_json(text: str) -> bool:
+    return from_json(text) is not text
+
+
+def _first_items(text: str) -> Iterator[Any]:
+    """Those that are whole in the start of a JSON list."""
+    decoder, at = json.JSONDecoder(), 0
+    with suppress(ValueError, RecursionError):
+        while separator := _NEXT_ITEM.match(text, at):
+            item, at = decoder.raw_decode(text, separator.end())
+            yield item
 
 
 def _row(name: str, number: int, line: str) -> Any:
@@ -93,53 +168,14 @@ def _row(name: str, number: int, line: str) -> Any:
         ) from None
 
 
-def _from_rows(name: str, rows: Iterable[tuple[int, Any]]) -> Corpus:
-    documents = []
-    for number, row in rows:
-        if (document := _document(row)) is None:
-            raise BitkilnError(
-                f'Row {number} of {name} has neither "text" nor "messages" with a role and content '
-                "each. Give every row one of the two."
-            )
-        if document:
-            documents.append(document)
-    if not documents:
-        raise BitkilnError(f"Every row of {name} is empty. Give a file with text in it.")
-    return Corpus(name, documents)
-
-
-def _document(row: Any) -> Document | None:
-    """Empty for an empty row; None for one that is not understood."""
-    if not row or isinstance(row, str):
-        return _text(row or "")
-    if not isinstance(row, dict):
-        return None
-    for field in _CHAT_FIELDS:
-        if isinstance(row.get(field), list) and row[field]:
-            turns = [_turn(turn) for turn in row[field]]
-            return None if None in turns else [turn for turn in turns if turn]
-    for field in _TEXT_FIELDS:
-        if isinstance(row.get(field), str):
-            return _text(row[field])
-    known = [row[field] for field in _TEXT_FIELDS + _CHAT_FIELDS if field in row]
-    return "" if known and not any(known) else None
-
-
-def _turn(turn: Any) -> dict[str, str] | None:
-    if not isinstance(turn, dict):
-        return None
-    role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value")) or ""
-    if isinstance(content, list):
-        content = "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
-    if not isinstance(role, str) or not isinstance(content, str):
-        return None
-    role = role.strip().lower()
-    return {"role": _ROLES.get(role, role), "content": _text(content)}
-
-
-def _text(text: str) -> str:
-    # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return text.encode(errors="replace").decode() if text.strip() else ""
+def _from_rows(name: str, rows: Rows) -> Corpus:
+    documents, fields = read_rows(name, rows)
+    first = next((row for _, row in rows if row and isinstance(row, dict)), {})
+    read = {*fields, *REASONING * ("reasoning_content" in fields)}
+    unread = [
+        key for key, value in first.items() if value and not {key, key.strip().lower()} & read
+    ]
+    return Corpus(name, documents, fields, tuple(unread))
 
 
 def calibration_corpus(request: Request) -> Corpus | None:

@@ -1,7 +1,5 @@
 """From documents to windows of tokens, and from windows to a model's arguments."""
 
-from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,9 @@ from torch import Tensor
 
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.errors import BitkilnError
-from bitkiln.text.corpus import Corpus, Document, Messages
+from bitkiln.text.corpus import Corpus
+from bitkiln.text.render import render
+from bitkiln.text.rows import listed
 
 WINDOW = 512
 CALIBRATION_WINDOWS = 32
@@ -18,8 +18,6 @@ MEASURE_WINDOWS = 8
 _SMALL_MODEL = 500_000_000
 _PASSAGES = 4
 _FEWEST_TOKENS = 32
-_MOST_CHARACTERS = 2_000_000
-_PIECE = 20_000
 
 
 def calibration_count(parameters: int) -> int:
@@ -52,9 +50,32 @@ def cut_windows(
     corpus: Corpus, tokenizer: Any, skeleton: Skeleton, count: int, passages: int = 1
 ) -> Tensor:
     """At most `count` windows [windows, tokens] of evenly spaced passages that do not overlap."""
-    documents = _thinned(corpus.documents)
-    text = "\n\n".join(_render(document, tokenizer) for document in documents)
-    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    return _windows(corpus, _tokens(corpus, tokenizer)[0], tokenizer, skeleton, count, passages)
+
+
+def calibration_note(corpus: Corpus, tokenizer: Any, skeleton: Skeleton, count: int) -> str:
+    """Which fields were read, and how many tokens they gave. Refuses too few."""
+    ids, share = _tokens(corpus, tokenizer)
+    used = _windows(corpus, ids, tokenizer, skeleton, count, 1).numel()
+    given = f"{len(ids):,}" if share == 1 else f"about {round(len(ids) / share, -3):,.0f}"
+    rows = len(corpus.documents)
+    what = (
+        f"{listed(corpus.fields)} from {rows:,} row{'s' * (rows > 1)}"
+        if corpus.fields
+        else "the text"
+    )
+    left = f" It leaves out {listed(corpus.unread)}." if corpus.unread else ""
+    return f"Calibration reads {what} of {corpus.name}: {given} tokens, and runs on {used:,}.{left}"
+
+
+def _tokens(corpus: Corpus, tokenizer: Any) -> tuple[list[int], float]:
+    text, share = render(corpus.documents, tokenizer)
+    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids, share
+
+
+def _windows(
+    corpus: Corpus, ids: list[int], tokenizer: Any, skeleton: Skeleton, count: int, passages: int
+) -> Tensor:
     if len(ids) < _FEWEST_TOKENS:
         raise BitkilnError(
             f"{corpus.name} has only {len(ids)} tokens. Give at least {_FEWEST_TOKENS}, and "
@@ -89,36 +110,3 @@ def model_inputs(windows: Tensor, skeleton: Skeleton) -> dict[str, Tensor]:
     start = getattr(skeleton.config, "decoder_start_token_id", None) or 0
     started = torch.cat([torch.full_like(answer[:, :1], start), answer[:, :-1]], dim=1)
     return {"input_ids": prompt.contiguous(), "decoder_input_ids": started}
-
-
-def _thinned(documents: Sequence[Document]) -> Sequence[Document]:
-    """An even sample of a text that is far longer than needed, and slow to tokenize."""
-    if (size := sum(len(str(document)) for document in documents)) <= _MOST_CHARACTERS:
-        return documents
-    pieces: list[Document] = []
-    for document in documents:
-        if isinstance(document, str):
-            pieces += [document[at : at + _PIECE] for at in range(0, len(document), _PIECE)]
-        else:
-            pieces.append(document)
-    return pieces[:: size // _MOST_CHARACTERS + 1]
-
-
-def chat_text(turns: Messages, tokenizer: Any, **options: bool) -> str | None:
-    """None where the model has no chat template that takes these turns."""
-    # A template may reject a system turn, or want its content as a list of parts.
-    parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-    plain = [turn for turn in turns if turn["role"] != "system"]
-    for form in (turns, parts, plain) if tokenizer.chat_template else ():
-        with suppress(Exception):
-            text: str = tokenizer.apply_chat_template(form, tokenize=False, **options)
-            if turns[-1]["content"].strip()[:20] in text:
-                return text
-    return None
-
-
-def _render(document: Document, tokenizer: Any) -> str:
-    if isinstance(document, str):
-        return document
-    lines = (f"{turn['role'].capitalize()}: {turn['content']}" for turn in document)
-    return chat_text(document, tokenizer) or "\n".join(lines)
