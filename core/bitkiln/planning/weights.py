@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from bitkiln.formats.base import Format, kept
 from bitkiln.formats.reading.source import Source
+from bitkiln.planning.patterns import NamePatterns
 from bitkiln.planning.roles import describe
 from bitkiln.records.errors import BitkilnError
+from bitkiln.records.limits import limits
 from bitkiln.records.plan import Weight
 
 
@@ -34,25 +35,23 @@ def decide(format: Format[Any]) -> tuple[Weight, ...]:
 
 def _apply_keep(weights: list[Weight], patterns: Sequence[str], layers: list[str]) -> list[Weight]:
     """`layers` are the model's linear layers, of which a tied one has no tensor of its own."""
+    limits().check("max_keep_patterns", len(patterns), f"--keep has {len(patterns):,} patterns")
+    if not patterns:
+        return weights
+    names = NamePatterns([*layers, *(name for w in weights for name in (w.module, w.key))])
     for pattern in patterns:
-        hits = [
-            _matches(pattern, weight.module) or _matches(pattern, weight.key) for weight in weights
-        ]
-        if not any(hits) and not any(_matches(pattern, layer) for layer in layers):
+        if not names.add(pattern):
             example = next((w.module for w in weights if w.action == "quantize"), "lm_head")
             raise BitkilnError(
                 f"--keep {pattern[:200]} matches no layer. Give a path such as {example}, whole "
                 f"parts of one such as {example.rpartition('.')[2]}, or a glob."
             )
-        weights = [
-            kept(weight, f"--keep {pattern}") if hit and weight.action == "quantize" else weight
-            for weight, hit in zip(weights, hits, strict=True)
-        ]
-    return weights
-
-
-def _matches(pattern: str, name: str) -> bool:
-    return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
+    return [
+        kept(weight, f"--keep {first}")
+        if weight.action == "quantize" and (first := names.first_match(weight.module, weight.key))
+        else weight
+        for weight in weights
+    ]
 
 
 def _require_something_quantized(weights: Sequence[Weight]) -> None:

@@ -29,6 +29,9 @@ class Limits:
     max_jobs: float = 1
     gpu_slice_seconds: float = 75
     keep_work_hours: float = 24
+    # More bounds on an input, everywhere.
+    max_old_pickle_gb: float = 16
+    max_keep_patterns: float = 10_000
 
     def check(self, name: str, value: float, what: str) -> None:
         """Refuse `value` above the limit `name`. `what` states the fact, value included."""

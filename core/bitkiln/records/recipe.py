@@ -12,6 +12,7 @@ DTYPES = ("auto", "bf16", "fp16", "fp32")
 METHODS = ("nearest", "calibrated")
 STORAGES = ("uint8", "bf16", "fp16", "fp32")
 
+_QUOTES = ('""', "''", "``", "\u201c\u201d", "\u2018\u2019")
 _SPELLINGS = {
     "bfloat16": "bf16",
     "float16": "fp16",
@@ -143,15 +144,14 @@ def clean_text(name: str, value: object) -> str | None:
     if not isinstance(value, str):
         raise BitkilnError(f"{name} must be text, not {type(value).__name__}.")
     text = value.strip().strip("\ufeff\u200b")
-    while len(text) > 1 and text[0] + text[-1] in (
-        '""',
-        "''",
-        "``",
-        "\u201c\u201d",
-        "\u2018\u2019",
-    ):
-        text = text[1:-1].strip()
-    return text or None
+    first, last = 0, len(text) - 1
+    while first < last and text[first] + text[last] in _QUOTES:
+        first, last = first + 1, last - 1
+        while first <= last and text[first].isspace():
+            first += 1
+        while first <= last and text[last].isspace():
+            last -= 1
+    return text[first : last + 1] or None
 
 
 def check_flag(name: str, value: object) -> bool:

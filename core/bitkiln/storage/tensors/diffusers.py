@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from bitkiln.records.errors import BitkilnError
+from bitkiln.records.limits import MB, limits
 from bitkiln.storage.repo import FolderRepo, Repo
 
 PIPELINE_FILE = "model_index.json"
@@ -20,6 +21,7 @@ def denoiser_prefix(repo: Repo) -> str | None:
     root = f"{repo.focus.strip('/')}/".lstrip("/")
     if root + PIPELINE_FILE not in repo.files:
         return None
+    _check_size(repo.files[root + PIPELINE_FILE])
     configs = (re.fullmatch(rf"{re.escape(root)}(\w+)/config\.json", name) for name in repo.files)
     components = sorted(found[1] for found in configs if found)
     denoisers = [name for name in components if _DENOISER.fullmatch(name)]
@@ -38,10 +40,16 @@ def with_its_pipeline(repo: Repo, prefix: str) -> tuple[Repo, str]:
     if repo.folder and not prefix:
         folder = repo.folder.resolve()
         index = folder.parent / PIPELINE_FILE
-        # An output that was saved inside a pipeline's folder is not one of its components.
-        if index.is_file() and f'"{folder.name}"'.encode() in index.read_bytes():
-            return FolderRepo(folder.parent), f"{folder.name}/"
+        if index.is_file():
+            _check_size(index.stat().st_size)
+            # An output that was saved inside a pipeline's folder is not one of its components.
+            if f'"{folder.name}"'.encode() in index.read_bytes():
+                return FolderRepo(folder.parent), f"{folder.name}/"
     return repo, prefix
+
+
+def _check_size(size: int) -> None:
+    limits().check("max_config_mb", size / MB, f"{PIPELINE_FILE} is {size / MB:,.0f} MB")
 
 
 def needed_variant(files: Iterable[str], prefix: str) -> str | None:
