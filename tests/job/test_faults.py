@@ -17,7 +17,7 @@ from support.hub_jobs import SOURCE, TARGET, die, weight_files
 # The first reads of the shards are the plan's, for their headers.
 REQUESTS = {
     "plan": ("GET", "/resolve/.*config.json", 0),
-    "fetch": ("GET", "/resolve/.*safetensors$", 4),
+    "fetch": ("GET", "/resolve/.*safetensors$", 2),
     "upload": ("POST", "/objects/batch", 2),
     "commit": ("POST", "/commit/", 0),
 }
@@ -45,7 +45,7 @@ def ends_well(jobs, model, work_root, method="nearest", /, **options):
     "fault", [{"drop": "middle"}, {"drop": "after"}, {"status": 429}, {"status": 500}], ids=str
 )
 def test_a_passing_fault_at_every_request_is_ridden_out(jobs, hub, model, work_root, fault):
-    others = [("GET", "whoami", 0), ("POST", "/create", 0), ("GET", "^/lfs/", 4), ("PUT", "", 1)]
+    others = [("GET", "whoami", 0), ("POST", "/create", 0), ("GET", "^/lfs/", 3), ("PUT", "", 1)]
     places = [*REQUESTS.values(), *others]
     # The client repeats a failed PUT by itself, after a second.
     faults = [hub.fail(method, pattern, skip=skip, **fault) for method, pattern, skip in places]
