@@ -1,17 +1,19 @@
 """Calibrating one block: layer by layer, each on the inputs that it will really get."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from bitkiln.calibration.matrices import Solved, round_matrices, round_rows
+from bitkiln.calibration.precision import bf16_suits
 from bitkiln.formats.encoder import Encoder
 from bitkiln.model import experts
 from bitkiln.model.walk.attention_cache import AttentionCache
 from bitkiln.model.walk.capture import Captured, LayerGroup, find_groups, watch
+from bitkiln.model.walk.gradients import attention_gradients
 from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.numerics.matmul import bf16_autocast
 from bitkiln.numerics.solver.statistics import Statistics
@@ -47,12 +49,13 @@ class BlockSolver:
             self._owners.setdefault(_owner_of(weight), []).append(weight)
         # A pass ends at the first layer that is not yet rounded, so all that it runs is final.
         self._attention = [(AttentionCache(), AttentionCache()) for _ in streams.original]
+        self._bf16 = bf16_suits(replay, index, streams.original[0])
         self.solved = Solved()
 
     def run(self) -> Iterator[None]:
         """Yields after each batch, so that a caller can show life or stop."""
         streams = self._streams
-        with bf16_autocast(self._replay.device):
+        with self._precision():
             groups = find_groups(self._replay, self._index, streams.original[0], self._owners)
             if not groups:
                 streams.original[:] = map(self._replay.step, streams.original)
@@ -64,7 +67,7 @@ class BlockSolver:
             for weight in unused:
                 round_rows(self._encoder, weight, None, self.solved)
         for batch, state in enumerate(streams.quantized):
-            with self._quantized(), bf16_autocast(self._replay.device), self._attention[batch][0]:
+            with self._quantized(), self._precision(), self._attention[batch][0]:
                 streams.quantized[batch] = self._replay.step(state)
             yield
 
@@ -74,10 +77,10 @@ class BlockSolver:
         paths = [self._block, *group.stream, layer]
         stop = {"after" if group.stream else "before": layer}
         for batch, state in enumerate(streams.quantized):
-            with self._quantized(), bf16_autocast(self._replay.device), self._attention[batch][0]:
+            with self._quantized(), self._precision(), self._attention[batch][0]:
                 mine = watch(self._replay, state, paths, **stop)
             # The last group's pass runs on, and so moves the original stream for free.
-            with bf16_autocast(self._replay.device), self._attention[batch][1]:
+            with self._precision(), self._attention[batch][1]:
                 theirs = watch(self._replay, streams.original[batch], paths, **{} if last else stop)
             if last and theirs.state:
                 streams.original[batch] = theirs.state
@@ -85,7 +88,13 @@ class BlockSolver:
 
     def _solve_group(self, group: LayerGroup, weights: list[Weight], last: bool) -> Iterator[None]:
         layer = group.layers[0]
-        statistics = Statistics.empty(self._matrix(weights[0]), weights[0].matrix[1])
+        width = weights[0].matrix[1]
+        gradients: Sequence[Tensor | None] = ()
+        # Queries, keys and values together are wider than their input; what follows them is not.
+        if sum(weight.matrix[0] for weight in weights) > width and not group.stream:
+            layers = [weight.module for weight in weights]
+            gradients = attention_gradients(self._replay, self._streams.original[0], layers)
+        statistics = Statistics.empty(self._matrix(weights[0]), width, self._bf16)
         for mine, theirs in self._passes(group, last):
             if group.stream:
                 # Aim at the original's whole residual stream, so that this layer also takes out the
@@ -98,7 +107,7 @@ class BlockSolver:
             else:
                 statistics.add_inputs(mine.input(layer), theirs.input(layer))
             yield
-        self._solve(weights, statistics)
+        self._solve(weights, statistics, gradients=gradients)
 
     def _stream(self, captured: Captured, group: LayerGroup) -> Tensor:
         return sum((captured.output(layer) for layer in group.stream), captured.input(self._block))
@@ -130,17 +139,25 @@ class BlockSolver:
                 continue
             # A token counts by the share that the router gives this expert.
             share, ours, theirs = shares[tokens, slots, None], inputs[tokens], originals[tokens]
-            self._solve(gate_up, _statistics(ours * share, theirs * share), number)
+            self._solve(gate_up, self._statistics(ours * share, theirs * share), number)
             theirs = experts.activate(module, number, theirs)
             with self._quantized():
                 ours = experts.activate(module, number, ours)
-            self._solve(down, _statistics(ours * share, theirs * share), number)
+            self._solve(down, self._statistics(ours * share, theirs * share), number)
             yield
 
-    def _solve(self, weights: list[Weight], statistics: Statistics | None, expert: int = 0) -> None:
+    def _solve(
+        self,
+        weights: list[Weight],
+        statistics: Statistics | None,
+        expert: int = 0,
+        gradients: Sequence[Tensor | None] = (),
+    ) -> None:
         """Round the weights, or that expert's share of a stack, and put the result in place."""
         matrices = [self._matrix(weight, expert) for weight in weights]
-        results = round_matrices(self._encoder, weights, matrices, statistics, self.solved)
+        results = round_matrices(
+            self._encoder, weights, matrices, statistics, self.solved, gradients
+        )
         for weight, (packed, values) in zip(weights, results, strict=True):
             self.solved.add_rows(packed)
             for parameter in self._owner(weight).parameters():
@@ -148,6 +165,14 @@ class BlockSolver:
                     self._rounded[parameter] = parameter.data.clone()
             with self._quantized():
                 self._matrix(weight, expert).copy_(values)
+
+    def _statistics(self, inputs: Tensor, originals: Tensor) -> Statistics:
+        statistics = Statistics.empty(inputs, inputs.shape[1], self._bf16)
+        statistics.add_inputs(inputs, originals)
+        return statistics
+
+    def _precision(self) -> AbstractContextManager[object]:
+        return bf16_autocast(self._replay.device, self._bf16)
 
     def _owner(self, weight: Weight) -> nn.Module:
         owner: nn.Module = self._replay.skeleton.module.get_submodule(_owner_of(weight))
@@ -175,12 +200,6 @@ class BlockSolver:
         finally:
             for parameter, values in originals.items():
                 parameter.data = values
-
-
-def _statistics(inputs: Tensor, originals: Tensor) -> Statistics:
-    statistics = Statistics.empty(inputs, inputs.shape[1])
-    statistics.add_inputs(inputs, originals)
-    return statistics
 
 
 def _owner_of(weight: Weight) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -40,6 +41,7 @@ def round_matrices(
     matrices: Sequence[Tensor],
     statistics: Statistics | None,
     solved: Solved,
+    gradients: Sequence[Tensor | None] = (),
 ) -> list[tuple[dict[str, Tensor], Tensor]]:
     """Each fp32 matrix packed, and its rounded values. They share an input.
 
@@ -47,9 +49,10 @@ def round_matrices(
     """
     orders = [encoder.column_order(weight) for weight in weights]
     if any(order is not None for order in orders) and len(weights) > 1:
-        alone = zip(weights, matrices, strict=True)
+        alone = zip_longest(weights, matrices, gradients)
         return [
-            round_matrices(encoder, [w], [m], deepcopy(statistics), solved)[0] for w, m in alone
+            round_matrices(encoder, [w], [m], deepcopy(statistics), solved, [g])[0]
+            for w, m, g in alone
         ]
     if (order := orders[0] if orders else None) is not None:
         matrices, statistics = [matrices[0][:, order]], statistics and _reordered(statistics, order)
@@ -63,7 +66,7 @@ def round_matrices(
         ]
     else:
         try:
-            results = solve(matrices, grids, statistics)
+            results = solve(matrices, grids, statistics, gradients)
         except UnusableStatistics:
             known = set(solved.fallback_layers)
             solved.fallback_layers += [w.module for w in weights if w.module not in known]

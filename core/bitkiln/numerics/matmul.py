@@ -40,6 +40,6 @@ def fast_at_bf16(device: torch.device) -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def bf16_autocast(device: torch.device) -> AbstractContextManager[object]:
-    """Products in bf16 where that is faster, for results whose noise 4-bit rounding dwarfs."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=fast_at_bf16(device))
+def bf16_autocast(device: torch.device, enabled: bool) -> AbstractContextManager[object]:
+    """Products in bf16. Its noise ruins some models, so enable it only after a check."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)

@@ -83,24 +83,45 @@ def find_groups(
     }
     sums = [*inputs.values(), replay.hidden(captured.state, index)]
     stream, writers = captured.input(block), []
+    others: dict[str, Tensor] = {}
     groups: dict[object, list[str]] = {}
     streams: dict[str, tuple[str, ...]] = {}
     for path, value in inputs.items():
-        if path in replay.skeleton.linears and _adds_to(stream, captured.output(path), sums):
-            stream = stream + captured.output(path)
-            writers.append(path)
-            streams[path] = tuple(writers)
+        if (
+            path in replay.skeleton.linears
+            and (output := captured.output(path)).shape == stream.shape
+        ):
+            if added := _added_with(path, stream, output, others, sums):
+                stream = sum(map(captured.output, added), stream)
+                writers += added
+                streams[path] = tuple(writers)
+                others.clear()
+            else:
+                others[path] = output
         if path in wanted:
             shares = path in replay.skeleton.linears and path not in streams
             groups.setdefault((value.data_ptr(), value.shape) if shares else path, []).append(path)
     return [LayerGroup(tuple(paths), streams.get(paths[0], ())) for paths in groups.values()]
 
 
-def _adds_to(stream: Tensor, output: Tensor, sums: list[Tensor]) -> bool:
-    if output.shape != stream.shape:
-        return False
-    total, tolerance = (stream + output).view(-1), 1e-3 * output.norm()
-    candidates = (
-        found for found in sums if found.numel() == len(total) and found.is_floating_point()
-    )
-    return any(torch.dist(found.reshape(-1).float(), total) < tolerance for found in candidates)
+def _added_with(
+    path: str, stream: Tensor, output: Tensor, others: dict[str, Tensor], sums: list[Tensor]
+) -> list[str]:
+    """The layers whose outputs reach the stream when this one's does, if it does.
+
+    Where attention and MLP run side by side, as in GPT-NeoX, it is added with one of `others`.
+    """
+    candidates = [
+        found for found in sums if found.numel() == stream.numel() and found.is_floating_point()
+    ]
+
+    def miss(update: Tensor) -> float:
+        total = (stream + update).view(-1)
+        distances = (torch.dist(found.reshape(-1).float(), total) for found in candidates)
+        return min((float((far / update.norm()).nan_to_num(1)) for far in distances), default=1)
+
+    if miss(output) < 1e-3:
+        return [path]
+    # Two outputs may be added to each other first, and in bf16.
+    best, other = min(((miss(output + v), name) for name, v in others.items()), default=(1, ""))
+    return [other, path] if best < 1e-2 else []

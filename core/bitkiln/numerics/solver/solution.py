@@ -1,6 +1,7 @@
 """The codes, scales and offsets that the solver improves, as [inputs, outputs]."""
 
 from collections.abc import Sequence
+from copy import copy
 
 import torch
 from torch import Tensor
@@ -43,6 +44,14 @@ class Solution:
                 for grid, old, new, shift in rows
             ]
         )
+
+    def of_outputs(self, outputs: Tensor) -> "Solution":
+        """A copy of some outputs, whose codes can be chosen again but whose scales cannot."""
+        part = copy(self)
+        part.codes, part._pruned = self.codes[:, outputs], self._pruned[:, outputs]
+        part.scales, part._factors = self.scales[:, outputs], self._factors[:, outputs]
+        part.offsets = None if self.offsets is None else self.offsets[:, outputs]
+        return part
 
     def units(self) -> list[Tensor]:
         """On a two-level grid, what one step adds to each scale, and to each offset if any."""

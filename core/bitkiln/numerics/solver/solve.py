@@ -6,13 +6,14 @@ With H the inputs' Gram matrix, it minimises tr((W - Q) H (W - Q)ᵀ) over the g
 2. Search each group's scale and offset, and round them to what the file stores.
 3. Round column by column, feeding each column's error to those still to come (GPTQ).
 4. In turn, refit the scales to the codes and revisit every code.
+5. If a few directions of the output do most of the harm, cancel the error along them.
 
 Inside, matrices are [inputs, outputs], so that one column of the weight is one contiguous row.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from bitkiln.numerics.grid import Grid, Rounded, reciprocal
 from bitkiln.numerics.matmul import linear
 from bitkiln.numerics.solver.problem import Problem, UnusableStatistics, build_problem
 from bitkiln.numerics.solver.scale_search import search_scales
+from bitkiln.numerics.solver.sensitivity import cancel_errors, find_sensitivity
 from bitkiln.numerics.solver.solution import Solution
 from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.numerics.two_level import TwoLevelGrid
@@ -30,20 +32,30 @@ _PANEL = 128
 
 
 def solve(
-    weights: Sequence[Tensor], grids: Sequence[Grid], statistics: Statistics
+    weights: Sequence[Tensor],
+    grids: Sequence[Grid],
+    statistics: Statistics,
+    gradients: Sequence[Tensor | None] = (),
 ) -> list[Rounded]:
     """For fp32 weights that share their input, each on its own grid. Uses up `statistics`.
 
+    `gradients` are samples [tokens, outputs] of what each weight's outputs do further on.
     Exact zeros stay zeros on a grid that has a zero.
     """
     problem = build_problem(torch.cat(list(weights)), statistics)
     hessian, order = problem.hessian, problem.order
-    solutions, start = [], 0
-    for _, run in groupby(zip(weights, grids, strict=True), lambda pair: _kind(pair[1])):
-        alike, their_grids = zip(*run, strict=True)
+    solutions, sensitivities, start = [], [], 0
+    layers = zip_longest(weights, grids, gradients)
+    for _, run in groupby(layers, lambda layer: (_kind(layer[1]), layer[2] is None)):
+        alike, their_grids, samples = zip(*run, strict=True)
         stop = start + sum(map(len, alike))
         target, start = problem.target[:, start:stop].contiguous(), stop
-        solutions.append((_first_solution(alike, their_grids, target, problem), target))
+        solution = _first_solution(alike, their_grids, target, problem)
+        solutions.append((solution, target))
+        sensitivities.append(
+            None if samples[0] is None else find_sensitivity(torch.cat(samples, 1), solution.scales)
+        )
+    lower = problem.lower if any(sensitivities) else None
     del problem
     for solution, target in solutions * _SWEEPS:
         gradient = linear(hessian, (target - solution.values()).T)
@@ -52,6 +64,15 @@ def solve(
         _revisit_codes(solution, target, hessian, order)
     if not all(solution.scales.isfinite().all() for solution, _ in solutions):
         raise UnusableStatistics
+
+    def round_again(part: Solution, aims: Tensor) -> None:
+        assert lower is not None
+        _round_with_feedback(part, aims, lower, order)
+        _revisit_codes(part, aims, hessian, order)
+
+    for (solution, target), sensitivity in zip(solutions, sensitivities, strict=True):
+        if sensitivity:
+            cancel_errors(solution, target, hessian, sensitivity, round_again)
     return [rounded for solution, _ in solutions for rounded in solution.results()]
 
 

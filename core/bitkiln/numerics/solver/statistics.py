@@ -21,10 +21,12 @@ class Statistics:
     output_cross: Tensor | None = None
     """DᵀX, where D is how far the output falls short of the original's."""
     tokens: int = 0
+    bf16: bool = False
+    """Whether the two cross products may be computed in bf16."""
 
     @classmethod
-    def empty(cls, like: Tensor, width: int) -> "Statistics":
-        return cls(like.new_zeros(width, width))
+    def empty(cls, like: Tensor, width: int, bf16: bool = False) -> "Statistics":
+        return cls(like.new_zeros(width, width), bf16=bf16)
 
     def add_inputs(self, inputs: Tensor, originals: Tensor) -> None:
         self.cross = self._add(inputs, originals - inputs, self.cross)
@@ -52,6 +54,6 @@ class Statistics:
         for start in range(0, len(columns), tile):
             stop = start + tile
             self.gram[start:stop, :stop] += linear(columns[start:stop], columns[:stop])
-        with bf16_autocast(inputs.device):
+        with bf16_autocast(inputs.device, self.bf16):
             product = linear(difference.T, columns)
         return product.float() if total is None else total.add_(product)
