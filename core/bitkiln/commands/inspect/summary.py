@@ -43,6 +43,11 @@ def inspect_repo(
     repo: Repo, *, pickles: bool, context: int = 4096, weights: bool = False, emit: Emit = ignore
 ) -> Inspection:
     """Reads no weights unless `weights` asks for their sparsity."""
+    check_flag("weights", weights)
+    if type(context) is not int or not 0 < context <= _LONGEST_CONTEXT:
+        raise BitkilnError(
+            f"context must be a whole number of tokens, such as 4096, not {str(context)[:40]!r}."
+        )
     file = find_gguf(repo)
     subject = _gguf(repo, file, weights) if file else _safetensors(repo, pickles)
     inventory = subject.inventory
@@ -141,9 +146,6 @@ def inspect_source(
     weights: bool = False,
     emit: Emit = ignore,
 ) -> Inspection:
-    check_flag("weights", weights)
-    if type(context) is not int or not 0 < context < _LONGEST_CONTEXT:
-        raise BitkilnError("context must be a whole number of tokens, such as 4096.")
     repo = open_repo(source, access, clean_text("revision", revision))
     return inspect_repo(
         repo, pickles=not access.hosted, context=context, weights=weights, emit=emit

@@ -1,4 +1,4 @@
-"""Watching the layers of one block while it runs."""
+"""Capturing the inputs and outputs of one block's layers while it runs."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -19,7 +19,7 @@ class Captured:
     arguments: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
     state: BatchState | None = None
-    """Where the batch stands afterwards."""
+    """The batch's state after the pass."""
 
     def input(self, path: str) -> Tensor:
         """One token to a row."""

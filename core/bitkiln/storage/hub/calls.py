@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 
 class Refused(BitkilnError):
-    """An answer that asking again will not change. Callers that know more say it better."""
+    """A Hub error that retrying will not fix. Callers may replace it with a clearer message."""
 
     status = 0
     code = ""
@@ -72,7 +72,7 @@ def call(action: str, token: str | None, work: Callable[[], T], *, quick: bool =
 
 @contextmanager
 def new_token() -> Iterator[None]:
-    """Around a token's first use, where a refusal is the user's mistake and no interruption."""
+    """Around a token's first use, where a refusal means a wrong token, not an expired one."""
     try:
         yield
     except TokenRefused:
