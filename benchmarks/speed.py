@@ -1,6 +1,7 @@
 """Rounding to nearest on the CPU: time and memory beside the usual routes.
 
 python benchmarks/speed.py [nf4] [kernel] [depth] [compressed --llm-compressor PYTHON] [inspect]
+                           [mlx] [--model ID]
 
 PYTHON is the interpreter of an environment that has llmcompressor.
 """
@@ -21,6 +22,7 @@ from synthetic import write_llama
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 COPY = "import shutil, sys; shutil.copytree(sys.argv[1], sys.argv[2])"
+MLX_CONVERT = "import sys, mlx_lm; mlx_lm.convert(sys.argv[1], sys.argv[2], quantize=True)"
 MODEL_FREE = (
     "import sys; from llmcompressor import model_free_ptq; "
     "model_free_ptq(sys.argv[1], sys.argv[2], scheme=sys.argv[3], device='cpu', max_workers=2, "
@@ -28,9 +30,9 @@ MODEL_FREE = (
 )
 
 
-def snapshot():
+def snapshot(model):
     return snapshot_download(
-        MODEL,
+        model,
         allow_patterns=["*.json", "*.txt", "README.md", "model.safetensors"],
         ignore_patterns=["*/*"],
     )
@@ -67,7 +69,7 @@ def in_turn(commands, out, rounds):
 
 
 def nf4(scratch, options):
-    source, out = snapshot(), scratch / "out"
+    source, out = snapshot(options.model), scratch / "out"
     commands = {
         "bitkiln": ours(source, out, "nf4"),
         "stock": [sys.executable, Path(__file__).with_name("stock.py"), source, out],
@@ -77,13 +79,22 @@ def nf4(scratch, options):
 
 
 def compressed(scratch, options):
-    source, out = snapshot(), scratch / "out"
+    source, out = snapshot(options.model), scratch / "out"
     for kind, scheme in (("w4a16", "W4A16"), ("fp8", "FP8_DYNAMIC")):
         commands = {
             f"bitkiln {kind}": ours(source, out, kind),
             "model_free_ptq": [options.llm_compressor, "-c", MODEL_FREE, source, out, scheme],
         }
         in_turn(commands, out, options.rounds)
+
+
+def mlx(scratch, options):
+    source, out = snapshot(options.model), scratch / "out"
+    commands = {
+        "bitkiln mlx4": ours(source, out, "mlx4"),
+        "mlx_lm.convert": [sys.executable, "-c", MLX_CONVERT, source, out],
+    }
+    in_turn(commands, out, options.rounds)
 
 
 def kernel(scratch, options):
@@ -139,11 +150,12 @@ def inspect(scratch, options):
 
 def main():
     benchmarks = {
-        function.__name__: function for function in (nf4, kernel, depth, compressed, inspect)
+        function.__name__: function for function in (nf4, kernel, depth, compressed, mlx, inspect)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["nf4", "kernel", "depth", "inspect"])
     parser.add_argument("--llm-compressor", default=sys.executable)
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     print(machine())

@@ -74,7 +74,11 @@ def logits(folder, wide=True):
     model, _ = mlx_lm.load(str(folder))
     if wide:
         model.set_dtype(mx.float32)
-    return as_torch(model(mx.array(_IDS.numpy())))
+    return model_logits(model)
+
+
+def model_logits(model):
+    return as_torch(model(libraries()[0].array(_IDS.numpy())))
 
 
 @torch.no_grad()

@@ -95,13 +95,19 @@ def _check_alike(first: TemporaryModel, other: TemporaryModel) -> None:
             f"{other.name} has a vocabulary of {sizes[1]:,} and {first.name} of {sizes[0]:,}. "
             + advice
         )
-    shapes = [
-        {path: p.shape for path, p in s.module.named_parameters(remove_duplicate=False)}
+    # Text alone is compared, and some formats keep only a multimodal model's text side.
+    sides = [
+        s.module.get_submodule(s.language_model) if s.language_model else s.module.base_model
         for s in (mine, theirs)
     ]
+    shapes = [
+        {path: p.shape for path, p in side.named_parameters(remove_duplicate=False)}
+        for side in sides
+    ]
+    kinds = {s.config.get_text_config(decoder=True).model_type for s in (mine, theirs)}
     # A GGUF file names only the family: it calls a Mistral model a Llama.
     renamed = types.GGUF in (first.source.checkpoint.format, other.source.checkpoint.format)
-    if shapes[0] != shapes[1] or (mine.model_type != theirs.model_type and not renamed):
+    if shapes[0] != shapes[1] or (len(kinds) > 1 and not renamed):
         raise BitkilnError(
             f"{other.name} ({theirs.architecture}) has another architecture or size than "
             f"{first.name} ({mine.architecture}). {advice}"

@@ -35,6 +35,8 @@ class Grid:
 
     ratios: tuple[float, float] = (0.82, 1.12)
     """The multiples of the plain scale that are worth searching."""
+    quick_ratios: tuple[float, ...] = ()
+    """Those that a quick search tries, if not an even spread of `ratios`."""
     emphasis = 0.0
     """A quick search counts a weight w as 1 + emphasis x |w| / RMS."""
 

@@ -22,7 +22,7 @@ def decide(format: Format[Any]) -> tuple[Weight, ...]:
         for weight in describe(source, recipe)
     ]
     layers = list(source.skeleton.linears) if isinstance(source, Source) else []
-    weights = format.assign(_apply_keep(weights, recipe.keep, layers))
+    weights = format.assign(_apply_keep(weights, recipe.keep, layers, _tied_layers(source)))
     if recipe.type != "none":
         _require_something_quantized(weights)
     return tuple(
@@ -33,12 +33,25 @@ def decide(format: Format[Any]) -> tuple[Weight, ...]:
     )
 
 
-def _apply_keep(weights: list[Weight], patterns: Sequence[str], layers: list[str]) -> list[Weight]:
+def _tied_layers(source: object) -> dict[str, str]:
+    """By key, the other layer that computes with a tensor: the head, for a tied embedding."""
+    if not isinstance(source, Source):
+        return {}
+    pairs = [pair for tie in source.skeleton.ties.items() for pair in (tie, tie[::-1])]
+    keys = source.names.keys
+    return {keys[own][0]: other.rpartition(".")[0] for own, other in pairs if own in keys}
+
+
+def _apply_keep(
+    weights: list[Weight], patterns: Sequence[str], layers: list[str], tied: dict[str, str]
+) -> list[Weight]:
     """`layers` are the model's linear layers, of which a tied one has no tensor of its own."""
     limits().check("max_keep_patterns", len(patterns), f"--keep has {len(patterns):,} patterns")
     if not patterns:
         return weights
-    names = NamePatterns([*layers, *(name for w in weights for name in (w.module, w.key))])
+    names = NamePatterns(
+        [*layers, *tied.values(), *(name for w in weights for name in (w.module, w.key))]
+    )
     for pattern in patterns:
         if not names.add(pattern):
             example = next((w.module for w in weights if w.action == "quantize"), "lm_head")
@@ -47,10 +60,11 @@ def _apply_keep(weights: list[Weight], patterns: Sequence[str], layers: list[str
                 f"parts of one such as {example.rpartition('.')[2]}, or a glob."
             )
     return [
-        kept(weight, f"--keep {first}")
-        if weight.action == "quantize" and (first := names.first_match(weight.module, weight.key))
-        else weight
-        for weight in weights
+        kept(w, f"--keep {first}")
+        if w.action == "quantize"
+        and (first := names.first_match(w.module, w.key, tied.get(w.key, w.module)))
+        else w
+        for w in weights
     ]
 
 

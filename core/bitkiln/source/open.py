@@ -30,7 +30,7 @@ class Repos:
 def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source | Component:
     """Reads configs and headers only. The skeleton has the dtype that the recipe asks for."""
     checkpoint = open_checkpoint(repos.model, pickles=pickles)
-    if checkpoint.unknown:
+    if checkpoint.problem:
         raise BitkilnError(
             f"{checkpoint.problem.rstrip('.')}, so bitkiln cannot read its weights. "
             "Use the unquantized original."

@@ -17,14 +17,20 @@ from bitkiln.records.tensors import TensorInfo
 
 # The fewer levels there are, the more it pays to clip.
 _RATIOS = {2: (0.5, 1.0), 3: (0.7, 1.02), 4: (0.84, 1.04), 5: (0.92, 1.03), 6: (0.96, 1.02)}
+_QUICK_RATIOS = {
+    2: (0.65, 0.9),
+    3: (0.84, 0.97),
+    4: (0.93, 0.99),
+    5: (0.97, 1.0),
+    6: (0.985, 1.0),
+    8: (0.997, 1.0),
+}
 
 
 class AffineGrid(Grid):
-    emphasis = (1, 1)
-
     def __init__(self, bits: int, group: int, dtype: torch.dtype) -> None:
         super().__init__(range(1 << bits), group, dtype, has_offsets=True)
-        self.ratios = _RATIOS.get(bits, (0.995, 1.01))
+        self.ratios, self.quick_ratios = _RATIOS.get(bits, (0.995, 1.01)), _QUICK_RATIOS[bits]
 
     def nearest(self, weight: Tensor) -> Rounded:
         return round_with_search(weight.float(), self, quick=True)

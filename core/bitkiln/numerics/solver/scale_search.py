@@ -24,7 +24,7 @@ def search_scales(weight: Tensor, importance: Tensor, grid: Grid, quick: bool = 
     A `quick` search stands in for plain rounding: it tries less, and has the grid's emphasis.
     """
     search = _Search(weight, importance, grid, grid.emphasis * quick)
-    found = search.ideal(_candidates(grid, _QUICK_CANDIDATES if quick else _CANDIDATES))
+    found = search.ideal(_candidates(grid, quick))
     stored = grid.store(found.values, found.offsets)
     if isinstance(grid, TwoLevelGrid) and (not quick or len(grid.steps) <= 16):
         return search.best_steps(grid, stored)
@@ -37,9 +37,12 @@ def round_with_search(weight: Tensor, grid: Grid, quick: bool = False) -> Rounde
     return grid.round_on(weight, scales)
 
 
-def _candidates(grid: Grid, count: int) -> np.ndarray:
+def _candidates(grid: Grid, quick: bool) -> np.ndarray:
     """Multiples of the plain scale, each with how many plain scales the offset moves."""
+    count = _QUICK_CANDIDATES if quick else _CANDIDATES
     ratios = np.linspace(*grid.ratios, count, dtype=np.float32)
+    if quick and grid.quick_ratios:
+        ratios = np.array(grid.quick_ratios, dtype=np.float32)
     low, high = grid.levels[0], grid.levels[-1]
     if grid.has_offsets:
         # A grid that shrinks keeps its lowest, its middle or its highest value in place.
