@@ -40,7 +40,7 @@ Keep = Annotated[
 ]
 Adapter = Annotated[str | None, _recipe("A LoRA adapter to merge.")]
 Revision = Annotated[str | None, _recipe("A branch, tag or commit of the source.")]
-Calibration = Annotated[str | None, _recipe("A .txt or .jsonl file, or a Hub dataset.")]
+Calibration = Annotated[str | None, _recipe("A txt, jsonl, csv or parquet file, or a Hub dataset.")]
 Requantize = Annotated[bool, _recipe("Accept a source that is already quantized.", "--requantize")]
 DoubleQuant = Annotated[bool, _recipe("Quantize the scales of nf4 and fp4 too.")]
 Storage = Annotated[str, _recipe(f"{', '.join(STORAGES)}. All but the first are for FSDP.")]
@@ -168,7 +168,9 @@ def inspect(
 def compare(
     original: Source,
     others: Annotated[list[str], Argument(help="Its quants, in any format.")],
-    text: Annotated[str | None, Option(help="A .txt or .jsonl file, or a Hub dataset.")] = None,
+    text: Annotated[
+        str | None, Option(help="A txt, jsonl, csv or parquet file, or a Hub dataset.")
+    ] = None,
     plot: Annotated[str | None, Option(help="A .png, .svg or .pdf file to draw.")] = None,
     device: Device = "auto",
     as_json: Json = False,

@@ -72,7 +72,7 @@ def line_box(label: str, **more: Any) -> gr.Textbox:
 
 
 def text_upload(label: str) -> gr.File:
-    kinds = [".txt", ".jsonl", ".json", ".md"]
+    kinds = [".txt", ".md", ".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".gz"]
     return gr.File(label=label, file_types=kinds, height=140, elem_classes="upload")
 
 

@@ -110,7 +110,9 @@ class RecipeControls:
                 info="With no dataset and no file, bitkiln uses its own text.",
                 placeholder="A Hub dataset's id",
             )
-            self.named["calibration_file"] = text_upload("Calibration file (txt or jsonl)")
+            self.named["calibration_file"] = text_upload(
+                "Calibration file (txt, jsonl, csv or parquet)"
+            )
 
     @property
     def inputs(self) -> set[Any]:

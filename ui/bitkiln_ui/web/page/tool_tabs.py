@@ -61,7 +61,7 @@ def compare_tab(page: Page) -> None:
             panel = JobPanel(page, "Compare")
             with gr.Accordion("Measure on your own text", open=False):
                 named["text"] = line_box("Dataset", placeholder="A Hub dataset's id")
-                named["text_file"] = text_upload("Text file (txt or jsonl)")
+                named["text_file"] = text_upload("Text file (txt, jsonl, csv or parquet)")
         with gr.Column(scale=3, min_width=300):
             result, plot = markdown(elem_classes="card result"), html()
 
