@@ -101,7 +101,6 @@ def test_each_command_prints_for_people(command, tiny_folder, tmp_path, few_wind
         ("", "--out DIR or --push REPO"),
         ("--out o --dtype fp8", "--type fp8"),
         ("--out o --type nf5", "type cannot be 'nf5'"),
-        ("--out o --type q4_0", "not offered yet"),
         ("--out o --device tpu", "device cannot be"),
         ("--out o --calibration a.txt", "--method calibrated"),
         ("--out o --calibration a.txt --method calibrated", "no file a.txt"),

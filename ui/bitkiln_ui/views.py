@@ -59,7 +59,7 @@ def made_view(report: Report) -> str:
 
 
 def snippet_view(report: Report) -> str:
-    return fenced(report.snippet, "python")
+    return fenced(report.snippet, report.snippet_language)
 
 
 def inspection_view(seen: Inspection) -> str:

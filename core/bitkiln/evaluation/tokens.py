@@ -15,7 +15,7 @@ TOKENS = "tokens.safetensors"
 def save_calibration_windows(workspace: Workspace, corpus: Corpus | None) -> None:
     if corpus and not workspace.is_done("text"):
         skeleton = workspace.transformers_source.skeleton
-        tokenizer = windows.load_tokenizer(workspace.output, skeleton)
+        tokenizer = workspace.transformers_source.beside.tokenizer
         tokens = windows.cut_for_calibration(
             corpus, tokenizer, skeleton, windows.calibration_count(workspace.plan.parameters)
         )
@@ -30,7 +30,7 @@ def calibration_windows(workspace: Workspace) -> Tensor:
 
 def measuring_windows(workspace: Workspace) -> Tensor:
     skeleton = workspace.transformers_source.skeleton
-    tokenizer = windows.load_tokenizer(workspace.output, skeleton)
+    tokenizer = workspace.transformers_source.beside.tokenizer
     return windows.cut_windows(
         default_corpus("measure"), tokenizer, skeleton, windows.MEASURE_WINDOWS
     )

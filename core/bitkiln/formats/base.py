@@ -14,6 +14,7 @@ from bitkiln.numerics.grid import Grid, Rounded
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Part, Plan, Role, Weight
 from bitkiln.records.recipe import Recipe
+from bitkiln.records.report import Calibration
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.records.types import TYPES
 from bitkiln.storage.tensors.source import Chunked
@@ -60,6 +61,11 @@ class Format(ABC, Generic[S]):
     roles: tuple[Role, ...] = ("linear", "expert")
     """Those of the weights that it quantizes."""
     sharded = True
+    standalone = False
+    """Whether its weight file holds the config and the tokenizer too."""
+    snippet_language = "python"
+    calibration: Calibration | None = None
+    """Given before anything is written."""
     always_measures = False
     """Whether to measure unless told not to, however long it takes."""
 
@@ -75,6 +81,11 @@ class Format(ABC, Generic[S]):
     @property
     def loads_in(self) -> str:
         return TYPES[self.recipe.type].loads_in
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the type quantizes anything."""
+        return self.recipe.type != "none"
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         """What the user should know before choosing this."""

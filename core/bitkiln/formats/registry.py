@@ -42,7 +42,8 @@ register(
     "compressed_tensors.write:CompressedTensors",
     "compressed_tensors.read:READER",
 )
-register(gguf.TYPES, "gguf.diffusers:DiffusersGguf")
+register(gguf.TYPES, "gguf.llama_cpp.write:LlamaCpp")
+register(gguf.SHARED_TYPES, "gguf.diffusers:DiffusersGguf")
 register(mlx.TYPES, "mlx.write:Mlx", "mlx.read:READER")
 register([_NONE], "dense:Dense")
 register([_NONE], "dense:DiffusersDense")

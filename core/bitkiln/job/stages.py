@@ -137,9 +137,14 @@ def _run_on_gpu(job: Job, gpu: Gpu) -> None:
 
 def _prepare(job: Job) -> None:
     workspace = job.workspace
-    names = write_side_files(workspace.repos, workspace.source, workspace.output)
-    write_json(workspace.output / "config.json", workspace.format.config(workspace.plan))
-    workspace.marks.watch("prepare", [workspace.output / n for n in (*names, "config.json")])
+    only = workspace.plan.side_files if workspace.plan.standalone else None
+    names = write_side_files(workspace.repos, workspace.source, workspace.output, only)
+    if workspace.plan.standalone:
+        workspace.transformers_source.beside.fetch()
+    else:
+        write_json(workspace.output / "config.json", workspace.format.config(workspace.plan))
+        names += ("config.json",)
+    workspace.marks.watch("prepare", [workspace.output / name for name in names])
     save_calibration_windows(workspace, job.corpus)
 
 

@@ -31,7 +31,7 @@ def render_card(report: Report, source: SourceCard, location: str, library: str)
         *(f"> [!WARNING]\n> **{plain(warning)}**" for warning in report.warnings),
         "## Use",
         f"It loads in {report.loads_in}, with no code from bitkiln.",
-        fenced(report.snippet, "python"),
+        fenced(report.snippet, report.snippet_language),
         "## Quality",
         *_quality(report),
         "## How it was made",

@@ -19,7 +19,8 @@ def planned_files(plan: Plan) -> list[str]:
     """Every file of the output but the plot, which only a measured one has."""
     index = [plan.index_file] if plan.index_file else []
     weights = [part.file for part in plan.parts]
-    return sorted({*plan.side_files, *weights, *index, "config.json", CARD_FILE, REPORT_FILE})
+    config = [] if plan.standalone else ["config.json"]
+    return sorted({*plan.side_files, *weights, *index, *config, CARD_FILE, REPORT_FILE})
 
 
 def write_report(workspace: Workspace, location: str) -> Report:
@@ -48,6 +49,7 @@ def write_report(workspace: Workspace, location: str) -> Report:
         notes=_notes(workspace, measured, calibration) + verified.notes,
         warnings=_warnings(plan, measured),
         snippet=workspace.format.snippet(plan, location),
+        snippet_language=workspace.format.snippet_language,
         command=command(plan.source, recipe),
         files=tuple(sorted(planned_files(plan) + [PLOT_FILE] * bool(measured.quality))),
     )

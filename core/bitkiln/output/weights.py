@@ -13,6 +13,7 @@ from bitkiln.numerics.dtypes import checked_cast
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.records.events import Event
 from bitkiln.records.plan import Part, Weight
+from bitkiln.records.report import Calibration
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.durable import synced_while_written
 from bitkiln.storage.repo import FolderRepo
@@ -29,6 +30,7 @@ _IN_FLIGHT = 36_000_000
 class PartWriter:
     def __init__(self, workspace: Workspace, device: torch.device) -> None:
         self._workspace, self._format = workspace, workspace.format
+        self._format.calibration = workspace.load_mark("text", Calibration)
         self._tensors = workspace.source.tensors
         self._encoder = Encoder(self._format, workspace.plan.quantized, device)
         self._sizes = {

@@ -19,7 +19,7 @@ from bitkiln.records.request import Request
 from bitkiln.records.tensors import TO_RECIPE
 from bitkiln.source.card import read_card
 from bitkiln.source.open import Repos, open_source
-from bitkiln.source.side_files import side_files
+from bitkiln.source.side_files import is_for_readers, side_files
 from bitkiln.storage.mirror.mirror import bytes_to_fetch
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.safetensors import FIRST_READ
@@ -51,7 +51,8 @@ def make_plan(request: Request, repos: Repos, device: str, disk: int, estimate: 
         can_calibrate=runs_text and types.TYPES[recipe.type].calibrates,
         measures_text=runs_text and source.kind in supported.PREDICT_TEXT,
         pipeline=pipeline_of(source) if isinstance(source, Component) else None,
-        side_files=files,
+        side_files=tuple(filter(is_for_readers, files)) if format.standalone else files,
+        standalone=format.standalone,
         notes=tuple(format.notes(weights)),
     )
     setting = resources.Setting(

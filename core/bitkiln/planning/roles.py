@@ -86,14 +86,11 @@ class _Transformers:
 def _mark_ties(weights: list[Weight], source: Source) -> list[Weight]:
     """Where a file holds both of a tied pair, one copy will do, unless the two differ."""
     by_key = {weight.key: weight for weight in weights}
-    keys, tensors = source.names.keys, source.tensors
+    keys = source.names.keys
     for path, origin in source.skeleton.ties.items():
         if path in keys and origin in keys:
             copy, first = keys[path][0], keys[origin][0]
-            samples = {tensors.sample(copy), tensors.sample(first)}
-            if tensors.infos[copy] == tensors.infos[first] and (
-                None in samples or len(samples) == 1
-            ):
+            if source.look_alike(copy, first):
                 by_key[first] = replace(by_key[first], bundle=first)
                 by_key[copy] = replace(
                     by_key[copy], action="tie", reason=f"tied to {first}", bundle=first

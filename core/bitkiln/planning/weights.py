@@ -23,7 +23,7 @@ def decide(format: Format[Any]) -> tuple[Weight, ...]:
     ]
     layers = list(source.skeleton.linears) if isinstance(source, Source) else []
     weights = format.assign(_apply_keep(weights, recipe.keep, layers, _tied_layers(source)))
-    if recipe.type != "none":
+    if format.rounds:
         _require_something_quantized(weights)
     return tuple(
         replace(weight, output_bytes=sum(info.nbytes for info in format.layout(weight).values()))

@@ -56,7 +56,7 @@ class Weight:
 
     @property
     def matrix(self) -> tuple[int, int]:
-        """Outputs and inputs, however the file lays them out. A stack's outputs are all experts'."""
+        """Outputs and inputs, in any layout. A stack's outputs are those of all its experts."""
         inputs = self.shape[-2 if self.transposed else -1]
         return self.numel // max(inputs, 1), inputs
 
@@ -149,6 +149,8 @@ class Plan:
     notes: tuple[str, ...] = ()
     index_file: str | None = None
     """Says which part holds each tensor."""
+    standalone: bool = False
+    """Whether the weight file holds the config and the tokenizer too."""
 
     @property
     def output_bytes(self) -> int:

@@ -48,6 +48,7 @@ class Report:
     version: int = REPORT_VERSION
     bitkiln: str = VERSION
     private: bool | None = None
+    snippet_language: str = "python"
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)

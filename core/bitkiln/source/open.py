@@ -13,6 +13,7 @@ from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import FROM_RECIPE, commonest_dtype
+from bitkiln.source.beside import SideFiles
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.source import TensorSource
 
@@ -67,7 +68,8 @@ def _transformers_source(
     if adapter:
         tensors = adapter.merge(tensors, names)
         names = Names(skeleton, tensors.infos)
-    return Source(checkpoint, adapter, config, code, tensors, skeleton, names)
+    beside = SideFiles(repos, checkpoint, skeleton)
+    return Source(checkpoint, adapter, config, code, tensors, skeleton, names, beside)
 
 
 def _dtype(recipe: Recipe, tensors: TensorSource) -> str:

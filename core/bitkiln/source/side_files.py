@@ -1,14 +1,15 @@
 """The files that travel with the weights: tokenizer, templates, processor, licence and so on."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bitkiln.formats.reading.source import Component, Source
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB, limits
 from bitkiln.records.version import REPORT_FILE
-from bitkiln.source.open import Repos
 from bitkiln.storage.disk import is_inner_name
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.diffusers import with_its_pipeline
@@ -19,6 +20,9 @@ from bitkiln.storage.text_files import (
     has_tokenizer,
     refuse_lfs_pointer,
 )
+
+if TYPE_CHECKING:
+    from bitkiln.source.open import Repos
 
 CARD_FILE = "README.md"
 PLOT_FILE = "bitkiln-error.png"
@@ -42,7 +46,7 @@ class SideFile:
     file: str
 
 
-def side_files(repos: Repos, prefix: str) -> dict[str, SideFile]:
+def side_files(repos: "Repos", prefix: str) -> dict[str, SideFile]:
     """By their names in the output. `prefix` is the model's subfolder in its repo."""
     home, _ = with_its_pipeline(repos.model, prefix)
     found = {
@@ -72,6 +76,11 @@ def is_legal(name: str) -> bool:
     return bool(_LEGAL.fullmatch(name)) and not _WEIGHTS.fullmatch(name)
 
 
+def is_for_readers(name: str) -> bool:
+    """Whether it is for people, such as a licence or a picture, and not for a loader."""
+    return is_legal(name) or name.lower().endswith((".md", ".png", ".jpg", ".jpeg", ".svg"))
+
+
 def _wanted(repo: Repo, prefix: str) -> dict[str, SideFile]:
     found = {}
     for file, size in repo.files.items():
@@ -92,16 +101,20 @@ def _wanted(repo: Repo, prefix: str) -> dict[str, SideFile]:
     return found
 
 
-def write_side_files(repos: Repos, source: Source | Component, folder: Path) -> tuple[str, ...]:
+def write_side_files(
+    repos: "Repos", source: Source | Component, folder: Path, only: Container[str] | None = None
+) -> tuple[str, ...]:
     found, made = side_files(repos, source.checkpoint.prefix), source.checkpoint.side_files()
+    if only is not None:
+        found, made = {name: file for name, file in found.items() if name in only}, {}
     for name, content in made.items():
-        _write_side_file(folder, name, content)
+        write_side_file(folder, name, content)
     for name, file in found.items():
-        _write_side_file(folder, name, file.repo.read(file.file))
+        write_side_file(folder, name, file.repo.read(file.file))
     return (*made, *found)
 
 
-def _write_side_file(folder: Path, name: str, content: bytes) -> None:
+def write_side_file(folder: Path, name: str, content: bytes) -> None:
     path = folder / name
     if not is_inner_name(name):
         raise BitkilnError(f"The source lists a file outside its folder, {name}. Remove it.")

@@ -30,9 +30,11 @@ def test_another_type_is_refused_with_those_that_fit(options, pipeline_folder):
         bitkiln.plan(pipeline_folder(), **options)
 
 
-def test_a_language_model_is_told_that_gguf_is_not_offered_yet(tiny_folder):
-    with pytest.raises(BitkilnError, match=r"not offered yet.*nf4"):
-        bitkiln.plan(tiny_folder(), type="q4_0")
+def test_the_source_decides_whose_file_a_shared_type_means(tiny_folder, pipeline_folder):
+    assert bitkiln.plan(tiny_folder(), type="q4_0").loads_in.startswith("llama.cpp")
+    assert bitkiln.plan(pipeline_folder(), type="q4_0").loads_in.startswith("diffusers")
+    with pytest.raises(BitkilnError, match=r"q4_k_m is not for diffusion.*q8_0"):
+        bitkiln.plan(pipeline_folder(), type="gguf")
 
 
 def test_an_adapter_is_refused(pipeline_folder, tiny_folder):

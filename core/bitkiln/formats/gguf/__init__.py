@@ -1,13 +1,42 @@
 """GGUF, for llama.cpp and for diffusers."""
 
+from dataclasses import replace
+
 from bitkiln.records.types import GGUF, QuantType
 
-_LOADS_IN = "diffusers, through GGUFQuantizationConfig"
+LLAMA_CPP = "llama.cpp, on which Ollama and LM Studio are built"
+DIFFUSERS = "diffusers, through GGUFQuantizationConfig"
+
+
+def _for_llama_cpp(name: str, audience: str, *aliases: str) -> QuantType:
+    return QuantType(name, GGUF, audience, LLAMA_CPP, calibrates=True, aliases=aliases)
+
+
+SHARED_TYPES = tuple(
+    replace(_for_llama_cpp(*row), loads_in=f"{LLAMA_CPP}, or for an image model in diffusers")
+    for row in (
+        ("q8_0", "8.5-bit GGUF at almost no loss, for language and image models"),
+        ("q5_1", "6-bit GGUF in plain blocks, for language and image models"),
+        ("q5_0", "5.5-bit GGUF in plain blocks, for language and image models"),
+        ("q4_1", "5-bit GGUF in plain blocks, for language and image models"),
+        ("q4_0", "4.5-bit GGUF in plain blocks, the smallest for image models"),
+    )
+)
+"""The source decides whose file these mean."""
 
 TYPES = (
-    QuantType("q8_0", GGUF, "8.5-bit, for image models at almost no loss", _LOADS_IN),
-    QuantType("q5_1", GGUF, "6-bit, for image models", _LOADS_IN),
-    QuantType("q5_0", GGUF, "5.5-bit, for image models", _LOADS_IN),
-    QuantType("q4_1", GGUF, "5-bit, for image models on small GPUs", _LOADS_IN),
-    QuantType("q4_0", GGUF, "4.5-bit, the smallest for image models", _LOADS_IN),
+    _for_llama_cpp("q4_k_m", "4-bit GGUF, the usual choice for llama.cpp and Ollama", "gguf"),
+    _for_llama_cpp("q4_k_s", "4-bit GGUF, a little smaller"),
+    _for_llama_cpp("q5_k_m", "5-bit GGUF, closer to the original"),
+    _for_llama_cpp("q5_k_s", "5-bit GGUF, a little smaller"),
+    _for_llama_cpp("q6_k", "6-bit GGUF, very close to the original"),
+    _for_llama_cpp("iq4_xs", "the smallest 4-bit GGUF"),
+    _for_llama_cpp("iq4_nl", "4.5-bit GGUF whose blocks fit narrow models too"),
+    _for_llama_cpp("q3_k_l", "3-bit GGUF, the largest mix"),
+    _for_llama_cpp("q3_k_m", "3-bit GGUF, when 4 bits do not fit"),
+    _for_llama_cpp("q3_k_s", "3-bit GGUF, the smallest mix"),
+    _for_llama_cpp("q2_k", "the smallest GGUF, at a clear loss"),
+    *SHARED_TYPES,
+    QuantType("gguf_f16", GGUF, "GGUF in fp16, not quantized", LLAMA_CPP),
+    QuantType("gguf_bf16", GGUF, "GGUF in bf16, not quantized", LLAMA_CPP),
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bitkiln.formats.base import Codec, expect, failed, kept
 from bitkiln.formats.diffusers import Diffusers, pipeline_of
+from bitkiln.formats.gguf import DIFFUSERS
 from bitkiln.formats.gguf.codecs import CODECS, holds
 from bitkiln.formats.gguf.write import GgufFile, kind_of
 from bitkiln.formats.reading.source import Component
@@ -32,6 +33,10 @@ class DiffusersGguf(Diffusers, GgufFile[Component]):
     @property
     def architecture(self) -> str:
         return self.source.skeleton.architecture
+
+    @property
+    def loads_in(self) -> str:
+        return DIFFUSERS
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         if not CODECS[self.label].has_offsets:

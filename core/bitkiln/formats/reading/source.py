@@ -1,5 +1,6 @@
 """A source opened for work: its dense tensors, with any adapter merged, and what they mean."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,26 @@ from bitkiln.model.diffusion import DIFFUSION, DiffusionSkeleton
 from bitkiln.model.names import Names, first_misfit
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.storage.tensors.source import TensorSource
+
+
+class Beside(ABC):
+    """What lies beside the weights, read when it is asked for. An adapter's files win."""
+
+    @abstractmethod
+    def fetch(self) -> None:
+        """Make all of it readable without the network."""
+
+    @abstractmethod
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+
+    @abstractmethod
+    def card(self) -> dict[str, Any]:
+        """The metadata that an output inherits, such as the licence."""
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -21,6 +42,7 @@ class Source:
     tensors: TensorSource
     skeleton: Skeleton
     names: Names
+    beside: Beside
 
     @property
     def kind(self) -> str:
@@ -32,6 +54,12 @@ class Source:
 
     def first_misfit(self) -> str | None:
         return first_misfit(self.names, self.tensors.infos)
+
+    def look_alike(self, first: str, second: str) -> bool:
+        """Whether two tensors are equal, as far as headers and first bytes tell."""
+        samples = {self.tensors.sample(first), self.tensors.sample(second)}
+        same = self.tensors.infos[first] == self.tensors.infos[second]
+        return same and (None in samples or len(samples) == 1)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ transformers' own table gives the sizes. It passes over rope scaling, head sizes
 are added here. A setting that nothing reads is refused, since it would change the model.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,17 +12,18 @@ from transformers.integrations.ggml import GGUF_CONFIG_DEFAULTS_MAPPING, GGUF_CO
 from transformers.integrations.gguf import GGUF_CONFIG_ARCHS, get_gguf_config
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from bitkiln.formats.gguf.llama_cpp.families.gemma import NO_CAP, query_scalar
+from bitkiln.formats.gguf.llama_cpp.families.llama import Granite
+from bitkiln.formats.gguf.llama_cpp.rope import DIVISORS, LLAMA3, LONG, SHORT, TENSORS, tables
 from bitkiln.formats.reading.packed import Unreadable
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import limits
 from bitkiln.storage.tensors.gguf.read import Gguf
 
-ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
-"""Settings that llama.cpp keeps as tensors."""
-
 Config = dict[str, Any]
 
-_MODEL_TYPES = {"qwen2moe": "qwen2_moe", "qwen3moe": "qwen3_moe"}
+_MODEL_TYPES = {"qwen2moe": "qwen2_moe", "qwen3moe": "qwen3_moe", "gpt-oss": "gpt_oss"}
+_LIKE_LLAMA = ("smollm3", "granite", "granitemoe", "gpt-oss", "gemma4")
 # The tensors' shapes hold these to account.
 _IMPLIED = ("vocab_size", "attention.value_length", "feed_forward_length", "context_length")
 _TOKEN_IDS = {"bos": "bos", "eos": "eos", "padding": "pad"}
@@ -88,7 +88,7 @@ def _from_transformers(settings: _Settings) -> Config:
         metadata = _Prefixed(settings, {"tokenizer.ggml.tokens": 0, **file.metadata})
         return dict(get_gguf_config(metadata, tuple(file.tensors)))
     model_type = _MODEL_TYPES.get(file.architecture, file.architecture)
-    table = GGUF_CONFIG_MAPPING[model_type]
+    table = GGUF_CONFIG_MAPPING["llama" if file.architecture in _LIKE_LLAMA else model_type]
     config = {ours: settings[key] for key, ours in table.items() if ours and key in settings}
     config.pop("rope_theta", None)
     return {"model_type": model_type, **GGUF_CONFIG_DEFAULTS_MAPPING.get(model_type, {}), **config}
@@ -113,12 +113,12 @@ def _rope(settings: _Settings, partial: bool = False) -> Config:
     elif settings.rotary_share() != 1:
         raise Unreadable("This GGUF file rotates only a part of each head")
     kind = settings.maybe("rope.scaling.type", "none")
-    if settings.has_tensor(ROPE_TENSORS[0]) and kind == "none":
+    if settings.has_tensor(DIVISORS) and kind == "none":
         return rope | _llama3_rope(settings, rope["rope_theta"])
-    if settings.has_tensor(ROPE_TENSORS[1]) and kind in ("none", "longrope"):
-        long, short = (settings.file.decode(key).tolist() for key in ROPE_TENSORS[1:])
+    if settings.has_tensor(LONG) and kind in ("none", "longrope"):
+        long, short = (settings.file.decode(key).tolist() for key in (LONG, SHORT))
         return rope | {"rope_type": "longrope", "long_factor": long, "short_factor": short}
-    if kind not in ("none", "linear", "yarn") or any(map(settings.has_tensor, ROPE_TENSORS)):
+    if kind not in ("none", "linear", "yarn") or any(map(settings.has_tensor, TENSORS)):
         raise Unreadable(
             f"This GGUF file scales its positions in an unknown way ({str(kind)[:40]})"
         )
@@ -130,20 +130,14 @@ def _rope(settings: _Settings, partial: bool = False) -> Config:
 
 
 def _llama3_rope(settings: _Settings, theta: float) -> Config:
-    """The file holds only what each frequency is divided by. Llama 3's constants must give that."""
-    found, low, high, trained = settings.file.decode(ROPE_TENSORS[0]).float(), 1.0, 4.0, 8192
-    factor = found.max().item()
-    steps = torch.arange(len(found), device="cpu") / len(found)
-    smooth = ((trained / (2 * math.pi * theta**steps) - low) / (high - low)).clamp(0, 1)
-    if not torch.allclose(found, 1 / ((1 - smooth) / factor + smooth), rtol=1e-4):
+    """The file holds only what each frequency is divided by. The constants must give that."""
+    found, metadata = settings.file.decode(DIVISORS).float(), settings.file.metadata
+    usual = {"factor": found.max().item(), **LLAMA3}
+    rope = {name: type(v)(metadata.get(f"bitkiln.rope.{name}", v)) for name, v in usual.items()}
+    rope |= {"rope_type": "llama3", "rope_theta": theta}
+    if not torch.allclose(found, tables(rope, 2 * len(found))[DIVISORS], rtol=1e-4):
         raise Unreadable("This GGUF file's rope_freqs are not those of Llama 3")
-    return {
-        "rope_type": "llama3",
-        "factor": factor,
-        "low_freq_factor": low,
-        "high_freq_factor": high,
-        "original_max_position_embeddings": trained,
-    }
+    return rope
 
 
 def _decoder(settings: _Settings, partial: bool = False) -> Config:
@@ -159,35 +153,126 @@ def _decoder(settings: _Settings, partial: bool = False) -> Config:
 def _llama(settings: _Settings) -> Config:
     if settings.maybe("expert_count") or settings.maybe("expert_used_count"):
         raise Unreadable("This GGUF file is a Mixtral, whose experts transformers does not map")
+    return _decoder(settings) | _biases(settings)
+
+
+def _biases(settings: _Settings) -> Config:
     biases = {"attention_bias": "attn_q.bias", "mlp_bias": "ffn_up.bias"}
-    return _decoder(settings) | {name: settings.has_tensor(key) for name, key in biases.items()}
+    return {name: settings.has_tensor(key) for name, key in biases.items()}
 
 
 def _qwen_moe(settings: _Settings) -> Config:
     config = _decoder(settings) | {"moe_intermediate_size": settings["expert_feed_forward_length"]}
+    if settings.file.architecture == "qwen2moe":
+        config["qkv_bias"] = settings.has_tensor("attn_q.bias")
     if shared := settings.maybe("expert_shared_feed_forward_length"):
         config["shared_expert_intermediate_size"] = shared
     return config
 
 
-def _gemma(settings: _Settings, layers_of_27b: int) -> Config:
-    """The file lacks the query scale. As in llama.cpp, the 27B model is known by its depth."""
-    width = settings["embedding_length"] // settings["attention.head_count"]
-    large = settings["block_count"] == layers_of_27b
-    return _decoder(settings) | {
-        "query_pre_attn_scalar": width if large else settings.head_size(),
-        "attn_logit_softcapping": settings.maybe("attn_logit_softcapping"),
-        "final_logit_softcapping": settings.maybe("final_logit_softcapping"),
+def _smollm3(settings: _Settings) -> Config:
+    return _decoder(settings) | {"no_rope_layer_interval": 4}
+
+
+def _granite(settings: _Settings) -> Config:
+    plain = {"attention.scale": settings.head_size() ** -0.5}
+    scales = {name: settings.maybe(key) or plain.get(key, 1.0) for key, name in Granite.scales}
+    return _decoder(settings) | _biases(settings) | scales
+
+
+def _local_experts(settings: _Settings) -> Config:
+    return {
+        "num_local_experts": settings["expert_count"],
+        "num_experts_per_tok": settings["expert_used_count"],
     }
 
 
-def _gemma3(settings: _Settings) -> Config:
-    config = _gemma(settings, 62) | {"model_type": "gemma3_text"}
+def _windows(settings: _Settings, usual: int) -> Config:
+    """Every nth block has full attention, unless the file marks each block."""
+    marks = settings.maybe("attention.sliding_window_pattern", usual)
+    if not isinstance(marks, list):
+        marks = [(index + 1) % marks != 0 for index in range(settings["block_count"])]
+    return {"layer_types": ["sliding_attention" if mark else "full_attention" for mark in marks]}
+
+
+def _gpt_oss(settings: _Settings) -> Config:
+    config = _decoder(settings) | _local_experts(settings) | _windows(settings, 2)
+    if config["rope_parameters"]["rope_type"] == "yarn":
+        config["rope_parameters"]["truncate"] = False
+    return config | {
+        "intermediate_size": settings["expert_feed_forward_length"],
+        "sliding_window": settings["attention.sliding_window"],
+    }
+
+
+def _gemma(settings: _Settings, period: int) -> Config:
+    sizes = (settings[key] for key in ("block_count", "embedding_length", "attention.head_count"))
+    layers, width, heads = sizes
+    scalar = query_scalar(settings.file.architecture, layers, width, heads, settings.head_size())
+    caps = {
+        name: settings.maybe(name) for name in ("attn_logit_softcapping", "final_logit_softcapping")
+    }
+    return {
+        **_decoder(settings),
+        **_windows(settings, period),
+        **{name: cap if cap and cap < NO_CAP else None for name, cap in caps.items()},
+        "query_pre_attn_scalar": round(scalar / settings.maybe("rope.scaling.attn_factor", 1) ** 4),
+    }
+
+
+def _two_ropes(settings: _Settings, full: Config) -> Config:
     local = {"rope_type": "default", "rope_theta": settings.maybe("rope.freq_base_swa", 1e4)}
-    ropes = {"full_attention": config["rope_parameters"], "sliding_attention": local}
-    if "attention.sliding_window" not in settings:
-        config["layer_types"] = ["full_attention"] * settings["block_count"]
-    return config | {"rope_parameters": ropes}
+    return {"rope_parameters": {"full_attention": full, "sliding_attention": local}}
+
+
+def _gemma3(settings: _Settings) -> Config:
+    config = _gemma(settings, 6 if "attention.sliding_window" in settings else 1)
+    return config | _two_ropes(settings, config["rope_parameters"]) | {"model_type": "gemma3_text"}
+
+
+def _gemma4(settings: _Settings) -> Config:
+    config, layers = _windows(settings, 6), settings["block_count"]
+    widths, heads = (
+        value if isinstance(value := settings[key], list) else [value] * layers
+        for key in ("feed_forward_length", "attention.head_count_kv")
+    )
+    full = [n for n, kind in enumerate(config["layer_types"]) if kind == "full_attention"]
+    divisors, local = settings.file.decode(DIVISORS).float(), settings["attention.key_length_swa"]
+    turning = divisors[divisors < 1e20]
+    if settings.rotary_share() != 1 or settings.maybe("rope.dimension_count_swa", local) != local:
+        raise Unreadable("This GGUF file rotates only a part of each head")
+    rope = {"rope_type": "proportional", "rope_theta": settings["rope.freq_base"]}
+    rope |= {
+        "partial_rotary_factor": len(turning) / len(divisors),
+        "factor": turning.unique().item(),
+    }
+    settings.maybe("attention.value_length_swa")
+    experts = settings.maybe("expert_count")
+    return (
+        config
+        | _two_ropes(settings, rope)
+        | {
+            "model_type": "gemma4_text",
+            "intermediate_size": widths[0],
+            "use_double_wide_mlp": widths[-1] != widths[0],
+            "head_dim": local,
+            "num_key_value_heads": heads[0],
+            "per_layer_config": {
+                str(n): {"head_dim": settings.head_size(), "num_key_value_heads": heads[n]}
+                for n in full
+            },
+            "attention_k_eq_v": f"blk.{full[0]}.attn_v.weight" not in settings.file.tensors,
+            "sliding_window": settings["attention.sliding_window"],
+            "num_kv_shared_layers": settings.maybe("attention.shared_kv_layers", 0),
+            "hidden_size_per_layer_input": settings["embedding_length_per_layer_input"],
+            "vocab_size_per_layer_input": settings.file.tensors["token_embd.weight"].shape[0],
+            "final_logit_softcapping": settings.maybe("final_logit_softcapping") or None,
+            "enable_moe_block": bool(experts),
+            "num_experts": experts,
+            "top_k_experts": settings.maybe("expert_used_count"),
+            "moe_intermediate_size": settings.maybe("expert_feed_forward_length"),
+        }
+    )
 
 
 def _phi3(settings: _Settings) -> Config:
@@ -204,6 +289,7 @@ def _stablelm(settings: _Settings) -> Config:
     settings.maybe("use_parallel_residual")
     return _decoder(settings, partial=True) | {
         "use_qkv_bias": settings.has_tensor("attn_q.bias"),
+        "qk_layernorm": settings.has_tensor("attn_q_norm.weight"),
         "use_parallel_residual": not settings.has_tensor("ffn_norm.weight"),
     }
 
@@ -232,8 +318,13 @@ _ARCHITECTURES: dict[str, Callable[[_Settings], Config]] = {
     "qwen3moe": _qwen_moe,
     "qwen35": _described,
     "qwen35moe": _described,
-    "gemma2": lambda settings: _gemma(settings, 46),
+    "gemma2": lambda settings: _gemma(settings, 2),
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
+    "smollm3": _smollm3,
+    "granite": _granite,
+    "granitemoe": lambda settings: _granite(settings) | _local_experts(settings),
+    "gpt-oss": _gpt_oss,
     "phi3": _phi3,
     "stablelm": _stablelm,
     "lfm2": _described,

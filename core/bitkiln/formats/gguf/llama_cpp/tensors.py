@@ -1,24 +1,23 @@
-"""llama.cpp's tensors under transformers' names and in its layouts, by transformers' own rules."""
+"""llama.cpp's tensors under transformers' names and in its layouts."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from transformers import modeling_gguf_pytorch_utils as legacy
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-from transformers.integrations.gguf.gguf_conversion_mapping import GGUF_ARCHS
+from torch import Tensor
 
-from bitkiln.formats.gguf.llama_cpp.config import ROPE_TENSORS
+from bitkiln.formats.gguf.llama_cpp import rope
+from bitkiln.formats.gguf.llama_cpp.families import family_of
+from bitkiln.formats.gguf.llama_cpp.families.base import Family, Shape, Target
 from bitkiln.formats.reading.layer import positive
 from bitkiln.formats.reading.packed import Packed, Unpacked, Unreadable
+from bitkiln.model.experts import holds_experts, stack_is_transposed
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.limits import limits
 from bitkiln.storage.tensors.gguf.read import Gguf, GgufTensor
 
-_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(gate|up|down)_exps\.weight")
 # The two parts, and the setting that gives the second one's rows.
 _JOINED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
@@ -26,41 +25,71 @@ _JOINED = {
 }
 
 
-@dataclass(frozen=True)
-class _Target:
-    key: str
-    convert: Callable[[torch.Tensor], torch.Tensor] = lambda values: values
-
-
 def rename(file: Gguf, config: Mapping[str, Any], dtype: str) -> tuple[Gguf, Unpacked]:
     """The stored tensors with stacked experts taken apart, and their dense view."""
     skeleton = Skeleton(config)
-    find = (
-        _converters(file, skeleton) if file.architecture in GGUF_ARCHS else _table(file, skeleton)
-    )
-    wanted = _wanted(skeleton)
-    tensors: dict[str, GgufTensor] = {}
-    targets: dict[str, _Target] = {}
-    for name, tensor in _unjoined(file):
-        if name in ROPE_TENSORS or _in_draft_block(name, file):
-            continue
-        if (stack := _EXPERTS.fullmatch(name)) and len(tensor.shape) == 3:
-            total = len(tensors) + tensor.shape[0]
-            limits().check("max_tensors", total, f"There are over {total:,} tensors")
-            for number, expert in enumerate(tensor.unstack()):
-                tensors[f"{name}.{number}"] = expert
-                key = f"model.layers.{stack[1]}.mlp.experts.{number}.{stack[2]}_proj.weight"
-                targets[f"{name}.{number}"] = _Target(key)
-        else:
-            tensors[name], targets[name] = tensor, find(name)
-    stored = Gguf(file.repo, file.metadata, tensors)
-    packed = [_weight(stored, name, target, wanted, skeleton) for name, target in targets.items()]
-    if missing := wanted.keys() - {weight.key for weight in packed} - skeleton.ties.keys():
-        raise Unreadable(f"This GGUF file has no tensor for {min(missing)}")
+    family = family_of(skeleton)
+    assert family
+    wanted = {path: shape for path, shape in _wanted(family) if path not in skeleton.ties}
+    targets = {path: family.targets(path, shape) for path, shape in wanted.items()}
+    tensors = _pieces(file, family, [target for found in targets.values() for target in found])
+    stored, packed = Gguf(file.repo, file.metadata, tensors), []
+    for path, found in targets.items():
+        parts = tuple(map(_piece_name, found))
+        if not parts or not all(part in tensors for part in parts):
+            raise Unreadable(f"This GGUF file has no tensor for {path}")
+        for target, part in zip(found, parts, strict=True):
+            _require_shape(part, tensors[part].shape, target.shape)
+        shape, first = wanted[path], tensors[parts[0]]
+        turned = len(shape) == 3 and stack_is_transposed(skeleton, path)
+        decode = partial(_decode, stored, found, shape, turned)
+        shape = (shape[0], shape[2], shape[1]) if turned else shape
+        scheme = first.kind if first.quantized else ""
+        packed.append(Packed(family.saved_key(path), shape, parts, scheme, decode))
     view = Unpacked(stored, packed, dtype, wide=True)
-    for key in view.packed:
-        view.reshape(key, wanted[key], _transposed(skeleton, key))
+    for path in filter(partial(_is_conv1d, skeleton), wanted):
+        view.reshape(path, wanted[path][::-1], transposed=True)
     return stored, view
+
+
+def _piece_name(target: Target) -> str:
+    return target.name if target.slot is None else f"{target.name}.{target.slot}"
+
+
+def _pieces(file: Gguf, family: Family, targets: list[Target]) -> dict[str, GgufTensor]:
+    stacked = {target.name: target.slot for target in targets}
+    pieces = {}
+    for name, tensor in _unjoined(file):
+        spare = name not in stacked and Target(name, ()).kind in family.spare
+        if name in rope.TENSORS or _in_draft_block(name, file) or spare:
+            continue
+        if name not in stacked:
+            raise Unreadable(f"{name} has no place in transformers' {family.skeleton.architecture}")
+        if (last := stacked[name]) is None:
+            pieces[name] = tensor
+        else:
+            _require_shape(name, tensor.shape, (last + 1, *tensor.shape[1:]))
+            pieces |= {f"{name}.{slot}": piece for slot, piece in enumerate(tensor.unstack())}
+    return pieces
+
+
+def _require_shape(name: str, found: Shape, wanted: Shape) -> None:
+    if [side for side in found if side > 1] != [side for side in wanted if side > 1]:
+        raise Unreadable(
+            f"{name} has the shape {list(found)}, and the file's settings give {list(wanted)}"
+        )
+
+
+def _decode(stored: Gguf, targets: list[Target], shape: Shape, turned: bool) -> Tensor:
+    first = targets[0]
+    pieces = [stored.decode(_piece_name(t)).float().reshape(t.shape) for t in targets]
+    values = torch.cat(pieces, first.axis) if pieces[1:] else pieces[0]
+    if rows := [target.rows for target in targets if target.rows is not None]:
+        values = values.index_select(first.axis, torch.cat(rows).argsort())
+    if first.columns is not None:
+        values = values[..., first.columns.argsort()]
+    values = (first.restore(values) if first.restore else values).reshape(shape)
+    return values.mT if turned else values
 
 
 def _unjoined(file: Gguf) -> Iterator[tuple[str, GgufTensor]]:
@@ -85,94 +114,23 @@ def _in_draft_block(name: str, file: Gguf) -> bool:
     return bool(block and drafts and int(block[1]) >= file.settings["block_count"] - drafts)
 
 
-def _wanted(skeleton: Skeleton) -> dict[str, tuple[int, ...]]:
-    """The shapes in a checkpoint of this model, which keeps each expert's matrices apart."""
-    wanted: dict[str, tuple[int, ...]] = {}
+def _wanted(family: Family) -> Iterator[tuple[str, Shape]]:
+    """The tensors of a checkpoint of this model, with matrices as [outputs, inputs]."""
+    skeleton, total = family.skeleton, 0
     for path, tensor in skeleton.tensors.items():
         module, _, name = path.rpartition(".")
-        if module.endswith(".experts") and tensor.ndim == 3:
+        stack = holds_experts(path, tensor)
+        if stack and family.splits_experts:
             count, rows, columns = tensor.shape
             parts = name.removesuffix("_proj").split("_")
-            limits().check("max_tensors", len(wanted) + count, f"{module} has {count:,} experts")
+            total += count * len(parts)
+            limits().check("max_tensors", total, f"There are over {total:,} tensors")
             for key in (f"{module}.{n}.{part}_proj.weight" for n in range(count) for part in parts):
-                wanted[key] = (rows // len(parts), columns)
+                yield key, (rows // len(parts), columns)
         else:
-            wanted[path] = tuple(tensor.shape)
-    return wanted
+            turned = stack_is_transposed(skeleton, path) if stack else _is_conv1d(skeleton, path)
+            yield path, tuple((tensor.mT if turned else tensor).shape)
 
 
-def _transposed(skeleton: Skeleton, key: str) -> bool:
-    return key.endswith(".weight") and skeleton.is_transposed(key.removesuffix(".weight"))
-
-
-def _weight(
-    stored: Gguf,
-    name: str,
-    target: _Target,
-    wanted: Mapping[str, tuple[int, ...]],
-    skeleton: Skeleton,
-) -> Packed:
-    if target.key not in wanted:
-        raise Unreadable(f"{name} has no place in transformers' {skeleton.architecture}")
-    tensor, shape = stored.tensors[name], wanted[target.key]
-    if _transposed(skeleton, target.key):
-        shape = shape[::-1]
-    if [side for side in tensor.shape if side > 1] != [side for side in shape if side > 1]:
-        raise Unreadable(
-            f"{name} has the shape {list(tensor.shape)}, and the file's settings give {list(shape)}"
-        )
-
-    def decode() -> torch.Tensor:
-        return target.convert(stored.decode(name).float()).reshape(shape)
-
-    return Packed(target.key, shape, (name,), tensor.kind if tensor.quantized else "", decode)
-
-
-@dataclass(frozen=True)
-class _Shallow:
-    """transformers maps each submodule anew, which takes seconds. Two levels give the same."""
-
-    module: Any
-    top: bool = True
-
-    def state_dict(self) -> Any:
-        return self.module.state_dict()
-
-    def named_children(self) -> Iterable[tuple[str, Any]]:
-        children = self.module.named_children() if self.top else ()
-        return [(name, _Shallow(child, top=False)) for name, child in children]
-
-
-def _table(file: Gguf, skeleton: Skeleton) -> Callable[[str], _Target]:
-    # GPT-2's processor only transposes, which `Unpacked` does for every format.
-    kind = legacy.TENSOR_PROCESSORS.get(
-        file.architecture.replace("gpt2", ""), legacy.TensorProcessor
-    )
-    processor = kind(config=skeleton.config.to_dict())
-    keys = legacy.get_gguf_hf_weights_map(
-        _Shallow(skeleton.module), processor, skeleton.model_type, skeleton.config.num_hidden_layers
-    )
-
-    def convert(name: str, values: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(processor.process(weights=values.numpy(), name=name).weights)
-
-    return lambda name: _Target(keys.get(name, ""), partial(convert, name))
-
-
-def _converters(file: Gguf, skeleton: Skeleton) -> Callable[[str], _Target]:
-    """The newer architectures are described by the loader's own renamings and conversions."""
-    rules = GGUF_ARCHS[file.architecture](skeleton.config)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    steps = {pattern: rule.operations for rule in converters for pattern in rule.source_patterns}
-
-    def convert(pattern: str | None, values: torch.Tensor) -> torch.Tensor:
-        for step in steps.get(pattern, ()):
-            values = step.convert({"": values}, source_patterns=[""], target_patterns=[""])[""]
-        return values
-
-    def find(name: str) -> _Target:
-        key, pattern = rename_source_key(name, renamings, converters)
-        return _Target(key, partial(convert, pattern))
-
-    return find
+def _is_conv1d(skeleton: Skeleton, path: str) -> bool:
+    return path.endswith(".weight") and skeleton.is_transposed(path.removesuffix(".weight"))

@@ -4,9 +4,11 @@ import json
 import tempfile
 from pathlib import Path
 
+from tokenizers import Regex, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.integrations.gguf import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
 
+from bitkiln.formats.gguf.llama_cpp.splitting import LOOK_UP_WORDS, RULES
 from bitkiln.records.errors import BitkilnError
 from bitkiln.storage.tensors.gguf.read import Gguf
 
@@ -50,6 +52,11 @@ def _tokenizer(file: Gguf) -> PreTrainedTokenizerFast:
         if (token := _token_id(file, theirs)) is not None:
             options[f"{ours}_token"] = vocabulary["tokens"][token]
     backend, _ = convert_gguf_tokenizer(file.architecture, vocabulary)
+    if patterns := RULES.get(str(vocabulary.get("pre_tokenizer_type"))):
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        backend.model.ignore_merges = vocabulary["pre_tokenizer_type"] in LOOK_UP_WORDS
     return PreTrainedTokenizerFast(tokenizer_object=backend, **options)
 
 

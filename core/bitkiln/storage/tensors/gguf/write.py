@@ -4,79 +4,115 @@ The header comes last. Its length depends only on names and ranks, so a tensor's
 until its values have been seen.
 """
 
+import math
+import struct
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 32
+_VERSION, _ALIGNMENT = 3, 32
+# llama.cpp insists on each entry's type: counts are unsigned alone, and signed in arrays.
+_SCALARS = {bool: (7, "?"), int: (4, "I"), float: (6, "f"), str: (8, "")}
+_ITEMS = _SCALARS | {int: (5, "i")}
+_ARRAY = 9
+
+
+@dataclass
+class _Place:
+    kind: int
+    offset: int
+    size: int
+    filled: int = 0
 
 
 class GgufWriter:
-    def __init__(self, stream: BinaryIO, start: int) -> None:
-        self._stream = stream
-        self._end = start
-        self.kinds: dict[str, str] = {}
+    def __init__(self, stream: BinaryIO, start: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._stream, self._start, self._shapes = stream, start, shapes
+        self.end = start
+        self.places: dict[str, _Place] = {}
 
-    def add(self, key: str, kind: str, chunks: Iterable[Tensor]) -> None:
-        self._stream.seek(self._end)
+    def add(self, key: str, kind: str, chunks: Iterable[Tensor], slot: int | None = None) -> None:
+        """With `slot`, the chunks are only that item of the tensor's first side."""
+        import gguf
+
+        shape = self._shapes[key]
+        if key not in self.places:
+            stored = gguf.GGMLQuantizationType[kind]
+            block, block_bytes = gguf.GGML_QUANT_SIZES[stored]
+            size = math.prod(shape) // block * block_bytes
+            self.places[key] = _Place(int(stored), self.end - self._start, size)
+            self.end += size + -size % _ALIGNMENT
+        place = self.places[key]
+        self._stream.seek(
+            self._start + place.offset + (slot * place.size // shape[0] if slot else 0)
+        )
         for chunk in chunks:
-            self._stream.write(chunk.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        self._stream.write(bytes(-self._stream.tell() % _ALIGNMENT))
-        self._end, self.kinds[key] = self._stream.tell(), kind
+            data = chunk.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            place.filled += self._stream.write(data)
 
 
 @contextmanager
 def write_gguf(
-    path: Path, architecture: str, kind: str, shapes: Mapping[str, tuple[int, ...]]
-) -> Iterator[GgufWriter]:
-    """`kind` is the type of most weights. The file appears only if the block succeeds."""
-    partial, scratch = (path.with_name(path.name + end) for end in (".partial", ".head.partial"))
-
-    def header(kinds: Mapping[str, str]) -> bytes:
-        _write_header(scratch, architecture, kind, shapes, kinds)
-        content = scratch.read_bytes()
-        return content + bytes(-len(content) % _ALIGNMENT)
-
-    try:
-        with partial.open("wb") as stream:
-            writer = GgufWriter(stream, len(header(dict.fromkeys(shapes, "F32"))))
-            yield writer
-            if writer.kinds.keys() != shapes.keys():
-                raise ValueError("other tensors were written than were announced")
-            stream.truncate()
-            stream.seek(0)
-            stream.write(header(writer.kinds))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-        scratch.unlink(missing_ok=True)
-
-
-def _write_header(
     path: Path,
     architecture: str,
     kind: str,
     shapes: Mapping[str, tuple[int, ...]],
-    kinds: Mapping[str, str],
-) -> None:
+    metadata: Mapping[str, Any] | None = None,
+) -> Iterator[GgufWriter]:
+    """`kind` is the type of most weights. The file appears only if the block succeeds."""
     import gguf
 
-    writer: Any = gguf.GGUFWriter(path, architecture)
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
-    for key, name in kinds.items():
-        stored = gguf.GGMLQuantizationType[name]
-        block, block_bytes = gguf.GGML_QUANT_SIZES[stored]
-        size = int(np.prod(shapes[key])) // block * block_bytes
-        writer.add_tensor_info(key, shapes[key], np.dtype(np.float32), size, stored)
+    entries = {
+        "general.architecture": architecture,
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{kind}"]),
+        **(metadata or {}),
+    }
+    settings = b"GGUF" + struct.pack("<IQQ", _VERSION, len(shapes), len(entries))
+    settings += b"".join(_text(key) + _value(value) for key, value in entries.items())
+
+    def header(places: Mapping[str, _Place]) -> bytes:
+        content = settings + b"".join(_row(key, shapes[key], p) for key, p in places.items())
+        return content + bytes(-len(content) % _ALIGNMENT)
+
+    partial = path.with_name(path.name + ".partial")
     try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
+        with partial.open("wb") as stream:
+            start = len(header(dict.fromkeys(shapes, _Place(0, 0, 0))))
+            yield (writer := GgufWriter(stream, start, shapes))
+            if {key for key, p in writer.places.items() if p.filled == p.size} != shapes.keys():
+                raise ValueError("other tensors were written than were announced")
+            stream.truncate(writer.end)
+            stream.seek(0)
+            stream.write(header(writer.places))
+        partial.replace(path)
     finally:
-        writer.close()
+        partial.unlink(missing_ok=True)
+
+
+def _text(text: str) -> bytes:
+    data = text.encode("utf-8", "replace")
+    return struct.pack("<Q", len(data)) + data
+
+
+def _value(value: Any) -> bytes:
+    """The `gguf` package's writer refuses empty arrays, and takes seconds for a vocabulary."""
+    if isinstance(value, list):
+        items, (kind, code) = value, _ITEMS[type(value[0]) if value else str]
+        head = struct.pack("<IIQ", _ARRAY, kind, len(items))
+    else:
+        items, (kind, code) = [value], _SCALARS[type(value)]
+        head = struct.pack("<I", kind)
+    return head + (
+        struct.pack(f"<{len(items)}{code}", *items) if code else b"".join(map(_text, items))
+    )
+
+
+def _row(key: str, shape: tuple[int, ...], place: _Place) -> bytes:
+    sides = struct.pack(f"<I{len(shape)}Q", len(shape), *shape[::-1])
+    return _text(key) + sides + struct.pack("<IQ", place.kind, place.offset)

@@ -1,0 +1,205 @@
+"""How one family's config and tensors lie in llama.cpp's file. Writer and reader share it."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitkiln.formats.gguf.llama_cpp import rope
+from bitkiln.model.skeleton import Skeleton, within
+
+Settings = dict[str, Any]
+Shape = tuple[int, ...]
+
+HEAD, EMBEDDING = "output.weight", "token_embd.weight"
+_BLOCK = re.compile(r"(?:layers|h)\.(\d+)\.(.+)")
+_NUMBER = re.compile(r"\.(\d+)(?=\.)")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a parameter gives to one tensor of the file. Matrices count as [outputs, inputs]."""
+
+    name: str
+    shape: Shape
+    slot: int | None = None
+    """Its number in a tensor that stacks several parameters, such as one of each expert."""
+    rows: Tensor | None = None
+    """Those that it takes, in order, along `axis`."""
+    axis: int = 0
+    columns: Tensor | None = None
+    store: Callable[[Tensor], Tensor] | None = None
+    """Changes the values of a tensor that is never quantized. `restore` undoes it."""
+    restore: Callable[[Tensor], Tensor] | None = None
+
+    @property
+    def kind(self) -> str:
+        """Its name without the block and the ending, such as `attn_q`."""
+        return re.sub(r"^blk\.\d+\.|\.(weight|bias)$", "", self.name)
+
+    def taking(self, kind: str, rows: Tensor) -> "Target":
+        """Some of an expert stack's rows, as a tensor of their own."""
+        shape = (self.shape[0], len(rows), *self.shape[2:])
+        name = self.name.replace(self.kind, kind)
+        return replace(self, name=name, shape=shape, rows=rows, axis=1)
+
+
+def indices(*shape: int) -> Tensor:
+    return torch.arange(torch.Size(shape).numel(), device="cpu").view(shape)
+
+
+class Family:
+    """The usual decoder. Subclasses say where theirs differs."""
+
+    architecture: str
+    names: Mapping[str, str] = {
+        "embed_tokens": "token_embd",
+        "norm": "output_norm",
+        "input_layernorm": "attn_norm",
+        "post_attention_layernorm": "ffn_norm",
+        **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
+        **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
+        "self_attn.o_proj": "attn_output",
+        **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+    }
+    """By a module's or a parameter's path in the text model or in its block. `*` is a slot."""
+    ropes: tuple[str, ...] = ("linear", "yarn")
+    """The scalings of positions that llama.cpp applies to this family."""
+    partial_rope = False
+    slides = False
+    """Whether llama.cpp applies the family's sliding window."""
+    needs_head = False
+    """Whether llama.cpp wants a head even where it is the embedding."""
+    splits_experts = False
+    """Whether checkpoints keep each expert's matrices apart."""
+    spare: tuple[str, ...] = ()
+    """Kinds of tensors that a file may hold for blocks that do not use them."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        self.skeleton = skeleton
+        self.config = skeleton.config.get_text_config(decoder=True)
+        self.layers: int = self.config.num_hidden_layers
+        self._base = skeleton.language_model or skeleton.module.base_model_prefix
+
+    @property
+    def head_size(self) -> int:
+        config = self.config
+        return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+    @property
+    def rope(self) -> Mapping[str, Any]:
+        found = getattr(self.config, "rope_parameters", None) or {}
+        return dict(found.get("full_attention", found))
+
+    def fixed(self) -> dict[str, tuple[Any, ...]]:
+        """Config entries that the file cannot state, with the values that llama.cpp assumes."""
+        return {"hidden_act": ("silu", "swish")}
+
+    def obstacle(self) -> str | None:
+        """What llama.cpp would compute in another way than transformers."""
+        for name, allowed in self.fixed().items():
+            if (value := getattr(self.config, name, allowed[0])) not in allowed:
+                return f"its {name} is {str(value)[:80]}, and llama.cpp assumes {allowed[0]}"
+        return rope.obstacle(self.rope, self.ropes, self.partial_rope)
+
+    def lost_window(self) -> int | None:
+        """A sliding window that the model has, and that llama.cpp will not apply."""
+        window = getattr(self.config, "sliding_window", None)
+        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"]
+        if self.slides or not window or "sliding_attention" not in kinds:
+            return None
+        return int(window) if window < self.config.max_position_embeddings else None
+
+    def settings(self) -> Settings:
+        """The architecture's metadata, without its prefix."""
+        config = self.config
+        return {
+            **self.sizes(config.max_position_embeddings, self.feed_forward()),
+            "attention.head_count_kv": self.kv_heads(),
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            **self.epsilon(),
+            **rope.settings(self.rope, self.head_size, config.max_position_embeddings),
+        }
+
+    def sizes(self, context: int, feed_forward: int | list[int]) -> Settings:
+        return {
+            "block_count": self.layers,
+            "context_length": context,
+            "embedding_length": self.config.hidden_size,
+            "feed_forward_length": feed_forward,
+            "attention.head_count": self.config.num_attention_heads,
+        }
+
+    def feed_forward(self) -> int | list[int]:
+        return int(self.config.intermediate_size)
+
+    def kv_heads(self) -> int | list[int]:
+        return int(self.config.num_key_value_heads)
+
+    def epsilon(self) -> Settings:
+        return {"attention.layer_norm_rms_epsilon": float(self.config.rms_norm_eps)}
+
+    def tables(self) -> dict[str, Tensor]:
+        """Settings that llama.cpp keeps as tensors."""
+        return rope.tables(self.rope, self.head_size)
+
+    def period(self, usual: int) -> int | None:
+        """The n for which every nth block has full attention and no other has, if there is one."""
+        full = [kind == "full_attention" for kind in self.config.layer_types]
+        fitting = (
+            n
+            for n in (usual, *range(1, self.layers + 1))
+            if full == [(index + 1) % n == 0 for index in range(self.layers)]
+        )
+        return next(fitting, None)
+
+    def is_text(self, path: str) -> bool:
+        return path == "lm_head.weight" or within(path, self._base)
+
+    def targets(self, path: str, shape: Shape) -> list[Target]:
+        """Where a parameter or one expert's matrix goes. Nowhere, if the family lacks it."""
+        if path == "lm_head.weight":
+            return [Target(HEAD, shape)]
+        inner, prefix = path.removeprefix(f"{self._base}."), ""
+        if block := _BLOCK.fullmatch(inner):
+            inner, prefix = block[2], f"blk.{block[1]}."
+        slot = _NUMBER.search(inner)
+        module, _, ending = (inner := _NUMBER.sub(".*", inner)).rpartition(".")
+        name = self.names.get(inner) or (module in self.names and f"{self.names[module]}.{ending}")
+        if not name:
+            return []
+        return self.arrange(Target(prefix + name, shape, int(slot[1]) if slot else None))
+
+    def arrange(self, target: Target) -> list[Target]:
+        """Split a parameter, or change its order, shape or values."""
+        if target.kind != "ffn_gate_up_exps":
+            return [target]
+        gate, up = indices(2, target.shape[1] // 2)
+        return [target.taking("ffn_gate_exps", gate), target.taking("ffn_up_exps", up)]
+
+    def saved_key(self, path: str) -> str:
+        """A parameter's key in the family's published checkpoints."""
+        return path
+
+
+def fused_experts(module: str) -> dict[str, str]:
+    return {f"{module}.{part}_proj": f"ffn_{part}_exps.weight" for part in ("gate_up", "down")}
+
+
+def expert_counts(count: int, used: int, width: int | None = None) -> Settings:
+    counts = {"expert_count": count, "expert_used_count": used}
+    return counts | ({"expert_feed_forward_length": width} if width else {})
+
+
+def plus_one(target: Target) -> Target:
+    """For norms that transformers keeps as their distance from one."""
+    return replace(target, store=lambda values: values + 1, restore=lambda values: values - 1)
+
+
+def squeezed(target: Target) -> Target:
+    """Without the side of one before its last."""
+    return replace(target, shape=(*target.shape[:-2], target.shape[-1]))

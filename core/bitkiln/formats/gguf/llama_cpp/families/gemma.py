@@ -1,0 +1,177 @@
+"""Gemma 2, 3 and 4."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitkiln.formats.gguf.llama_cpp import rope
+from bitkiln.formats.gguf.llama_cpp.families.base import (
+    Family,
+    Settings,
+    Target,
+    expert_counts,
+    fused_experts,
+    plus_one,
+)
+
+NO_CAP = 2.0**20
+"""llama.cpp always caps Gemma 2's logits. A cap this high changes nothing."""
+
+
+def query_scalar(architecture: str, layers: int, width: int, heads: int, head_size: int) -> int:
+    """The file lacks `query_pre_attn_scalar`. llama.cpp knows the 27B models by their depth."""
+    large = layers == {"gemma2": 46, "gemma3": 62}[architecture]
+    return width // heads if large else head_size
+
+
+class _Gemma(Family):
+    names: Mapping[str, str] = {
+        **Family.names,
+        "post_attention_layernorm": "post_attention_norm",
+        "pre_feedforward_layernorm": "ffn_norm",
+        "post_feedforward_layernorm": "post_ffw_norm",
+    }
+    slides = True
+
+    def fixed(self) -> dict[str, tuple[Any, ...]]:
+        return {
+            "hidden_activation": ("gelu_pytorch_tanh", "gelu_new"),
+            "attention_bias": (False,),
+            "use_bidirectional_attention": (False, None, "vision"),
+        }
+
+    @property
+    def local_rope(self) -> dict[str, Any]:
+        return dict(self.config.rope_parameters.get("sliding_attention", {}))
+
+    def obstacle(self) -> str | None:
+        if "full_attention" not in self.config.layer_types:
+            return "none of its blocks has full attention"
+        return super().obstacle() or rope.obstacle(self.local_rope, (), partial=False)
+
+    def settings(self) -> Settings:
+        settings = super().settings() | {"attention.sliding_window": self.config.sliding_window}
+        if self.local_rope:
+            settings["rope.freq_base_swa"] = float(self.local_rope["rope_theta"])
+        return settings | {
+            "final_logit_softcapping": float(self.config.final_logit_softcapping or 0)
+        }
+
+
+class Gemma3(_Gemma):
+    architecture = "gemma3"
+    ropes = ("linear",)
+    usual_period = 6
+
+    def obstacle(self) -> str | None:
+        even = self.period(self.usual_period)
+        return super().obstacle() or (None if even else "its sliding windows are not evenly spaced")
+
+    def settings(self) -> Settings:
+        config, settings = self.config, super().settings()
+        if (period := self.period(self.usual_period)) != self.usual_period:
+            settings["attention.sliding_window_pattern"] = period
+        sizes = self.layers, config.hidden_size, config.num_attention_heads, self.head_size
+        if (ratio := query_scalar(self.architecture, *sizes) / config.query_pre_attn_scalar) != 1:
+            # This factor multiplies both queries and keys.
+            settings["rope.scaling.attn_factor"] = ratio**0.25
+        return settings
+
+    def arrange(self, target: Target) -> list[Target]:
+        return [plus_one(target) if target.kind.endswith("_norm") else target]
+
+
+class Gemma2(Gemma3):
+    architecture = "gemma2"
+    usual_period = 2
+
+    def fixed(self) -> dict[str, tuple[Any, ...]]:
+        return super().fixed() | {"tie_word_embeddings": (True,)}
+
+    def settings(self) -> Settings:
+        caps = ("attn_logit_softcapping", "final_logit_softcapping")
+        return super().settings() | {c: float(getattr(self.config, c) or NO_CAP) for c in caps}
+
+
+class Gemma4(_Gemma):
+    architecture = "gemma4"
+    names: Mapping[str, str] = {
+        **_Gemma.names,
+        **fused_experts("experts"),
+        "embed_tokens_per_layer": "per_layer_token_embd",
+        "per_layer_model_projection": "per_layer_model_proj",
+        "per_layer_projection_norm": "per_layer_proj_norm",
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
+        "post_per_layer_input_norm": "post_norm",
+        "layer_scalar": "layer_output_scale.weight",
+        "router.proj": "ffn_gate_inp",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+        "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+        "post_feedforward_layernorm_1": "post_ffw_norm_1",
+        "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    }
+    ropes = ("proportional",)
+    spare = ("attn_k", "attn_v", "attn_k_norm")
+
+    def _head_sizes(self, kind: str) -> set[int]:
+        kinds = enumerate(self.config.layer_types)
+        return {self.config.per_layer_config[n].head_dim for n, found in kinds if found == kind}
+
+    @property
+    def head_size(self) -> int:
+        return max(self._head_sizes("full_attention"))
+
+    def fixed(self) -> dict[str, tuple[Any, ...]]:
+        config, fixed = self.config, super().fixed()
+        if config.hidden_size_per_layer_input:
+            fixed["vocab_size_per_layer_input"] = (config.vocab_size,)
+        return fixed
+
+    def obstacle(self) -> str | None:
+        kinds, shared = self.config.layer_types, self.config.num_kv_shared_layers
+        if any(len(self._head_sizes(kind)) != 1 for kind in ("sliding_attention", *kinds)):
+            return "it does not have one head size for sliding blocks and one for the others"
+        if shared and kinds[:-shared][-2:] != ["sliding_attention", "full_attention"]:
+            return "its last blocks share the keys of other blocks than llama.cpp assumes"
+        return super().obstacle()
+
+    def feed_forward(self) -> list[int]:
+        layers = self.skeleton.linears.items()
+        ups = (found for path, found in layers if self.is_text(path) and "mlp.up_proj" in path)
+        return [layer.weight.shape[0] for layer in ups]
+
+    def kv_heads(self) -> list[int]:
+        return [self.config.per_layer_config[n].num_key_value_heads for n in range(self.layers)]
+
+    def settings(self) -> Settings:
+        config, (local,) = self.config, self._head_sizes("sliding_attention")
+        settings = super().settings() | {
+            "attention.sliding_window_pattern": ["sliding" in kind for kind in config.layer_types],
+            "attention.shared_kv_layers": config.num_kv_shared_layers,
+            "attention.key_length_swa": local,
+            "attention.value_length_swa": local,
+            "rope.dimension_count": self.head_size,
+            "rope.dimension_count_swa": local,
+            "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
+        }
+        for key in ("feed_forward_length", "attention.head_count_kv"):
+            if len(set(settings[key])) == 1:
+                settings[key] = settings[key][0]
+        if config.enable_moe_block:
+            settings |= expert_counts(
+                config.num_experts, config.top_k_experts, config.moe_intermediate_size
+            )
+        return settings
+
+    def tables(self) -> dict[str, Tensor]:
+        """llama.cpp rotates whole heads, so the pairs that must stand still get a huge divisor."""
+        divisors = torch.full([self.head_size // 2], 1e30, dtype=torch.float32, device="cpu")
+        divisors[: int(self.rope.get("partial_rotary_factor", 1) * self.head_size // 2)] = 1
+        return {rope.DIVISORS: divisors * self.rope.get("factor", 1)}
+
+    def arrange(self, target: Target) -> list[Target]:
+        return [target]

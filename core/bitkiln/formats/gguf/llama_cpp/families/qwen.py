@@ -1,0 +1,149 @@
+"""Qwen 2, 3 and 3.5, dense and with experts."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitkiln.formats.gguf.llama_cpp.families.base import (
+    Family,
+    Settings,
+    Target,
+    expert_counts,
+    fused_experts,
+    indices,
+    plus_one,
+    squeezed,
+)
+
+_PARTS = ("gate", "up", "down")
+
+
+class Qwen2(Family):
+    architecture = "qwen2"
+
+    def fixed(self) -> dict[str, tuple[Any, ...]]:
+        whole = self.config.hidden_size // self.config.num_attention_heads
+        return super().fixed() | {"head_dim": (whole, None)}
+
+
+class Qwen3(Family):
+    architecture = "qwen3"
+
+    def fixed(self) -> dict[str, tuple[Any, ...]]:
+        return super().fixed() | {"attention_bias": (False,)}
+
+
+class _Experts(Family):
+    names: Mapping[str, str] = {
+        **Family.names,
+        **fused_experts("mlp.experts"),
+        **{f"mlp.experts.*.{part}_proj": f"ffn_{part}_exps" for part in _PARTS},
+        **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in _PARTS},
+        "mlp.gate": "ffn_gate_inp",
+        "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    }
+    splits_experts = True
+    normalizes = True
+    """Whether llama.cpp makes the chosen experts' weights add up to one."""
+
+    def fixed(self) -> dict[str, tuple[Any, ...]]:
+        everywhere = {"decoder_sparse_step": (1,), "mlp_only_layers": ([], None)}
+        return super().fixed() | everywhere | {"norm_topk_prob": (self.normalizes,)}
+
+    def feed_forward(self) -> int:
+        return getattr(self.config, "intermediate_size", None) or self.config.moe_intermediate_size
+
+    def settings(self) -> Settings:
+        config = self.config
+        settings = super().settings() | expert_counts(
+            config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+        )
+        if any(".shared_expert." in path for path in self.skeleton.linears):
+            settings["expert_shared_feed_forward_length"] = config.shared_expert_intermediate_size
+        return settings
+
+    def arrange(self, target: Target) -> list[Target]:
+        return super().arrange(squeezed(target) if target.kind == "ffn_gate_inp_shexp" else target)
+
+
+class Qwen2Moe(_Experts, Qwen2):
+    architecture = "qwen2moe"
+    needs_head = True
+    normalizes = False
+
+
+class Qwen3Moe(_Experts, Qwen3):
+    architecture = "qwen3moe"
+
+
+class Qwen35(Qwen3):
+    architecture = "qwen35"
+    names: Mapping[str, str] = {
+        **Family.names,
+        "post_attention_layernorm": "post_attention_norm",
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": "ssm_out",
+        "linear_attn.A_log": "ssm_a",
+        "linear_attn.dt_bias": "ssm_dt.bias",
+    }
+    ropes = ()
+    partial_rope = True
+
+    def fixed(self) -> dict[str, tuple[Any, ...]]:
+        return super().fixed() | {"linear_value_head_dim": (self.config.linear_key_head_dim,)}
+
+    def obstacle(self) -> str | None:
+        uneven = None if self.period(4) else "its blocks with full attention are not evenly spaced"
+        return super().obstacle() or uneven
+
+    def settings(self) -> Settings:
+        config, settings = self.config, super().settings()
+        pairs = settings["rope.dimension_count"] // 2
+        return settings | {
+            # Text has one position on all three axes, so the axes only have to cover every pair.
+            "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
+            "full_attention_interval": self.period(4),
+            "ssm.conv_kernel": config.linear_conv_kernel_dim,
+            "ssm.state_size": config.linear_key_head_dim,
+            "ssm.group_count": config.linear_num_key_heads,
+            "ssm.time_step_rank": config.linear_num_value_heads,
+            "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+        }
+
+    def arrange(self, target: Target) -> list[Target]:
+        kind, size = target.kind, self.config.linear_value_head_dim
+        if kind.endswith("_norm") and kind != "ssm_norm":
+            target = plus_one(target)
+        elif kind == "ssm_conv1d":
+            target = squeezed(target)
+        elif kind == "ssm_a":
+            target = replace(target, store=lambda a: -a.exp(), restore=lambda a: (-a).log())
+        if kind in ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"):
+            target = replace(target, rows=self._tiled(target.shape[0], 1))
+        elif kind in ("attn_qkv", "attn_gate", "ssm_conv1d"):
+            target = replace(target, rows=self._tiled(target.shape[0], size))
+        elif kind == "ssm_out":
+            target = replace(target, columns=self._tiled(target.shape[1], size))
+        return super().arrange(target)
+
+    def _tiled(self, count: int, size: int) -> Tensor | None:
+        """Value heads come last. llama.cpp wants the first of each key head, then the second."""
+        keys, values = self.config.linear_num_key_heads, self.config.linear_num_value_heads
+        if keys == values:
+            return None
+        start = count - values * size
+        tiled = indices(keys, values // keys, size).transpose(0, 1).flatten()
+        return torch.cat([indices(start), start + tiled])
+
+
+class Qwen35Moe(_Experts, Qwen35):
+    architecture = "qwen35moe"
+    names: Mapping[str, str] = {**_Experts.names, **Qwen35.names}

@@ -1,0 +1,114 @@
+"""The type that `llama-quantize` gives each tensor of a mix."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bitkiln.formats.gguf.llama_cpp.families.base import EMBEDDING, HEAD
+
+FALLBACKS = {
+    **{"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0"},
+    **{"Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"},
+}
+"""For rows that are no multiple of 256."""
+
+_IN_FP32 = re.compile(r"_norm|ffn_gate_inp|position_embd|ssm_conv1d|shortconv\.conv\.")
+_VALUES = re.compile(r"blk\.\d+\.attn_(v|qkv)\.weight")
+
+
+def stays_fp32(name: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) < 2 or not name.endswith(".weight") or bool(_IN_FP32.search(name))
+
+
+def stays_dense(name: str, shape: tuple[int, ...]) -> bool:
+    return name == "per_layer_model_proj.weight" or all(side == 1 for side in shape[:-1])
+
+
+@dataclass(frozen=True)
+class Mix:
+    label: str
+    architecture: str
+    settings: Mapping[str, Any]
+    calibrated: bool
+    """A calibrated file has the types of one that is made with an importance matrix."""
+
+    def types(self, names: list[str]) -> dict[str, str]:
+        """For all of a file's tensors, whatever their shapes."""
+        values = sorted(filter(_VALUES.fullmatch, names), key=_layer)
+        places = {name: place for place, name in enumerate(values)}
+        tied, types = HEAD not in names, {}
+        for name in names:
+            if name == HEAD or (tied and name.endswith(EMBEDDING)):
+                chosen = None if self.label == "Q8_0" else "Q6_K"
+            elif name in places:
+                chosen = self._values(places[name], len(places))
+            elif ".ffn_down" in name:
+                chosen = self._down(_layer(name), self.settings["block_count"])
+            elif ".attn_output." in name:
+                chosen = self._attention_output()
+            else:
+                chosen = "Q8_0" if ".attn_k." in name and self._eight_experts else None
+            types[name] = chosen or self._base
+        return types
+
+    @property
+    def _base(self) -> str:
+        return re.sub("_K_[SML]$", "_K", self.label)
+
+    @property
+    def _eight_experts(self) -> bool:
+        return self.settings.get("expert_count") == 8
+
+    @property
+    def _heads_per_key(self) -> int:
+        """In the first block, which may have no attention."""
+        heads = self.settings["attention.head_count"]
+        keys = self.settings.get("attention.head_count_kv", heads)
+        first = keys[0] if isinstance(keys, list) else keys
+        return int(first and heads // first)
+
+    def _values(self, place: int, count: int) -> str:
+        if self._eight_experts:
+            return "Q8_0"
+        shared = self._heads_per_key >= 4
+        chosen = {
+            "Q2_K": "Q4_K" if shared else "Q3_K",
+            "Q3_K_M": "Q5_K" if place < 2 else "Q4_K",
+            "Q3_K_L": "Q5_K",
+            **dict.fromkeys(("IQ4_NL", "IQ4_XS"), shared and "Q5_K"),
+            "Q4_K_S": place < 4 and "Q5_K",
+            **dict.fromkeys(("Q4_K_M", "Q5_K_M"), _favoured(place, count) and "Q6_K"),
+        }.get(self.label) or self._base
+        like_70b = self.settings["block_count"] == 80 and (
+            self.architecture == "qwen2"
+            or (self.architecture == "llama" and self._heads_per_key > 1)
+        )
+        return "Q5_K" if like_70b and chosen in ("Q3_K", "Q4_K") else str(chosen)
+
+    def _down(self, layer: int, count: int) -> str | None:
+        if self.label in ("Q4_K_M", "Q5_K_M"):
+            return "Q6_K" if _favoured(layer, count) else None
+        everywhere = {"Q2_K": "Q3_K", "Q3_K_L": "Q5_K"}
+        everywhere["Q3_K_M"] = "Q5_K" if layer < count // 16 else "Q4_K"
+        early = {"Q4_K_S": "Q5_K"}
+        if self.calibrated:
+            early |= {"Q4_0": "Q4_1", "Q5_0": "Q5_1"}
+        else:
+            early |= {"IQ4_NL": "Q5_K", "IQ4_XS": "Q5_K"}
+        return (everywhere | early if layer < count // 8 else everywhere).get(self.label)
+
+    def _attention_output(self) -> str | None:
+        if self._eight_experts:
+            raised = self._base in ("Q2_K", "Q3_K", "Q4_K", "IQ4_NL", "IQ4_XS")
+            return "Q5_K" if raised and self.label != "Q3_K_L" else None
+        return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(self.label)
+
+
+def _layer(name: str) -> int:
+    return int(name.split(".")[1])
+
+
+def _favoured(place: int, count: int) -> bool:
+    """The first and last eighth, and every third in between."""
+    return not count // 8 <= place < 7 * count // 8 or (place - count // 8) % 3 == 2

@@ -1,0 +1,99 @@
+"""What a file is called, what it says about itself, and the lines that run it."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bitkiln.formats.reading.source import Source
+from bitkiln.records.report import Calibration
+from bitkiln.records.version import VERSION
+
+# Runtimes pick a file by the type in its name, and pass over names that hold these words.
+_OLD_TYPE = re.compile(
+    r"(?i)(^|[-._])(gguf|b?f(p?16|p?32)|i?q\d_[a-z0-9]+(_[sml]|_xl)?|\d{5}-of-\d{5})(?=[-.]|$)"
+)
+_COMPANION = re.compile(r"(?i)imatrix|mmproj|(mtp|eagle3|dflash|dspark)(?=-|$)")
+_PHI3 = re.compile("(?i)(phi)-?(3)")
+_SAMPLING = {
+    "temperature": ("temp", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "repetition_penalty": ("penalty_repeat", float),
+}
+
+
+def model_name(source: str, adapter: str | None = None) -> str:
+    """From the names of the repos or folders. Safe in a file's name and in a command."""
+    base, added = (name.rpartition("/")[2] for name in (source, adapter or ""))
+    name = added if base.lower() in added.lower() else f"{base}-{added}"
+    name = re.sub(r"[^\w.]+", "-", name, flags=re.ASCII)[:100]
+    while (shorter := _COMPANION.sub("", _OLD_TYPE.sub("", name)).strip("-._")) != name:
+        name = shorter
+    return re.sub("-+", "-", name) or "model"
+
+
+def general(name: str, parameters: int, strips_like_phi3: bool) -> dict[str, Any]:
+    # llama.cpp changes its tokenizer for a model of this name, and fails if that is another one.
+    if not strips_like_phi3:
+        name = _PHI3.sub(r"\1 \2", name)
+    elif not _PHI3.search(name):
+        name += " (Phi-3)"
+    scale, unit = next(pair for pair in ((1e9, "B"), (1e6, "M"), (0, "K")) if parameters >= pair[0])
+    count = parameters / (scale or 1e3)
+    size = f"{count:.{int(count < 10)}f}{unit}"
+    return {"general.type": "model", "general.name": name, "general.size_label": size}
+
+
+def sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        f"general.sampling.{key}": kind(value)
+        for name, (key, kind) in _SAMPLING.items()
+        if type(value := generation.get(name)) in (int, float) and 0 <= value < 1 << 31
+    }
+
+
+def history(source: Source, method: str, calibration: Calibration | None) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    card, repos = (
+        source.beside.card(),
+        (source.checkpoint.repo, source.adapter and source.adapter.repo),
+    )
+    for name in ("license", "license_name", "license_link"):
+        if isinstance(text := card.get(name), str):
+            entries[f"general.{name.replace('_', '.')}"] = text
+    if hubs := [repo.name for repo in repos if repo and not repo.folder]:
+        entries["general.base_model.count"] = len(hubs)
+    for number, name in enumerate(hubs):
+        entries[f"general.base_model.{number}.name"] = name.rpartition("/")[2]
+        entries[f"general.base_model.{number}.repo_url"] = f"https://huggingface.co/{name}"
+    entries |= {"bitkiln.version": VERSION, "bitkiln.method": method}
+    if calibration:
+        entries["bitkiln.calibration.text"] = calibration.text
+        entries["bitkiln.calibration.tokens"] = calibration.tokens
+    return entries
+
+
+def commands(location: str, file: str, label: str, chats: bool) -> str:
+    """`location` is a Hub id or a folder."""
+    if Path(location).is_absolute() or location.startswith("./"):
+        path, name = f"{location}/{file}", file.removesuffix(".gguf").lower()[-80:].lstrip("-._")
+        model = f"-m {shlex.quote(path)}"
+        lines = [
+            f"""echo {shlex.quote(f'FROM "{path}"')} > Modelfile""",
+            f"ollama create {name} && ollama run {name}",
+        ]
+    else:
+        model = f"-hf {shlex.quote(f'{location}:{label}')}"
+        lines = [
+            f"ollama run {shlex.quote(f'hf.co/{location}:{label}')}",
+            "# For a private repo, llama-cli needs HF_TOKEN in its environment, and Ollama needs",
+            "# ~/.ollama/id_ed25519.pub added at https://huggingface.co/settings/keys",
+        ]
+    plain = [
+        "# This model has no chat template. To continue a text:",
+        f'llama-completion {model} -p "The capital of France is" -n 20',
+    ]
+    return "\n".join([f"llama-cli {model}", *lines, *([] if chats else plain)])

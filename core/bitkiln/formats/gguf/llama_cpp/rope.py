@@ -1,0 +1,76 @@
+"""transformers' `rope_parameters` as llama.cpp's settings and tensors."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DIVISORS, LONG, SHORT = TENSORS = (
+    "rope_freqs.weight",
+    "rope_factors_long.weight",
+    "rope_factors_short.weight",
+)
+"""Settings that llama.cpp keeps as tensors."""
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+"""What the divisors of Llama 3 itself follow from."""
+
+_YARN = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "truncate": True,
+    "attention_factor": None,
+    "mscale_all_dim": None,
+}
+_TRAINED = "original_max_position_embeddings"
+
+
+def obstacle(rope: Mapping[str, Any], kinds: tuple[str, ...], partial: bool) -> str | None:
+    kind = rope.get("rope_type", "default")
+    # Dynamic scaling starts only past the context that the file states.
+    if kind not in ("default", "dynamic", *kinds):
+        return f"llama.cpp cannot scale this family's positions by {str(kind)[:40]}"
+    if rope.get("partial_rotary_factor", 1) != 1 and not partial and kind != "proportional":
+        return "it rotates only a part of each head"
+    for name, assumed in _YARN.items() if kind == "yarn" else ():
+        if rope.get(name) not in (None, assumed):
+            return f"its YaRN has a {name} of its own, which llama.cpp ignores"
+    return None
+
+
+def settings(rope: Mapping[str, Any], head_size: int, context: int) -> dict[str, Any]:
+    kind = rope.get("rope_type")
+    found: dict[str, Any] = {
+        "rope.freq_base": float(rope["rope_theta"]),
+        "rope.dimension_count": int(head_size * rope.get("partial_rotary_factor", 1)),
+    }
+    if kind not in ("linear", "yarn", "longrope"):
+        return found
+    factor = float(rope.get("factor") or context / rope[_TRAINED])
+    if kind != "linear":
+        found["rope.scaling.original_context_length"] = int(rope[_TRAINED])
+    if kind != "longrope":
+        return found | {"rope.scaling.type": kind, "rope.scaling.factor": factor}
+    usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(rope[_TRAINED]))
+    return found | {"rope.scaling.attn_factor": float(rope.get("attention_factor") or usual)}
+
+
+def tables(rope: Mapping[str, Any], head_size: int) -> dict[str, Tensor]:
+    if rope.get("rope_type") == "longrope":
+        lists = {LONG: rope["long_factor"], SHORT: rope["short_factor"]}
+        return {n: torch.tensor(v, dtype=torch.float32, device="cpu") for n, v in lists.items()}
+    if rope.get("rope_type") != "llama3":
+        return {}
+    low, high, trained = (rope[name] for name in LLAMA3)
+    steps = torch.arange(head_size // 2, dtype=torch.float64, device="cpu") / (head_size // 2)
+    turns = trained / (2 * math.pi * rope["rope_theta"] ** steps)
+    unscaled = ((turns - low) / (high - low)).clamp(0, 1)
+    return {DIVISORS: (1 / ((1 - unscaled) / rope["factor"] + unscaled)).float()}
+
+
+def notes(rope: Mapping[str, Any]) -> dict[str, float]:
+    """Metadata for what `tables` leaves no trace of."""
+    if rope.get("rope_type") != "llama3":
+        return {}
+    return {f"bitkiln.rope.{name}": float(rope[name]) for name in ("factor", *LLAMA3)}

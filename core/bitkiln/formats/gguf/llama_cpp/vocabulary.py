@@ -1,0 +1,191 @@
+"""A model's tokenizer, stop tokens and chat template as llama.cpp's metadata."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from gguf import TokenType
+
+from bitkiln.formats.gguf.llama_cpp import splitting
+from bitkiln.formats.gguf.llama_cpp.families.base import Family
+from bitkiln.formats.gguf.llama_cpp.splitting import SPACE, unsupported
+from bitkiln.formats.reading.source import Beside
+from bitkiln.records.errors import BitkilnError
+
+# llama.cpp stops at these by their text, and at the tokens in `_STOP_SLOTS`.
+_KNOWN_STOPS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
+    *("<|return|>", "<|call|>", "<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>"),
+    "<|tool_response>",
+)
+_STOP_SLOTS = ("eos", "eot", "eom", "fim_pad")
+# Control tokens are never shown, and llama.cpp's parser of Gemma 4's replies has to see these.
+_SHOWN = re.compile(
+    r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>'
+)
+_CONTROL = re.compile("<[|\uff5c].+[|\uff5c]>")
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
+_PHI3_TOKENS = ("<unk>", "<s>", "</s>", "<|endoftext|>")
+_MOST_MISSING_MERGES = 0.05
+
+
+class Vocabulary:
+    """Refuses a tokenizer that llama.cpp cannot follow. `notes` has the small differences."""
+
+    def __init__(self, beside: Beside, family: Family) -> None:
+        self.notes: list[str] = []
+        self._family, self._tokenizer = family, beside.tokenizer
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            raise unsupported(f"{type(self._tokenizer).__name__} splits text by code of its own")
+        # transformers swaps some files' rules for its class's own. The model learned the file's.
+        spec = beside.json("tokenizer.json") or json.loads(
+            self._tokenizer.backend_tokenizer.to_str()
+        )
+        model = spec["model"]
+        affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+        if model.get("type", "BPE") != "BPE" or "merges" not in model or affixes:
+            raise unsupported(f"it is no plain BPE, but a {str(model.get('type'))[:40]} model")
+        self._vocab: Mapping[str, int] = model["vocab"]
+        self._merges = [m.split(" ", 1) if isinstance(m, str) else m for m in model["merges"]]
+        self._byte_level = splitting.is_byte_level(spec)
+        self.tokens, self._types = self._listed()
+        self.strips_like_phi3 = self._stripping()
+        entries = self._rule(spec) | self._special(beside.json("generation_config.json"))
+        entries |= {"tokens": self.tokens, "token_type": [int(kind) for kind in self._types]}
+        self.metadata = {f"tokenizer.ggml.{key}": value for key, value in entries.items()}
+        self.metadata |= _templates(
+            self._tokenizer.chat_template or beside.json("chat_template.json").get("chat_template")
+        )
+
+    def _listed(self) -> tuple[list[str], list[TokenType]]:
+        """One token for each row of the embedding."""
+        size = self._family.config.vocab_size
+        if (top := max(self._vocab.values(), default=0)) >= size:
+            raise _too_many(top, size)
+        tokens, types = [f"[PAD{number}]" for number in range(size)], [TokenType.UNUSED] * size
+        for text, number in self._vocab.items():
+            is_byte = not self._byte_level and _BYTE.fullmatch(text)
+            tokens[number], types[number] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
+        for number, added in self._tokenizer.added_tokens_decoder.items():
+            text = added.content
+            if number >= size:
+                self.notes.append(f"The token {text[:40]!r} has no embedding, and is left out.")
+            # Gemma lists its runs of spaces as added tokens, yet reaches them by merges.
+            elif self._byte_level or added.special or SPACE not in text or text not in self._vocab:
+                control = (added.special or _CONTROL.fullmatch(text)) and not _SHOWN.fullmatch(text)
+                tokens[number] = text
+                types[number] = TokenType.CONTROL if control else TokenType.USER_DEFINED
+        del self.notes[3:]
+        if len(set(tokens)) < size:
+            raise unsupported("it gives one token two numbers")
+        return tokens, types
+
+    def _stripping(self) -> bool:
+        """llama.cpp drops the spaces after added tokens only for Phi-3, which it knows by name."""
+        added = self._tokenizer.added_tokens_decoder.values()
+        like_phi3 = {*_PHI3_TOKENS} <= {*self.tokens} and any(token.rstrip for token in added)
+        like_phi3 = like_phi3 and self._family.architecture == "phi3"
+        for token in added:
+            if token.lstrip or token.single_word or (token.rstrip and not like_phi3):
+                self.notes.append(
+                    f"The tokenizer treats the text next to tokens such as {token.content[:40]!r} "
+                    "specially. llama.cpp matches them anywhere, and keeps the spaces around them."
+                )
+                break
+        return like_phi3
+
+    def _rule(self, spec: splitting.Spec) -> dict[str, Any]:
+        if self._byte_level:
+            return {"model": "gpt2", "pre": splitting.byte_level_rule(spec)} | self._merge_list()
+        prefix = splitting.space_prefix(spec)
+        if prefix == "never" and self._family.architecture == "gemma4":
+            return {"model": "gemma4", "add_space_prefix": False} | self._merge_list()
+        if prefix == "first":
+            self.notes.append(
+                "llama.cpp puts a space before every run of text, as SentencePiece does. This "
+                "tokenizer leaves it out after a special token or before another space."
+            )
+        entries = {"model": "llama", "pre": "default", "add_space_prefix": prefix != "never"}
+        return entries | {"scores": self._scores()}
+
+    def _merge_list(self) -> dict[str, list[str]]:
+        return {"merges": [" ".join(pair) for pair in self._merges]}
+
+    def _scores(self) -> list[float]:
+        """llama.cpp joins any two neighbours that spell a token, that of the best score first."""
+        ranks: dict[str, int] = {}
+        for rank, pair in enumerate(self._merges):
+            ranks.setdefault("".join(pair), rank)
+        vocab = self._vocab
+        pairs = sum(t[:n] in vocab and t[n:] in vocab for t in ranks for n in range(1, len(t)))
+        if pairs > (1 + _MOST_MISSING_MERGES) * len(self._merges):
+            raise unsupported("it marks spaces as SentencePiece does, but merges by other rules")
+        return [-float(ranks.get(token, len(self._merges))) for token in self.tokens]
+
+    def _special(self, generation: Mapping[str, Any]) -> dict[str, Any]:
+        tokenizer, size = self._tokenizer, len(self.tokens)
+        whole, bare = (tokenizer("a", add_special_tokens=on).input_ids for on in (True, False))
+        start = whole.index(bare[0]) if bare else len(whole)
+        before, after = whole[:start], whole[start + len(bare) :]
+        if len(before) > 1 or after not in ([], [tokenizer.eos_token_id]):
+            raise unsupported("it adds other tokens to every text than one first and one last")
+        if (top := max([*whole, tokenizer.eos_token_id or 0])) >= size:
+            raise _too_many(top, size)
+        ids = self._stops(generation)
+        # Without a first token llama.cpp assumes number 11.
+        firsts = (*before, tokenizer.bos_token_id, ids["eos"])
+        ids["bos"] = next(number for number in firsts if number is not None and number < size)
+        for role, number in (
+            ("unknown", tokenizer.unk_token_id),
+            ("padding", tokenizer.pad_token_id),
+        ):
+            if number is not None and number < size:
+                ids[role] = number
+        flags = {"add_bos_token": bool(before), "add_eos_token": bool(after)}
+        return {f"{role}_token_id": number for role, number in ids.items()} | flags
+
+    def _stops(self, generation: Mapping[str, Any]) -> dict[str, int]:
+        configs = (self._family.skeleton.config, self._family.config)
+        stated = [
+            generation.get("eos_token_id"),
+            *(getattr(c, "eos_token_id", None) for c in configs),
+        ]
+        listed = next((found for found in stated if found is not None), [])
+        numbers = [
+            self._tokenizer.eos_token_id,
+            *(listed if isinstance(listed, list) else [listed]),
+        ]
+        stops = [n for n in dict.fromkeys(numbers) if type(n) is int and 0 <= n < len(self.tokens)]
+        if not stops:
+            raise BitkilnError(
+                "The model names no token that ends a text, and llama.cpp needs one. "
+                "Set eos_token in tokenizer_config.json."
+            )
+        stops[1:] = sorted(stops[1:], key=lambda number: self.tokens[number] in _KNOWN_STOPS)
+        unknown = [n for n in stops[3:] if self.tokens[n] not in _KNOWN_STOPS]
+        if lost := [self.tokens[number][:40] for number in unknown[1:6]]:
+            self.notes.append(
+                f"The file has no room for all stop tokens. Give llama.cpp {', '.join(lost)} as "
+                "stop words."
+            )
+        return dict(zip(_STOP_SLOTS, stops[:3] + unknown, strict=False))
+
+
+def _too_many(top: int, size: int) -> BitkilnError:
+    return BitkilnError(
+        f"The tokenizer has token {top:,}, and the model's embedding has only {size:,} rows. "
+        "Use the tokenizer that belongs to this model, or resize its embedding."
+    )
+
+
+def _templates(found: str | Mapping[str, str] | None) -> dict[str, Any]:
+    named = dict(found) if isinstance(found, Mapping) else {"default": found}
+    default = named.pop("default", None)
+    named = {re.sub(r"\W", "_", name, flags=re.ASCII): text for name, text in named.items()}
+    entries = {
+        "tokenizer.chat_template": default,
+        "tokenizer.chat_templates": sorted(named),
+        **{f"tokenizer.chat_template.{name}": named[name] for name in sorted(named)},
+    }
+    return {key: value for key, value in entries.items() if value}

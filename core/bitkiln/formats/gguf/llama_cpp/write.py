@@ -1,0 +1,300 @@
+"""A language model as one GGUF file for llama.cpp."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitkiln.formats.base import Add, Codec, expect, failed, kept
+from bitkiln.formats.gguf import LLAMA_CPP
+from bitkiln.formats.gguf.codecs import CODECS
+from bitkiln.formats.gguf.llama_cpp import mixes, naming, rope
+from bitkiln.formats.gguf.llama_cpp.families import FAMILIES, family_of
+from bitkiln.formats.gguf.llama_cpp.families.base import EMBEDDING, HEAD, Family, Shape, Target
+from bitkiln.formats.gguf.llama_cpp.vocabulary import Vocabulary
+from bitkiln.formats.gguf.read import dense_view
+from bitkiln.formats.gguf.write import GgufFile, kind_of
+from bitkiln.formats.reading.source import Source
+from bitkiln.numerics.dtypes import TORCH_DTYPES
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.plan import Part, Plan, Weight
+from bitkiln.records.tensors import TensorInfo
+from bitkiln.storage.repo import FolderRepo
+from bitkiln.storage.tensors.gguf.read import read_file
+from bitkiln.storage.tensors.gguf.write import write_gguf
+from bitkiln.storage.tensors.source import Chunked
+
+_MANY_FALL_BACK = 0.1
+
+
+class LlamaCpp(GgufFile[Source]):
+    source_type = Source
+    library = "gguf"
+    roles = ("linear", "expert", "stack", "head", "embedding", "special")
+    standalone = True
+    snippet_language = "sh"
+
+    @classmethod
+    def obstacle(cls, source: Source) -> str | None:
+        skeleton = source.skeleton
+        if not (family := family_of(skeleton)):
+            known = ", ".join(name.removesuffix("_text") for name in FAMILIES)
+            name = skeleton.architecture
+            return f"bitkiln writes no GGUF for {name}, only for text generators of type {known}"
+        problem = family.obstacle()
+        return problem and f"llama.cpp would not run this model as transformers does: {problem}"
+
+    @cached_property
+    def family(self) -> Family:
+        family = family_of(self.source.skeleton)
+        assert family
+        return family
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.source.beside, self.family)
+
+    @property
+    def architecture(self) -> str:
+        return self.family.architecture
+
+    @property
+    def label(self) -> str:
+        return super().label.removeprefix("GGUF_")
+
+    @property
+    def rounds(self) -> bool:
+        return self.label not in ("F16", "BF16")
+
+    @property
+    def loads_in(self) -> str:
+        return LLAMA_CPP
+
+    def codecs(self, weight: Weight) -> Sequence[Codec]:
+        return list(CODECS.values())
+
+    def assign(self, weights: Sequence[Weight]) -> list[Weight]:
+        weights = [self._placed(weight) for weight in weights]
+        types = self._wanted_types(weights)
+        # All experts of a stack are one tensor, so keeping one keeps them all.
+        reasons = {self._targets(w)[0].name: w.reason for w in weights if w.action == "keep"}
+        return [self._typed(w, types, reasons) if _is_written(w) else w for w in weights]
+
+    def _placed(self, weight: Weight) -> Weight:
+        """Leave out what the file has no place for."""
+        if weight.action == "drop":
+            return weight
+        if weight.role == "unused":
+            return replace(kept(weight, "not used by the model class"), action="drop")
+        if not self.family.is_text(self.source.names.paths[weight.key]):
+            return replace(kept(weight, "no part of the text model, so left out"), action="drop")
+        rearranged = weight.key in self.source.names.converted and not weight.expert
+        if rearranged or not self._targets(weight):
+            raise BitkilnError(
+                f"llama.cpp's {self.architecture} has no place for {weight.key}. "
+                "Use a type that keeps the model's own layout, such as w4a16 or nf4."
+            )
+        return weight
+
+    def _wanted_types(self, weights: Sequence[Weight]) -> dict[str, str]:
+        calibrated = self.recipe.method != "nearest"
+        mix = mixes.Mix(self.label, self.architecture, self.family.settings(), calibrated)
+        return mix.types(list(self._shapes(weights)))
+
+    def _typed(self, weight: Weight, types: dict[str, str], reasons: dict[str, str]) -> Weight:
+        target = self._targets(weight)[0]
+        if mixes.stays_fp32(target.name, target.shape):
+            reason = weight.reason if weight.action == "keep" else "llama.cpp needs it in fp32"
+            return replace(kept(weight, reason), dtype="F32")
+        if not self.rounds:
+            return replace(kept(weight, f"the type is {self.recipe.type}"), dtype=self.label)
+        if target.name in reasons:
+            return replace(kept(weight, reasons[target.name]), dtype=self.source.dtype)
+        if mixes.stays_dense(target.name, target.shape):
+            return replace(kept(weight, "llama.cpp keeps it dense"), dtype="F16")
+        wanted = types[target.name]
+        for codec in (CODECS[name] for name in (wanted, mixes.FALLBACKS.get(wanted, wanted))):
+            if not (reason := codec.misfit(*weight.matrix)):
+                return replace(weight, codec=codec.name, group=codec.group)
+        return replace(kept(weight, reason), dtype="F16")
+
+    def notes(self, weights: Sequence[Weight]) -> list[str]:
+        notes = list(self.vocabulary.notes)
+        if self.source.skeleton.language_model:
+            notes.append("The file holds the model's text side only. It takes no images or sound.")
+        if window := self.family.lost_window():
+            notes.append(
+                f"llama.cpp does not apply this model's sliding window, so past {window:,} tokens "
+                "its answers differ from the original's."
+            )
+        types, quantized = self._wanted_types(weights), [w for w in weights if w.codec]
+        fallen = [w for w in quantized if w.codec != types[self._targets(w)[0].name]]
+        share = sum(w.numel for w in fallen) / max(sum(w.numel for w in quantized), 1)
+        if share > _MANY_FALL_BACK:
+            kinds = " and ".join(sorted({weight.codec for weight in fallen}))
+            notes.append(
+                f"{share:.0%} of the quantized weights lie in rows whose length is no multiple of "
+                f"256. As in llama.cpp they fall back to {kinds}, so the file is larger than "
+                f"{self.recipe.type} usually is."
+            )
+        return notes
+
+    def revised(self, weight: Weight, peak: Callable[[], float]) -> Weight:
+        if (weight.codec or weight.dtype == "F16") and peak() > torch.finfo(torch.float16).max:
+            raise BitkilnError(
+                f"{weight.key} holds {peak():.3g}, which is too large for the fp16 numbers of "
+                f"{kind_of(weight)}. Use --type gguf_bf16."
+            )
+        return weight
+
+    def column_order(self, weight: Weight) -> Tensor | None:
+        return self._targets(weight)[0].columns
+
+    def outputs(self, weight: Weight, tensors: Mapping[str, Chunked]) -> Mapping[str, Chunked]:
+        if weight.action == "tie":
+            raise BitkilnError(
+                f"config.json ties {weight.key} to {weight.bundle}, but their values differ. "
+                "Set tie_word_embeddings to false in it."
+            )
+        (tensor,), targets = tensors.values(), self._targets(weight)
+        outputs = _arranged(weight, tensor, targets)
+        if EMBEDDING in outputs:
+            outputs |= {name: Chunked.of(table) for name, table in self.family.tables().items()}
+        return outputs
+
+    def _targets(self, weight: Weight) -> list[Target]:
+        names = self.source.names
+        path = f"{weight.module}.weight" if weight.role == "expert" else names.paths[weight.key]
+        targets = self.family.targets(path, _outputs_first(weight))
+        if self._tied and targets and targets[0].name in (HEAD, EMBEDDING):
+            serves = (HEAD, EMBEDDING) if self.family.needs_head else (EMBEDDING,)
+            return [replace(targets[0], name=name) for name in serves]
+        return targets
+
+    @cached_property
+    def _tied(self) -> bool:
+        """Whether one stored tensor is both the embedding and the head."""
+        origin = self.source.skeleton.ties.get("lm_head.weight")
+        if origin is None:
+            return False
+        keys = self.source.names.keys
+        stored = keys.get(origin, []) + keys.get("lm_head.weight", [])
+        return len(stored) == 1 or self.source.look_alike(*stored)
+
+    def _shapes(self, weights: Sequence[Weight]) -> dict[str, Shape]:
+        targets = [target for w in weights if _is_written(w) for target in self._targets(w)]
+        counts = Counter(target.name for target in targets)
+        shapes = {
+            t.name: t.shape if t.slot is None else (counts[t.name], *t.shape) for t in targets
+        }
+        return shapes | {name: tuple(t.shape) for name, t in self.family.tables().items()}
+
+    @cached_property
+    def _name(self) -> str:
+        adapter = self.source.adapter
+        return naming.model_name(self.source.checkpoint.repo.name, adapter and adapter.repo.name)
+
+    def parts(self, groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
+        return (Part(f"{self._name}-{self.label}.gguf", tuple(groups[0])),)
+
+    def _metadata(self, weights: Sequence[Weight]) -> dict[str, Any]:
+        family, vocabulary = self.family, self.vocabulary
+        method = self.recipe.method if self.rounds else "none"
+        parameters = sum(weight.numel for weight in weights if _is_written(weight))
+        return {
+            **naming.general(self._name, parameters, vocabulary.strips_like_phi3),
+            **naming.sampling(self.source.beside.json("generation_config.json")),
+            **naming.history(self.source, method, self.calibration),
+            **rope.notes(family.rope),
+            **{f"{self.architecture}.{key}": value for key, value in family.settings().items()},
+            **vocabulary.metadata,
+        }
+
+    @contextmanager
+    def writer(self, path: Path, weights: Sequence[Weight]) -> Iterator[Add]:
+        shapes, metadata = self._shapes(weights), self._metadata(weights)
+        with write_gguf(path, self.architecture, self.label, shapes, metadata) as file:
+
+            def add(weight: Weight, tensors: Mapping[str, Chunked]) -> None:
+                slot = self._targets(weight)[0].slot
+                for name, tensor in tensors.items():
+                    kind = "F32" if name in rope.TENSORS else kind_of(weight)
+                    file.add(name, kind, tensor.chunks, slot)
+
+            yield add
+
+    def check(self, plan: Plan, folder: Path, written: Mapping[str, TensorInfo]) -> list[str]:
+        """The file's own settings must describe a whole model, with exactly its tensors."""
+        repo = FolderRepo(folder)
+        file = read_file(repo, plan.parts[0].file)
+        try:
+            size = dense_view(repo, file, "").config["vocab_size"]
+        except BitkilnError as error:
+            raise failed(getattr(error, "fact", str(error))) from None
+        if len(file.metadata.get("tokenizer.ggml.tokens", ())) != size:
+            raise failed("the tokens are not as many as the embedding's rows")
+        shapes = self._shapes(plan.weights)
+        for weight in filter(_is_written, plan.weights):
+            for target in self._targets(weight):
+                found = file.tensors.get(target.name)
+                wanted = TensorInfo(shapes[target.name], kind_of(weight))
+                expect(target.name, found and TensorInfo(found.shape, found.kind), wanted)
+        return []
+
+    def config(self, plan: Plan) -> dict[str, Any]:
+        return self.family.settings()
+
+    def snippet(self, plan: Plan, location: str) -> str:
+        chats = "tokenizer.chat_template" in self.vocabulary.metadata
+        return naming.commands(location, plan.parts[0].file, self.label, chats)
+
+
+def _is_written(weight: Weight) -> bool:
+    return weight.action in ("keep", "quantize")
+
+
+def _outputs_first(weight: Weight) -> Shape:
+    shape = weight.shape
+    return (*shape[:-2], shape[-1], shape[-2]) if weight.transposed else shape
+
+
+def _arranged(weight: Weight, tensor: Chunked, targets: list[Target]) -> dict[str, Chunked]:
+    """Packed rows are already transposed and in their columns' order. Dense ones are not."""
+    packed, first = tensor.info.dtype == "U8", targets[0]
+    turned = not packed and (weight.transposed or first.columns is not None)
+    untouched = len(targets) == 1 and first.rows is None and not (turned or first.store)
+    held: list[Tensor] = []
+
+    def chunks(target: Target) -> Iterator[Tensor]:
+        if not held:
+            values = _joined(tensor)
+            if packed:
+                held.append(values.view(*_outputs_first(weight)[:-1], -1))
+            else:
+                values = values.view(weight.shape)
+                values = values.mT if weight.transposed else values
+                held.append(values if first.columns is None else values[..., first.columns])
+        values = held[0] if target.rows is None else held[0].index_select(target.axis, target.rows)
+        yield target.store(values) if target.store else values
+
+    def info(target: Target) -> TensorInfo:
+        shape = (*target.shape[:-1], tensor.info.shape[-1]) if packed else target.shape
+        return TensorInfo(shape, tensor.info.dtype)
+
+    return {t.name: Chunked(info(t), tensor.chunks if untouched else chunks(t)) for t in targets}
+
+
+def _joined(tensor: Chunked) -> Tensor:
+    whole = torch.empty(tensor.info.numel, dtype=TORCH_DTYPES[tensor.info.dtype], device="cpu")
+    filled = 0
+    for chunk in tensor.chunks:
+        if chunk.numel() == len(whole):
+            return chunk.cpu().contiguous()
+        whole[filled : (filled := filled + chunk.numel())] = chunk.reshape(-1)
+    return whole

@@ -1,0 +1,113 @@
+"""A tiny model of every family that is written for llama.cpp, with its awkward settings."""
+
+import copy
+
+import torch
+import transformers as tf
+
+from support import tiny
+
+BASE = tiny.DECODER | {"num_attention_heads": 4, "head_dim": 16}
+TIED = {"tie_word_embeddings": True}
+ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+TRAINED = {"original_max_position_embeddings": 256}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.0, 2.0, 3.0, 4.0],
+    "long_factor": [5.0, 6.0, 7.0, 8.0],
+}
+GRANITE = {
+    "attention_multiplier": 0.4,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 2.0,
+}
+QWEN35 = BASE | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+GEMMA4 = BASE | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 8,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": tiny.VOCABULARY,
+    "hidden_size_per_layer_input": 32,
+    "initializer_range": 0.04,
+}
+
+
+def _rope(theta=1e4, **parameters):
+    return {"rope_parameters": {"rope_theta": theta, **parameters}}
+
+
+MODELS = {
+    "llama": ("Llama", BASE | {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
+    "llama3": ("Llama", BASE | TIED | _rope(**LLAMA3, original_max_position_embeddings=32)),
+    "mistral": ("Mistral", BASE | _rope(rope_type="linear", factor=4.0)),
+    "smollm3": ("SmolLM3", BASE | {"num_hidden_layers": 4}),
+    "granite": ("Granite", BASE | GRANITE),
+    "granitemoe": ("GraniteMoe", BASE | GRANITE | TIED | {"num_local_experts": 8}),
+    "phi3": ("Phi3", BASE | TRAINED | _rope(**LONGROPE)),
+    "stablelm": ("StableLm", BASE | TIED | {"use_qkv_bias": True}),
+    "stablelm_12b": ("StableLm", BASE | {"qk_layernorm": True, "use_parallel_residual": True}),
+    "lfm2": ("Lfm2", BASE | TIED | {"layer_types": ["conv", "full_attention"]}),
+    "qwen2": ("Qwen2", BASE | _rope(rope_type="yarn", factor=4.0, **TRAINED)),
+    "qwen3": ("Qwen3", BASE | TIED | {"head_dim": 32}),
+    "qwen2_moe": ("Qwen2Moe", BASE | ROUTED | {"shared_expert_intermediate_size": 64}),
+    "qwen3_moe": ("Qwen3Moe", BASE | ROUTED | {"norm_topk_prob": True, "num_experts": 12}),
+    "qwen3_5": ("Qwen3_5", QWEN35),
+    "qwen3_5_moe": ("Qwen3_5Moe", QWEN35 | ROUTED | {"shared_expert_intermediate_size": 64}),
+    "gemma2": ("Gemma2", BASE | TIED | tiny.SLIDING | {"query_pre_attn_scalar": 4}),
+    "gemma3": ("Gemma3", BASE | TIED | tiny.SLIDING | {"query_pre_attn_scalar": 16}),
+    "gemma4": (
+        "Gemma4",
+        GEMMA4 | TIED | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4_moe": (
+        "Gemma4",
+        GEMMA4
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+        | {"moe_intermediate_size": 32, "hidden_size_per_layer_input": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"final_logit_softcapping": 2.0},
+    ),
+    "gpt_oss": (
+        "GptOss",
+        BASE
+        | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8}
+        | {"intermediate_size": 64, "max_position_embeddings": 131072},
+    ),
+    "gpt2": ("GPT2LMHeadModel", tiny.GPT | {"initializer_range": 0.06}),
+    "bloom": ("Bloom", tiny.CAUSAL["bloom"][1] | {"initializer_range": 0.06}),
+    "llava": tiny.OTHER_TEXT["llava"],
+    "gemma3_vision": tiny.OTHER_TEXT["gemma3_vision"],
+}
+
+
+def build(name, **changes):
+    """In fp32, with values that fp16 and bf16 both hold."""
+    stem, settings = MODELS[name]
+    model_class = getattr(tf, f"{stem}ForCausalLM", None) or getattr(tf, stem)
+    torch.manual_seed(0)
+    model = model_class(model_class.config_class(**copy.deepcopy(settings | changes))).eval()
+    for path, tensor in model.state_dict().items():
+        # Norms, biases, scales and some routers start out constant, which would hide a lost one.
+        if tensor.ndim == 1 or tensor.std() == 0:
+            tensor += (1 if path.endswith("sinks") else 0.1) * torch.randn_like(tensor)
+        tensor.copy_(tensor.bfloat16().half())
+    return model.requires_grad_(False)
+
+
+def save(folder, name, tokenizer=None, **changes):
+    """Write a checkpoint into `folder`, and return its model."""
+    model = build(name, **changes)
+    model.save_pretrained(folder)
+    (tokenizer or tiny.tokenizer()).save_pretrained(folder)
+    return model

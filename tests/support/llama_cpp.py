@@ -1,0 +1,67 @@
+"""Real llama.cpp, as the judge of GGUF files."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from support import tools
+
+_PATH = f"{os.environ.get('PATH', '')}{os.pathsep}{Path(__file__).parents[2] / '.tools' / 'bin'}"
+
+
+def run(tool, *arguments):
+    """The finished process of `llama-<tool>`, which must succeed."""
+    if not (program := shutil.which(f"llama-{tool}", path=_PATH)):
+        tools.missing("llama.cpp", "Run tests/get-tools.sh, which needs micromamba.")
+    done = subprocess.run(
+        [program, *map(str, arguments)],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr[-1500:]
+    return done
+
+
+def file_in(folder):
+    (found,) = Path(folder).glob("*.gguf")
+    return found
+
+
+def last_logits(file, prompt):
+    """The prompt's tokens, and the logits of the next one."""
+    with tempfile.TemporaryDirectory() as folder:
+        exact = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
+        saving = ("--save-logits", "--logits-output-dir", folder)
+        run("debug", "-m", file, "-p", prompt, "-t", 1, "-c", 256, "--no-warmup", *exact, *saving)
+        tokens, logits = sorted(Path(folder).glob("*.bin"), key=lambda p: "-tokens" not in p.name)
+        return np.fromfile(tokens, np.int32).tolist(), torch.tensor(np.fromfile(logits, np.float32))
+
+
+def tokenize(file, text):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "text")).write_bytes(text.encode())
+        done = run("tokenize", "-m", file, "-f", path, "--ids", "--no-escape", "--log-disable")
+    return json.loads(done.stdout)
+
+
+def stop_tokens(file):
+    """The tokens at which llama.cpp ends an answer."""
+    said = run("tokenize", "-m", file, "-p", "a").stderr
+    return {int(number) for number in re.findall(r"EOG token += (\d+)", said)}
+
+
+def planned_types(file, label, *options):
+    """The type that `llama-quantize` would give each tensor."""
+    said = run("quantize", "--dry-run", *options, file, label, 1).stderr
+    rows = re.findall(r"\] (\S+) +- \[[^\]]*\], type = +(\w+),(?:.*MiB \((\w+)\))?", said)
+    return {name: (new or old).upper() for name, old, new in rows}
