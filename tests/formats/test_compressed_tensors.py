@@ -85,7 +85,7 @@ def test_fused_layers_are_ignored_together(tiny_folder, make):
     out = make(tiny_folder(), type="fp8", keep=f"{ATTENTION}.v_proj")
     assert set(quantization(out)["ignore"]) == {
         "lm_head",
-        *(f"{ATTENTION}.{n}_proj" for n in "qkv"),
+        *(f"{path}.{n}_proj" for n in "qkv" for path in (ATTENTION, "layers.0.self_attn")),
     }
 
 

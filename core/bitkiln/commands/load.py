@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from bitkiln.commands.temporary_model import TemporaryModel, temporary_model
+from bitkiln.model.adapter.adapter import Adapter
 from bitkiln.model.config import without_redirects
 from bitkiln.model.skeleton import CAUSAL, VISION_LANGUAGE
 from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
@@ -19,7 +20,6 @@ from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, ignore
 from bitkiln.records.recipe import Recipe
-from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.safetensors import read_header
 from bitkiln.storage.text_files import has_tokenizer, read_json, write_json
 
@@ -52,7 +52,8 @@ def load_temporary(
         options["quantization_config"] = _bitsandbytes_config(recipe.type, dtype)
     temporary.fetch(emit)
     model_class = type(source.skeleton.module)
-    if _stock_loader_reads(temporary, on_cpu):
+    packed = checkpoint.format == types.BITSANDBYTES and _peft_reads(source.adapter)
+    if packed or _stock_loader_reads(temporary, on_cpu):
         _link_checkpoint(temporary)
         model = model_class.from_pretrained(temporary.folder, local_files_only=True, **options)
     else:
@@ -64,13 +65,13 @@ def load_temporary(
             model.generation_config = transformers.GenerationConfig.from_pretrained(
                 temporary.folder
             )
-    if checkpoint.format == types.BITSANDBYTES:
+    if packed:
         _compute_in(model, dtype)
     model.name_or_path = model.config.name_or_path = str(
         checkpoint.repo.folder or checkpoint.repo.name
     )
-    if source.adapter and checkpoint.format == types.BITSANDBYTES:
-        model = _attach_adapter(model, source.adapter.repo, temporary.folder / "adapter")
+    if source.adapter and packed:
+        model = _attach_adapter(model, source.adapter, temporary.folder / "adapter")
     return model.eval(), tokenizer
 
 
@@ -90,11 +91,14 @@ def _compute_in(model: Any, dtype: torch.dtype) -> None:
             layer.compute_dtype = dtype
 
 
+def _peft_reads(adapter: Adapter | None) -> bool:
+    """Whether peft's own two files are all that there is to it."""
+    return not adapter or adapter.is_plain
+
+
 def _stock_loader_reads(temporary: TemporaryModel, on_cpu: bool) -> bool:
     """If not, the loader is handed the dense tensors instead of the files."""
     checkpoint = temporary.source.checkpoint
-    if checkpoint.format == types.BITSANDBYTES:
-        return True
     if temporary.source.adapter or not _plain_files(temporary):
         return False
     sparse = (checkpoint.quantization.get("sparsity_config") or {}).get(
@@ -140,15 +144,16 @@ def _link_checkpoint(temporary: TemporaryModel) -> None:
     write_json(folder / index, {"metadata": {}, "weight_map": weight_map})
 
 
-def _attach_adapter(model: Any, repo: Repo, folder: Path) -> Any:
+def _attach_adapter(model: Any, adapter: Adapter, folder: Path) -> Any:
     """Merging into 4 or 8 bits would round the adapter away, so it stays beside them."""
     from peft import PeftModel
 
     folder.mkdir()
-    write_json(folder / "adapter_config.json", read_json(repo, "adapter_config.json"))
+    repo, prefix = adapter.repo, adapter.prefix
+    write_json(folder / "adapter_config.json", read_json(repo, f"{prefix}adapter_config.json"))
     for file in repo.files:
-        if file.startswith("adapter_model."):
-            (folder / file).symlink_to(repo.local_path(file).resolve())
+        if file.startswith(f"{prefix}adapter_model."):
+            (folder / file.removeprefix(prefix)).symlink_to(repo.local_path(file).resolve())
     return PeftModel.from_pretrained(model, folder)
 
 

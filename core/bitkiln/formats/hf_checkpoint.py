@@ -1,6 +1,7 @@
 """Checkpoints that transformers loads: their config, their check and their snippet."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from bitkiln.formats import vllm
 from bitkiln.formats.base import Codec, expect, failed, kept
 from bitkiln.formats.reading.source import Source
 from bitkiln.formats.shards import Shards
+from bitkiln.model import classes
 from bitkiln.model.config import without_redirects
 from bitkiln.model.names import Names, first_misfit
 from bitkiln.model.skeleton import CAUSAL, ENCODER_DECODER, VISION_LANGUAGE, Skeleton
@@ -20,7 +22,8 @@ Quantization = Mapping[str, Any]
 
 _GENERATE = (
     'inputs = {reader}({argument}"{prompt}", return_tensors="pt").to(model.device)\n'
-    "output = model.generate(**inputs, max_new_tokens=20)\n"
+    'mask = inputs.get("attention_mask")\n'
+    'output = model.generate(inputs["input_ids"], attention_mask=mask, max_new_tokens=20)\n'
     "print({reader}.decode(output[0], skip_special_tokens=True))"
 )
 _PROMPTS = {
@@ -51,7 +54,10 @@ class HfCheckpoint(Shards[Source]):
     def config(self, plan: Plan) -> dict[str, Any]:
         source, dtype = self.source, CONFIG_NAMES[self.source.dtype]
         config = _with_dtype(without_redirects(source.config), dtype) | {"dtype": dtype}
-        if not source.skeleton.remote:
+        # A name that is not transformers' may be the repo's own class, or a runtime's.
+        named = classes.declared(config)
+        stock = not named or classes.stock_class(named, source.skeleton.model_type)
+        if stock and not source.skeleton.remote and not classes.declares_own_class(config):
             config["architectures"] = [source.skeleton.architecture]
         if quantization := self.quantization_config(plan.weights):
             config["quantization_config"] = quantization
@@ -92,7 +98,7 @@ class HfCheckpoint(Shards[Source]):
 
     def snippet(self, plan: Plan, location: str) -> str:
         trust = ", trust_remote_code=True" if plan.recipe.trust_remote_code else ""
-        processes = any(name.endswith("processor_config.json") for name in plan.side_files)
+        processes = any(re.fullmatch(r"\w*processor_config\.json", n) for n in plan.side_files)
         reader, auto = (
             ("processor", "AutoProcessor") if processes else ("tokenizer", "AutoTokenizer")
         )

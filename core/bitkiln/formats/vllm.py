@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from bitkiln.formats.base import kept
+from bitkiln.model.names import Names
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.plan import Weight
 
@@ -31,11 +32,25 @@ def dense_layers(weights: Sequence[Weight], skeleton: Skeleton) -> tuple[list[st
     paths = [path for path in skeleton.linears if path not in quantized]
     others = []
     for weight in weights:
-        is_layer = weight.linear or weight.module in skeleton.linears
+        # Another class may load a tensor that this one does not use.
+        unused = weight.role == "unused" and len(weight.shape) == 2
+        is_layer = weight.linear or unused or weight.module in skeleton.linears
         if weight.action == "keep" and is_layer and weight.key.endswith(".weight"):
             others += [weight.module, weight.key.removesuffix(".weight")]
     known = set(paths)
     return paths, [name for name in dict.fromkeys(others) if name not in known]
+
+
+def layers_in_views(weights: Sequence[Weight], skeleton: Skeleton) -> tuple[list[str], list[str]]:
+    """The dense and the quantized layers, by their paths in `skeleton.views`."""
+    keys = [weight.key for weight in weights if weight.action == "quantize"]
+    dense, quantized = [], []
+    for view in skeleton.views:
+        names = Names(view, keys)
+        if packed := {names.module_of(key): None for key in names.paths}:
+            dense += [path for path in view.linears if path not in packed]
+            quantized += packed
+    return dense, quantized
 
 
 def dense_parts(weights: Sequence[Weight], dense: Sequence[str]) -> list[str]:

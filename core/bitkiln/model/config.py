@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+from bitkiln.model.classes import nearest_class, needs_remote_code, remote_auto_class, untrusted
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import GB, limits
 from bitkiln.records.wording import human_bytes
@@ -24,15 +24,6 @@ _OTHER_COUNT = re.compile(r"(\w*_)?(num|n)_\w*(experts|labels|classes|codebooks|
 _MOST_OTHERS = 100_000
 _MOST_TABLE_BYTES = 2 * GB
 
-_FALLBACK_CLASSES = (
-    "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
-    "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
-    "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES",
-    "MODEL_FOR_MASKED_LM_MAPPING_NAMES",
-    "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
-    "MODEL_MAPPING_NAMES",
-)
-
 
 def without_redirects(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
@@ -42,19 +33,12 @@ def without_redirects(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def needs_remote_code(config: Mapping[str, Any]) -> bool:
-    return "auto_map" in config and str(config.get("model_type")) not in CONFIG_MAPPING_NAMES
-
-
 def load_config(config: Mapping[str, Any], code: Mapping[str, bytes] | None) -> tuple[Any, Any]:
-    """The config object and the model class. `code` is the repo's Python, if the user trusts it."""
+    """The config object and the model class. `code` is the repo's Python, if that is to be run."""
     check_counts(config)
-    remote = needs_remote_code(config)
-    if remote and code is None:
-        raise BitkilnError(
-            "This model needs the Python code in its own repo. Read that code, then run bitkiln "
-            "on your own machine with --trust-remote-code. A hosted app never runs it."
-        )
+    remote = code is not None
+    if needs_remote_code(config) and not remote:
+        raise untrusted()
     if not remote:
         _check_model_type(config.get("model_type"))
     with tempfile.TemporaryDirectory() as folder:
@@ -63,7 +47,9 @@ def load_config(config: Mapping[str, Any], code: Mapping[str, bytes] | None) -> 
             Path(folder, name).write_bytes(content)
         try:
             loaded = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote)
-            return loaded, _remote_class(config, folder) if remote else _stock_class(loaded)
+            if remote:
+                return loaded, _remote_class(config, folder)
+            return loaded, getattr(transformers, nearest_class(config, loaded.model_type))
         except BitkilnError:
             raise
         except Exception as error:
@@ -152,28 +138,7 @@ def _check_model_type(model_type: object) -> None:
         )
 
 
-def _stock_class(config: Any) -> Any:
-    for name in config.architectures or ():
-        found = getattr(transformers, str(name), None)
-        if isinstance(found, type) and isinstance(config, getattr(found, "config_class", ())):
-            return found
-    for mapping in _FALLBACK_CLASSES:
-        if names := getattr(modeling_auto, mapping).get(config.model_type):
-            return getattr(transformers, names if isinstance(names, str) else names[0])
-    raise BitkilnError(
-        f"transformers has no model class for the type {config.model_type}. "
-        "Name one under `architectures` in config.json."
-    )
-
-
 def _remote_class(config: Mapping[str, Any], folder: str) -> Any:
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
     return get_class_from_dynamic_module(config["auto_map"][remote_auto_class(config)], folder)
-
-
-def remote_auto_class(config: Mapping[str, Any]) -> str:
-    """The Auto class under which the repo's code offers its architecture."""
-    offered = {str(auto): str(ref) for auto, ref in config["auto_map"].items() if "Model" in auto}
-    named = config.get("architectures") or ()
-    return max(offered, key=lambda auto: (offered[auto].rpartition(".")[2] in named, len(auto)))

@@ -34,6 +34,10 @@ class Names:
         path, _ = self._convert(name)
         return path if path in self.skeleton.tensors else None
 
+    def renamed(self, name: str) -> str:
+        """As the loader would spell it, whether or not the model has such a tensor."""
+        return self._convert(name)[0]
+
     def expert_of(self, key: str) -> tuple[int, str] | None:
         """The number and projection of a matrix that the loader fuses with other experts'."""
         found = _EXPERT.search(key) if key in self.converted else None

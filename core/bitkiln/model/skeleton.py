@@ -1,22 +1,20 @@
 """A model's modules and shapes, with no weights behind them."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
 from bitkiln.model import internals
-from bitkiln.model.config import (
-    bad_config,
-    check_tables,
-    load_config,
-    needs_remote_code,
-    remote_auto_class,
-)
+from bitkiln.model.classes import BARE, class_for, remote_auto_class
+from bitkiln.model.config import bad_config, check_tables, load_config
 from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.records.errors import BitkilnError
 
@@ -44,7 +42,7 @@ _AUTO_CLASSES = (
 
 
 class Skeleton:
-    """`module` is on the meta device. `code` is the repo's Python files, if they are trusted."""
+    """`module` is on the meta device. `code` is the repo's Python files, if it is built by them."""
 
     def __init__(
         self,
@@ -63,7 +61,7 @@ class Skeleton:
         self.dtype = dtype
         self.model_type: str = self.config.model_type
         self.architecture: str = model_class.__name__
-        self.remote = needs_remote_code(config)
+        self.remote = code is not None
         self.loader, self.kind = self._identify(config)
         self.tensors: dict[str, torch.Tensor] = self.module.state_dict()
 
@@ -101,6 +99,20 @@ class Skeleton:
             return ""
         modules = self.module.named_modules()
         return next((path for path, m in modules if getattr(m, "config", None) is text), "")
+
+    @cached_property
+    def views(self) -> list["Skeleton"]:
+        """What else loads from the same files: the model without its head, and its text half."""
+        tasks = [] if self.remote else [BARE, *["CAUSAL_LM"] * bool(self.language_model)]
+        found = []
+        for name in {class_for(task, self.model_type): None for task in tasks}:
+            if name and name != self.architecture:
+                text = self.config.get_text_config(decoder=True)
+                half = getattr(transformers, name).config_class is type(text)
+                with suppress(BitkilnError):
+                    config = json.loads((text if half else self.config).to_json_string(False))
+                    found.append(Skeleton(config | {"architectures": [name]}))
+        return found
 
     def is_transposed(self, module_path: str) -> bool:
         """GPT-2's Conv1D keeps its weight as [inputs, outputs]."""

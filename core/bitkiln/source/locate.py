@@ -3,7 +3,8 @@
 import shlex
 from dataclasses import replace
 
-from bitkiln.model.adapter.adapter import Adapter, is_adapter
+from bitkiln.model.adapter.adapter import read_settings
+from bitkiln.model.adapter.folder import is_adapter
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.source.open import Repos
@@ -24,14 +25,14 @@ def open_repos(source: str, access: Access, revision: str | None, adapter: str |
 
 
 def _base_of(repo: Repo, access: Access) -> Repo:
-    adapter = Adapter(repo, pickles=not access.hosted)
+    settings = read_settings(repo)
     advice = f"Give the base model as the source, with --adapter {shlex.quote(repo.name)}."
-    if not adapter.base:
+    if not (name := settings.base_model_name_or_path.strip()):
         raise BitkilnError(f"{repo.name} is an adapter that names no base model. {advice}")
     # What a Hub repo's config names is a stranger's text, and never a path on this machine.
     reach = access if repo.folder else replace(access, hosted=True)
     try:
-        base = open_repo(adapter.base, reach, adapter.base_revision)
+        base = open_repo(name, reach, settings.revision.strip() or None)
     except Interrupted:
         raise
     except BitkilnError as error:

@@ -87,10 +87,8 @@ def test_packed_tensors_without_a_config_are_never_dense(tmp_path, name):
     assert_unknown(folder, "undeclared", "no config names the method")
 
 
-@pytest.mark.parametrize(
-    ("method", "reason"), [("hqq", "unknown method"), ("gptq", "no weight is")]
-)
-def test_a_config_that_says_quantized_is_never_dense(tiny_folder, tmp_path, method, reason):
+def test_an_unknown_method_may_act_on_plain_weights_so_is_never_dense(tiny_folder, tmp_path):
+    method, reason = "bitnet", "unknown method"
     folder = shutil.copytree(tiny_folder(), tmp_path / "model")
     folders.edit_config(folder, lambda c: c.update(quantization_config={"quant_method": method}))
     assert_unknown(folder, method, reason)
@@ -100,7 +98,7 @@ def test_modelopts_side_config_names_its_format(tmp_path):
     folder = samples.copy("ct-fp8-static", tmp_path)
     folders.edit_config(folder, lambda config: config.pop("quantization_config"))
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    assert_unknown(folder, "modelopt", "unknown method")
+    assert folders.opened(folder).format == "fp8"
 
 
 ONLINE = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}

@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from bitkiln.model.adapter.adapter import Adapter, is_adapter
+from bitkiln.model.adapter.adapter import Adapter, read_settings
+from bitkiln.model.adapter.folder import is_adapter
 from bitkiln.records.errors import BitkilnError
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.find import open_weights
@@ -107,7 +108,8 @@ def test_adapter_is_known_by_its_config_and_names_its_base(tiny_folder, tmp_path
     tuned = adapters.save(tmp_path / "adapter", tiny_folder())
     adapters.edit_config(tuned.folder, base_model_name_or_path=" owner/base ", revision="v2")
     adapter = Adapter(FolderRepo(tuned.folder), pickles=False)
-    assert (adapter.base, adapter.base_revision) == ("owner/base", "v2")
+    settings = read_settings(adapter.repo)
+    assert (settings.base_model_name_or_path, settings.revision) == (" owner/base ", "v2")
     weights = load_file(tuned.folder / adapters.WEIGHTS).values()
     assert sum(span.size for span in adapter.spans()) == sum(w.nbytes for w in weights)
     assert is_adapter(adapter.repo)

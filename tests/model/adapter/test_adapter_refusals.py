@@ -75,7 +75,7 @@ def test_config_that_cannot_be_followed_is_refused(name, value, cause, tuned):
 
 
 def test_pattern_that_backtracks_without_end_is_refused(tuned, monkeypatch):
-    monkeypatch.setattr("bitkiln.model.adapter.settings._PATTERN_SECONDS", 0.05)
+    monkeypatch.setattr("bitkiln.model.adapter.patterns._PATTERN_SECONDS", 0.05)
     adapters.edit_config(tuned.folder, alpha_pattern={r"(?P<x>.|..|.)+(?P=x)[#@]": 8})
     assert "takes too long" in refusal(tuned)
 

@@ -108,6 +108,8 @@ def _skip_list(weights: Sequence[Weight], skeleton: Skeleton) -> list[str]:
     paths, others = vllm.dense_layers(weights, skeleton)
     others += [vllm.fused_name(name) for name in paths + others]
     others += vllm.dense_parts(weights, paths)
+    dense_in_views, quantized_in_views = vllm.layers_in_views(weights, skeleton)
+    paths, quantized = paths + dense_in_views, quantized + quantized_in_views
 
     def shadows(entry: str) -> bool:
         return any(module.endswith(entry) or module.startswith(entry + ".") for module in quantized)

@@ -92,11 +92,12 @@ class CompressedTensors(HfCheckpoint):
         paths, others = vllm.dense_layers(weights, self.source.skeleton)
         others = [name for name in others if not name.startswith("re:")]
         others += [rf"re:(.*\.)?{part}\..*" for part in vllm.dense_parts(weights, paths)]
+        others += vllm.layers_in_views(weights, self.source.skeleton)[0]
         config = QuantizationConfig(
             config_groups={"group_0": scheme},
             format=scheme.format,
             quantization_status="compressed",
-            ignore=paths + others,
+            ignore=list(dict.fromkeys(paths + others)),
         )
         fields: dict[str, Any] = json.loads(json.dumps(config.model_dump(), default=str))
         return fields | {"version": compressed_tensors.__version__}

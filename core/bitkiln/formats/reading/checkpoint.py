@@ -21,6 +21,8 @@ from bitkiln.storage.tensors.source import TensorSource
 from bitkiln.storage.text_files import read_json
 
 _MODEL_DTYPES = ("BF16", "F16", "F32")
+# Methods without a reader whose checkpoints never hold dense weights alone.
+_PACKING = ("mxfp4", "hqq", "eetq", "quanto", "torchao")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Checkpoint:
     problem: str = ""
     """Why the format is unknown or the model cannot be run, as a clause with no full stop."""
     make_side_files: Callable[[], dict[str, bytes]] = field(default=dict, repr=False)
+    stale_method: str = ""
+    """What config.json claims, over weights that are dense."""
 
     @property
     def quantized(self) -> bool:
@@ -75,6 +79,8 @@ def open_checkpoint(repo: Repo, *, pickles: bool) -> Checkpoint:
         return Checkpoint(repo, config, stored, stored, DENSE, {}, prefix)
     settings = detect.standard(quantization)
     method = detect.method_of(settings)
+    if not undecoded and _would_pack(method, settings):
+        return Checkpoint(repo, config, stored, stored, DENSE, {}, prefix, stale_method=method)
     try:
         kind = _format(method, stored, undecoded)
         if kind.view:
@@ -144,6 +150,14 @@ def _stem(repo: Repo, prefix: str) -> str:
         if len(found := [name for name in beside if name.endswith(".safetensors")]) == 1:
             return found[0].removesuffix(".safetensors")
     return f"{prefix}model"
+
+
+def _would_pack(method: str, settings: Mapping[str, Any]) -> bool:
+    """Other methods may round or rotate plain weights as the model runs."""
+    if settings.get("transform_config") or settings.get("rotation"):
+        return False
+    known = (kind for kind in readers() if method in (kind.name, *kind.aliases))
+    return method in _PACKING or any(kind.packs_weights(settings) for kind in known)
 
 
 def _format(method: str, stored: TensorSource, undecoded: str | None) -> Reader:

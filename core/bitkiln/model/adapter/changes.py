@@ -1,7 +1,9 @@
 """Which of a model's parameters an adapter changes, and with which of its tensors."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import nn
 
@@ -12,6 +14,10 @@ from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.errors import BitkilnError
 
 RIGHT_BASE = "Give the base model that the adapter was trained on."
+# What trainers and other libraries call the head.
+_HEAD = re.compile(
+    r"(?:[a-z_]+\.)*(?:lm_head|unembed(?:_tokens|ding)?|embed_out|output(?:_layer)?)\.(weight|bias)"
+)
 
 
 @dataclass(frozen=True)
@@ -51,17 +57,41 @@ Changes = dict[Place, Change]
 
 
 class Matcher:
-    """Finds the adapter's names in a model, whichever transformers version spelt them."""
+    """Finds the adapter's names in a model, whichever transformers version spelt them.
 
-    def __init__(self, parts: list[Part], settings: Settings, skeleton: Skeleton) -> None:
+    `stored` are the keys in the base's files.
+    """
+
+    def __init__(
+        self, parts: list[Part], settings: Settings, skeleton: Skeleton, stored: Collection[str]
+    ) -> None:
         self._parts, self._settings, self._skeleton = parts, settings, skeleton
+        self._stored = stored
         self._order = {path: number for number, path in enumerate(skeleton.tensors)}
         wanted = {name for part in parts for name in (_plain_name(part), *self._targeted(part))}
         self._names = Names(skeleton, {form for name in wanted for form in self._forms(name)})
 
+    @cached_property
+    def unplaced(self) -> list[Part]:
+        places = ((part, self._targeted_parameter(part)) for part in self._parts)
+        return [part for part, targeted in places if not self._place(targeted or _plain_name(part))]
+
+    @cached_property
+    def idle(self) -> set[str]:
+        """Layers with factors that the model does not build, so that peft leaves them out."""
+        factors = {part.owner for part in self._parts if part.role == A}
+        absent = {part.owner for part in self.unplaced if part.role == A and self._is_gone(part)}
+        return absent if absent != factors else set()
+
+    @cached_property
+    def strays(self) -> list[Part]:
+        def layer(part: Part) -> str:
+            return part.owner.rpartition(".")[0] if part.role in WHOLE else part.owner
+
+        return [part for part in self.unplaced if layer(part) not in self.idle]
+
     def changes(self) -> Changes:
         found: Changes = {}
-        strays = []
         for part in self._parts:
             targeted = self._targeted_parameter(part)
             if place := self._place(targeted or _plain_name(part)):
@@ -71,15 +101,39 @@ class Matcher:
                     f"The adapter has lora_bias, and {part.owner} has no bias to add it to. "
                     "Quantize the base alone, and load the adapter onto it with peft."
                 )
-            else:
-                strays.append(part.key)
-        if strays:
+        if strays := self.strays:
+            advice = " If that file is no part of the model, give a copy of the folder without it."
             raise BitkilnError(
-                f"The adapter's tensor {strays[0][:200]} matches nothing in "
+                f"The adapter's tensor {strays[0].key[:200]} matches nothing in "
                 f"{self._skeleton.architecture} ({len(strays)} of its {len(self._parts)} tensors "
-                f"do not match). {RIGHT_BASE}"
+                f"do not match). {RIGHT_BASE}{advice * bool(strays[0].file)}"
             )
         return found
+
+    def _is_gone(self, part: Part) -> bool:
+        """The base's files still hold the layer, or its block exists and only others have it."""
+        for form in self._forms(_plain_name(part)):
+            path = self._names.renamed(form)
+            owner = path.rsplit(".", 2)[0]
+            if path in self._unused or (owner in self._modules and _any_block(path) in self._kinds):
+                return True
+        return False
+
+    @cached_property
+    def _unused(self) -> set[str]:
+        return set(map(self._names.renamed, self._stored))
+
+    @cached_property
+    def _modules(self) -> set[str]:
+        return {path for path, _ in self._skeleton.module.named_modules()}
+
+    @cached_property
+    def _kinds(self) -> set[str]:
+        return set(map(_any_block, self._skeleton.tensors))
+
+    @cached_property
+    def _head_path(self) -> str | None:
+        return vocabulary_paths(self._skeleton)[1]
 
     def _add(self, change: Change, part: Part, place: Place, targeted: str | None) -> None:
         role = part.role
@@ -143,8 +197,10 @@ class Matcher:
     def _forms(self, name: str) -> Iterator[str]:
         yield name
         # An adapter for the text model alone also fits that model inside a multimodal one.
-        if self._skeleton.language_model and name.startswith("model."):
-            yield self._skeleton.language_model + name.removeprefix("model")
+        if text := self._skeleton.language_model:
+            yield f"{text}.{name.removeprefix('model.')}"
+        if (head := _HEAD.fullmatch(name)) and self._head_path:
+            yield self._head_path.removesuffix("weight") + head[1]
 
     def _place(self, name: str) -> Place | None:
         for form in self._forms(name):
@@ -167,6 +223,10 @@ def _plain_name(part: Part) -> str:
     if part.role in WHOLE:
         return part.owner
     return f"{part.owner}.{'bias' if part.role == BIAS else 'weight'}"
+
+
+def _any_block(path: str) -> str:
+    return re.sub(r"\.\d+\.", ".*.", path, count=1)
 
 
 def _head(skeleton: Skeleton) -> nn.Module | None:

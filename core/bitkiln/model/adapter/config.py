@@ -4,9 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import transformers
-from transformers.models.auto import modeling_auto
-
+from bitkiln.model import classes
 from bitkiln.model.adapter.changes import Changes, Place, vocabulary_paths
 from bitkiln.model.adapter.settings import USE_PEFT, Settings
 from bitkiln.model.config import check_counts
@@ -23,33 +21,31 @@ _TASKS = {
 _OTHER_CLASSIFIER = re.compile(r"For(Image|Audio|Video)Classification")
 
 
-def set_architecture(config: dict[str, Any], settings: Settings) -> None:
-    """Name the class whose head the adapter trained."""
+def stated_class(config: Mapping[str, Any], settings: Settings, remote: bool) -> str | None:
+    """The class whose head the adapter says that it trained."""
+    task, model_type = settings.task_type.strip().upper(), str(config.get("model_type"))
     # Image and audio classifiers are trained under the text task's name too.
-    if settings.task_type == "SEQ_CLS" and _OTHER_CLASSIFIER.search(
-        str(config.get("architectures"))
-    ):
-        return
-    if architecture := _head_class(settings, str(config.get("model_type"))):
-        config["architectures"] = [architecture]
+    if task == "SEQ_CLS" and _OTHER_CLASSIFIER.search(str(config.get("architectures"))):
+        return None
+    if task not in _TASKS:
+        noted = noted_class(settings, model_type) or ""
+        has_head = noted.endswith(("Classification", "QuestionAnswering"))
+        return noted if has_head and not remote else None
+    auto = "AutoModelFor" + _TASKS[task].title().replace("_", "")
+    own = classes.offered_classes(config).get(auto)
+    if found := own if remote else classes.class_for(_TASKS[task], model_type):
+        return found
+    raise BitkilnError(
+        f"The adapter's task_type is {task}, and transformers has no such head for the "
+        f"model type {model_type[:80]}. {USE_PEFT}"
+    )
 
 
-def _head_class(settings: Settings, model_type: str) -> str | None:
-    task = settings.task_type.strip().upper()
-    if task in _TASKS:
-        names = getattr(modeling_auto, f"MODEL_FOR_{_TASKS[task]}_MAPPING_NAMES")
-        if model_type not in names:
-            raise BitkilnError(
-                f"The adapter's task_type is {task}, and transformers has no such head for the "
-                f"model type {model_type[:80]}. {USE_PEFT}"
-            )
-        return str(names[model_type])
-    # Without a task type, peft notes the class that it wrapped.
-    noted = str((settings.auto_mapping or {}).get("base_model_class"))
-    if noted.endswith(("Classification", "QuestionAnswering")):
-        config_class = getattr(getattr(transformers, noted, None), "config_class", None)
-        return noted if getattr(config_class, "model_type", None) == model_type else None
-    return None
+def noted_class(settings: Settings, model_type: str) -> str | None:
+    """Without a task type, peft notes the class that it wrapped."""
+    return classes.stock_class(
+        [str((settings.auto_mapping or {}).get("base_model_class"))], model_type
+    )
 
 
 def set_labels(
@@ -58,7 +54,9 @@ def set_labels(
     if skeleton.kind != CLASSIFIER or not skeleton.linears:
         return
     count = _saved_rows(f"{list(skeleton.linears)[-1]}.weight", changes, infos)
-    if count and count != skeleton.config.num_labels:
+    labels = config.get("id2label")
+    named = len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)
+    if count and count != named:
         check_counts({"num_labels": count})
         for stale in ("num_labels", "_num_labels", "problem_type"):
             config.pop(stale, None)

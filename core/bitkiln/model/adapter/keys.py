@@ -38,6 +38,8 @@ class Part:
     role: str
     owner: str
     depth: int = 0
+    file: str = ""
+    """Where it is not in peft's own."""
 
 
 def read_parts(keys: Iterable[str]) -> list[Part]:

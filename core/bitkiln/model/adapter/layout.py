@@ -1,6 +1,5 @@
 """From changes to a model's parameters to changes to the tensors in the base's files."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from bitkiln.model.adapter.checks import (
     is_stacked,
 )
 from bitkiln.model.adapter.keys import A
+from bitkiln.model.adapter.settings import release
 from bitkiln.model.adapter.ties import Twins
 from bitkiln.model.names import Names
 from bitkiln.model.skeleton import Skeleton
@@ -116,6 +116,12 @@ class Layout:
                 f"{key} has the shape {list(stored)}, and config.json calls for {list(shape)}. "
                 "Use the config that was saved with these weights."
             )
+        added = _vocabulary(self._names.skeleton) - _vocabulary(self._before)
+        if any(new - old not in (0, added) for old, new in zip(stored, shape, strict=True)):
+            raise BitkilnError(
+                f"The adapter's config.json makes {path} {list(shape)}, but the base's is "
+                f"{list(stored)} and the adapter does not hold it. {RIGHT_BASE}"
+            )
         # Resizing cuts rows off or adds random ones; only BART's bias grows with zeros.
         if shape > stored and not path.endswith("final_logits_bias"):
             raise BitkilnError(
@@ -160,6 +166,10 @@ class Layout:
         self.edits[key] = edit
 
 
+def _vocabulary(skeleton: Skeleton) -> int:
+    return getattr(skeleton.config.get_text_config(decoder=True), "vocab_size", None) or 0
+
+
 def orient_experts(changes: Changes, skeleton: Skeleton, infos: Infos, version: str) -> None:
     """Mark the stacked factors that take a fused parameter as [experts, inputs, outputs]."""
     for place, change in changes.items():
@@ -177,5 +187,4 @@ def orient_experts(changes: Changes, skeleton: Skeleton, infos: Infos, version: 
 
 def _read_as_transposed(transposed: bool, version: str) -> bool:
     """peft ignored the experts' `is_transposed` before 0.19, and 0.19.0 read it backwards."""
-    release = tuple(map(int, re.findall(r"\d{1,4}", version)[:3]))
-    return release < (0, 19) or transposed != (release == (0, 19, 0))
+    return release(version) < (0, 19) or transposed != (release(version) == (0, 19, 0))

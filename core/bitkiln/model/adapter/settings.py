@@ -1,14 +1,14 @@
-"""What adapter_config.json says about the merge. An option that is not understood is refused."""
+"""What adapter_config.json says about the merge."""
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 from typing import Any
 
-import regex  # type: ignore[import-untyped, unused-ignore]
-
+from bitkiln.model.adapter.patterns import Patterns, matches
 from bitkiln.records.errors import BitkilnError
 
 CONFIG = "adapter_config.json"
@@ -36,7 +36,10 @@ _HARMLESS = frozenset(
         *(f"{init}_config" for init in ("loftq", "eva", "corda", "astra", "lora_ga")),
     )
 )
-_PATTERN_SECONDS = 0.5
+# peft ignores keys that it does not know. These would be a variant from a fork or a later release.
+_LIKE_A_VARIANT = re.compile(r"use_(?!q?lora$)\w*(ora|ira|era)")
+_LIKE_AN_OPTION = re.compile(r"use_\w+|\w+_config")
+_KNOWN_PEFT = (0, 22)
 
 
 def _is_index(value: Any) -> bool:
@@ -117,6 +120,8 @@ class Settings:
     base_model_name_or_path: str = ""
     revision: str = ""
     peft_version: str = ""
+    ignored: tuple[str, ...] = ()
+    """Keys that are set, and that peft does not know."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Settings":
@@ -124,29 +129,31 @@ class Settings:
         for name, value in config.items():
             _check_option(name, value)
         _check_init(config.get("init_lora_weights"))
-        given = cls.__dataclass_fields__.keys() & config.keys()
-        return cls(**{name: config[name] for name in given if config[name] is not None})
+        given = cls.__dataclass_fields__.keys() & _TYPES.keys() & config.keys()
+        values = {name: config[name] for name in given if config[name] is not None}
+        return cls(**values, ignored=_ignored(config))
 
     def rank(self, name: str) -> int:
-        return int(_by_pattern(self.rank_pattern or {}, name, self.r))
+        return int(_by_pattern(self.rank_pattern, self._ranks, name, self.r))
 
     def scale(self, name: str) -> float:
         rank = self.rank(name)
-        alpha = _by_pattern(self.alpha_pattern or {}, name, self.lora_alpha)
+        alpha = _by_pattern(self.alpha_pattern, self._alphas, name, self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def targets(self, module: str) -> bool:
         """False for a module on which peft would put no adapter."""
-        named = self.target_modules
-        if self.exclude_modules and _selects(self.exclude_modules, module):
+        named, excluded = self._selections
+        if excluded and _selects(excluded, module):
             return False
-        if isinstance(named, list) and module in named:
+        if isinstance(named, frozenset) and module in named:
             return True
         layers = self.layers_to_transform
         numbers = {str(n) for n in ([layers] if isinstance(layers, int) else layers or ())}
         if numbers and numbers.isdisjoint(module.split(".")):
             return False
-        return not named or str(named).lower() == "all-linear" or _selects(named, module)
+        everything = isinstance(named, str) and named.lower() == "all-linear"
+        return not named or everything or _selects(named, module)
 
     def trains_a_copy(self, tensor: str) -> bool:
         """Whether peft copied the tensor's module for training, which ends any tie."""
@@ -157,6 +164,23 @@ class Settings:
         if isinstance(indices, dict):
             return next((ids for name, ids in indices.items() if module.endswith(name)), None)
         return indices
+
+    @cached_property
+    def _ranks(self) -> Patterns:
+        return Patterns(self.rank_pattern or (), "rank_pattern")
+
+    @cached_property
+    def _alphas(self) -> Patterns:
+        return Patterns(self.alpha_pattern or (), "alpha_pattern")
+
+    @cached_property
+    def _selections(self) -> list[frozenset[str] | str]:
+        options = (self.target_modules, self.exclude_modules)
+        return [names if isinstance(names, str) else frozenset(names or ()) for names in options]
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,4}", version)[:3]))
 
 
 def _check_kind(config: Mapping[str, Any]) -> None:
@@ -179,15 +203,21 @@ def _check_option(name: str, value: Any) -> None:
             raise BitkilnError(
                 f"{name} in {CONFIG} must be {wanted}, not {_shown(value)}. Correct the file."
             )
-    elif name in _VARIANTS:
-        # peft reads an empty object as the variant with its defaults.
-        if value or (value == {} and name != "megatron_config"):
-            raise BitkilnError(f"bitkiln cannot merge an adapter with {name}. {_VARIANTS[name]}")
-    elif value and name not in _HARMLESS:
+    # peft reads an empty object as the variant with its defaults.
+    elif name in _VARIANTS and (value or (value == {} and name != "megatron_config")):
+        raise BitkilnError(f"bitkiln cannot merge an adapter with {name}. {_VARIANTS[name]}")
+
+
+def _ignored(config: Mapping[str, Any]) -> tuple[str, ...]:
+    known = {*_TYPES, *_VARIANTS, *_HARMLESS}
+    unknown = tuple(name for name, value in config.items() if value and name not in known)
+    later = release(config.get("peft_version") or "")[:2] > _KNOWN_PEFT
+    for name in filter((_LIKE_AN_OPTION if later else _LIKE_A_VARIANT).fullmatch, unknown):
         raise BitkilnError(
             f"{CONFIG} sets {_shown(name)}, which bitkiln does not know and which may change the "
             f"result. If it only matters in training, remove it. Otherwise: {USE_PEFT}"
         )
+    return unknown
 
 
 def _check_init(init: object) -> None:
@@ -203,32 +233,14 @@ def _shown(value: object) -> str:
     return json.dumps(value)[:80]
 
 
-def _selects(named: list[str] | str, module: str) -> bool:
+def _selects(named: frozenset[str] | str, module: str) -> bool:
     if isinstance(named, str):
-        return _matches(named, module, tail=False)
-    return any(f".{module}".endswith(f".{name}") for name in named)
+        return matches(named, module, tail=False)
+    parts = module.split(".")
+    return any(".".join(parts[start:]) in named for start in range(len(parts)))
 
 
-def _by_pattern(values: Mapping[str, float], name: str, default: float) -> float:
-    """The first pattern that matches the name's last whole parts wins."""
-    found = (value for pattern, value in values.items() if _matches(pattern, name, tail=True))
-    return next(found, values.get(name, default))
-
-
-def _matches(pattern: str, name: str, *, tail: bool) -> bool:
-    try:
-        return bool(_compiled(pattern, tail).fullmatch(name, timeout=_PATTERN_SECONDS))
-    except (regex.error, RecursionError, TimeoutError) as error:
-        cause = "takes too long to match" if isinstance(error, TimeoutError) else "is not valid"
-        raise BitkilnError(
-            f"The pattern {_shown(pattern)} in {CONFIG} {cause}. Write it as a plain layer name."
-        ) from None
-
-
-@lru_cache(maxsize=4096)
-def _compiled(pattern: str, tail: bool) -> Any:
-    # `regex`, unlike `re`, takes a timeout, but it unrolls counted repeats with no bound.
-    counts = regex.findall(r"\{(\d+)", pattern)
-    if math.prod(max(int(count[:6]), 1) for count in counts[:64]) > 1000 or len(counts) > 64:
-        raise TimeoutError
-    return regex.compile(rf"(.*\.)?({pattern})" if tail else pattern)
+def _by_pattern(
+    values: Mapping[str, float] | None, patterns: Patterns, name: str, default: float
+) -> float:
+    return values.get(patterns.first(name) or name, default) if values else default
