@@ -46,7 +46,8 @@ def inspect_repo(
     check_flag("weights", weights)
     if type(context) is not int or not 0 < context <= _LONGEST_CONTEXT:
         raise BitkilnError(
-            f"context must be a whole number of tokens, such as 4096, not {str(context)[:40]!r}."
+            f"context must be a count, not {str(context)[:40]!r}. "
+            "Give a number of tokens, such as 4096."
         )
     file = find_gguf(repo)
     subject = _gguf(repo, file, weights) if file else _safetensors(repo, pickles)
