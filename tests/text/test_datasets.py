@@ -149,6 +149,20 @@ def test_tables_read_the_same_however_they_were_saved(read):
         assert read("a.csv", content).documents == TEXTS, text
 
 
+def test_space_around_the_text_changes_no_token(read):
+    def text_of(name, content):
+        return render(read(name, content).documents, tiny.tokenizer())[0]
+
+    assert text_of("a.txt", "\r\none\r\n\r\ntwo\r\n \r\n") == "one\n\ntwo"
+    assert text_of("a.csv", "text\n one \ntwo\t") == "one\n\ntwo"
+
+
+def test_too_many_rows_are_refused(read, monkeypatch):
+    monkeypatch.setenv("BITKILN_MAX_CALIBRATION_ROWS", "3")
+    with pytest.raises(BitkilnError, match="BITKILN_MAX_CALIBRATION_ROWS"):
+        read("a.csv", "text\na\nb\nc\nd")
+
+
 def test_tables_as_people_type_them(read):
     assert read("a.csv", "\n".join(["text", *LINES])).documents == LINES
     assert read("a.csv", table_of([[text] for text in TEXTS])).documents == TEXTS
@@ -271,7 +285,7 @@ def test_the_plan_says_what_was_read(tiny_folder, tmp_path):
     )
     plan = bitkiln.plan(tiny_folder(), method="calibrated", calibration=path)
     assert (
-        'Calibration reads "text" from 4 rows of a.csv: 1,206 tokens, and runs on 1,024. '
+        'Calibration reads "text" from 4 rows of a.csv: 1,202 tokens, and runs on 1,024. '
         'It leaves out "id".'
     ) in plan.notes
     path.write_text("text\nhi")

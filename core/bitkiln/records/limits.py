@@ -31,6 +31,7 @@ class Limits:
     keep_work_hours: float = 24
     # More bounds on an input, everywhere.
     max_old_pickle_gb: float = 16
+    max_calibration_rows: float = 2_000_000
     max_keep_patterns: float = 10_000
 
     def check(self, name: str, value: float, what: str) -> None:

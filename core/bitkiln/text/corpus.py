@@ -26,7 +26,7 @@ from bitkiln.text.datasets import data_file, first_text
 from bitkiln.text.parquet import parquet_rows
 from bitkiln.text.rows import KNOWN_FIELDS, Rows, read_rows
 from bitkiln.text.tables import table_rows
-from bitkiln.text.turns import REASONING, Document, Messages, from_json
+from bitkiln.text.turns import Document, Messages, from_json
 
 SUFFIXES = (".txt", ".md", ".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".gz")
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".docx", ".doc", ".pdf", ".zip", ".arrow")
@@ -92,7 +92,7 @@ def open_corpus(where: str, access: Access, *, uploaded: bool = False) -> Corpus
     file = data_file(repo)
     if file.lower().endswith(".parquet"):
         rows = parquet_rows(file, repo.files[file], partial(repo.read, file), whole=False)
-        return replace(_from_rows(file, [*enumerate(rows, 1)]), name=repo.name)
+        return replace(_from_rows(file, enumerate(rows, 1)), name=repo.name)
     return replace(_parse(file, *first_text(repo, file)), name=repo.name)
 
 
@@ -104,7 +104,7 @@ def _read_file(path: Path) -> Corpus:
     data = path.read_bytes()
     if path.suffix.lower() == ".parquet":
         rows = parquet_rows(name, len(data), lambda at, count: data[at : at + count], whole=True)
-        return _from_rows(name, [*enumerate(rows, 1)])
+        return _from_rows(name, enumerate(rows, 1))
     if path.suffix.lower() == ".gz":
         most = int(limits().max_calibration_mb * MB)
         try:
@@ -132,17 +132,17 @@ def _json_rows(name: str, text: str, cut: bool) -> Rows:
     except (ValueError, RecursionError) as error:
         if _STARTS_LIST.match(text) and not _is_json(text.lstrip().partition("\n")[0]):
             if cut:
-                return [*enumerate(_first_items(text), 1)]
+                return enumerate(_first_items(text), 1)
             raise BitkilnError(f"{name} is not valid JSON: {error}. Correct the file.") from None
         # Only at \n: splitlines would also cut at U+2028 inside a string.
         lines = ((n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
-        return [(n, _row(name, n, line)) for n, line in lines]
+        return ((n, _row(name, n, line)) for n, line in lines)
     if isinstance(whole, dict) and not isinstance(whole.get("text", whole.get("content")), str):
         lists = [key for key, value in whole.items() if isinstance(value, list)]
         # The rows may be kept under one name, such as "data".
         if len(lists) == 1 and not KNOWN_FIELDS & whole.keys() - {"text"}:
             whole = whole[lists[0]]
-    return [*enumerate(whole if isinstance(whole, list) else [whole], 1)]
+    return enumerate(whole if isinstance(whole, list) else [whole], 1)
 
 
 def _is_json(text: str) -> bool:
@@ -169,13 +169,7 @@ def _row(name: str, number: int, line: str) -> Any:
 
 
 def _from_rows(name: str, rows: Rows) -> Corpus:
-    documents, fields = read_rows(name, rows)
-    first = next((row for _, row in rows if row and isinstance(row, dict)), {})
-    read = {*fields, *REASONING * ("reasoning_content" in fields)}
-    unread = [
-        key for key, value in first.items() if value and not {key, key.strip().lower()} & read
-    ]
-    return Corpus(name, documents, fields, tuple(unread))
+    return Corpus(name, *read_rows(name, rows))
 
 
 def calibration_corpus(request: Request) -> Corpus | None:

@@ -14,7 +14,7 @@ _PIECE = 20_000
 
 def render(documents: Sequence[Document], tokenizer: Any) -> tuple[str, float]:
     """The text, and about what share of the documents it holds."""
-    sample = [piece for document in documents for piece in _cut(document, _LONGEST_CHAT)]
+    sample = [piece for document in documents for piece in _cut_chat(_stripped(document))]
     whole = size = _size(sample)
     if size > _MOST_CHARACTERS:
         sample = [piece for document in sample for piece in _cut_text(document)]
@@ -23,6 +23,13 @@ def render(documents: Sequence[Document], tokenizer: Any) -> tuple[str, float]:
         while (size := _size(sample)) > 2 * _MOST_CHARACTERS:
             sample = sample[::2]
     return "\n\n".join(_render(document, tokenizer) for document in sample), size / max(whole, 1)
+
+
+def _stripped(document: Document) -> Document:
+    """A last empty line, or spaces around a cell, would move every window."""
+    if isinstance(document, str):
+        return document.strip()
+    return [turn | {"content": turn["content"].strip()} for turn in document]
 
 
 def _size(documents: Sequence[Document]) -> int:
@@ -37,9 +44,9 @@ def _slices(text: str) -> list[str]:
     return [text[at : at + _PIECE] for at in range(0, len(text), _PIECE)]
 
 
-def _cut(document: Document, longest: int) -> Iterator[Document]:
+def _cut_chat(document: Document) -> Iterator[Document]:
     """A huge chat as several short ones."""
-    if isinstance(document, str) or len(str(document)) <= longest:
+    if isinstance(document, str) or len(str(document)) <= _LONGEST_CHAT:
         yield document
         return
     chat: Messages = []

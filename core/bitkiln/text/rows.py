@@ -1,9 +1,11 @@
 """Which fields of a dataset's rows hold its text."""
 
 from collections.abc import Iterable
+from itertools import chain, islice
 from typing import Any
 
 from bitkiln.records.errors import BitkilnError
+from bitkiln.records.limits import limits
 from bitkiln.text.turns import (
     EXTRAS,
     REASONING,
@@ -16,7 +18,7 @@ from bitkiln.text.turns import (
     usable,
 )
 
-Rows = list[tuple[int, Any]]
+Rows = Iterable[tuple[int, Any]]
 """Each with the number that a message calls it by."""
 
 TEXT_FIELDS = ("text", "content")
@@ -35,12 +37,15 @@ _SAMPLE = 200
 _Read = tuple[Document, list[str]]
 
 
-def read_rows(name: str, rows: Rows) -> tuple[list[Document], tuple[str, ...]]:
-    """The documents, and the fields that they came from."""
-    column = _text_column(name, [row for _, row in rows if row][:_SAMPLE])
+def read_rows(name: str, rows: Rows) -> tuple[list[Document], tuple[str, ...], tuple[str, ...]]:
+    """The documents, the fields that they came from, and the first rows' other fields."""
+    filled, bounds = (item for item in rows if item[1]), limits()
+    sample = list(islice(filled, _SAMPLE))
+    column = _text_column(name, [row for _, row in sample])
     documents: list[Document] = []
     fields: dict[str, None] = {}
-    for number, row in rows:
+    for count, (number, row) in enumerate(chain(sample, filled), 1):
+        bounds.check("max_calibration_rows", count, f"{name} has too many rows")
         if not (read := _read_column(row, column) if column is not None else _read(row)):
             raise BitkilnError(
                 f'Row {number} of {name} has no "text", no "messages" with a role and content '
@@ -51,7 +56,10 @@ def read_rows(name: str, rows: Rows) -> tuple[list[Document], tuple[str, ...]]:
             fields |= dict.fromkeys(read[1])
     if not documents:
         raise BitkilnError(f"Every row of {name} is empty. Give a file with text in it.")
-    return documents, tuple(fields)
+    used = {*fields, *REASONING * ("reasoning_content" in fields)}
+    present = (key for _, row in sample if isinstance(row, dict) for key in row if row[key])
+    unread = (key for key in dict.fromkeys(present) if not {key, key.strip().lower()} & used)
+    return documents, tuple(fields), tuple(unread)
 
 
 def _read(row: Any) -> _Read | None:
@@ -126,9 +134,9 @@ def _side(value: Any) -> Document | None:
 
 
 def _read_column(row: Any, column: str) -> _Read | None:
-    if isinstance(row, dict) and column in row and isinstance(row[column] or "", str):
-        return usable(row[column] or ""), [column]
-    return _read(row)
+    if isinstance(row, dict) and isinstance(text := row.get(column) or "", str) and text:
+        return usable(text), [column]
+    return _read(row) or ("", [])
 
 
 def _text_column(name: str, sample: list[Any]) -> str | None:

@@ -41,7 +41,8 @@ def table_rows(name: str, text: str, *, cut: bool = False) -> Rows:
     if twice:
         raise BitkilnError(f'{name} has two columns named "{twice[0]}". Rename or remove one.')
     padded = any(cell.startswith(" ") for cell in layout.header[1:])
-    rows: Rows = []
+    # A short row has empty cells.
+    blank = {column: "" for column in header if column.lower() in KNOWN_FIELDS}
     line = 0
     try:
         for line, written in _lines(text, layout.separator, padded=padded):
@@ -54,17 +55,13 @@ def table_rows(name: str, text: str, *, cut: bool = False) -> Rows:
                     f"{len(header)} columns. Put text that holds {layout.separator!r} in double "
                     "quotes, and name every column."
                 )
-            rows.append((line, dict(zip(header, cells, strict=False))))
+            yield line, blank | dict(zip(header, cells, strict=False))
     except csv.Error:
         if not cut:
             raise BitkilnError(
                 f"The row after line {line} of {name} has a double quote that is not closed at "
                 'the end of its cell. Inside a quoted cell, write each " as "".'
             ) from None
-    known = {column: "" for column in header if column.lower() in KNOWN_FIELDS}
-    # A short row has empty cells. Only a few columns are filled in, as a header may be huge.
-    blank = known | dict.fromkeys(header[:64], "")
-    return [(line, blank | row) for line, row in rows]
 
 
 def _lines(text: str, separator: str, *, padded: bool = False) -> Iterator[tuple[int, list[str]]]:
