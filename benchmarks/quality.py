@@ -2,9 +2,10 @@
 
 python benchmarks/quality.py TEXT [TEXT ...] [--model ID] [--rows stock nf4 nf4:calibrated ...]
 
-A row is `stock`, a type, or `type:calibrated`. Each is made by a process of its own, whose time
-and memory are shown beside the plan's estimate. A calibrated row's time is also given in dense
-fp32 passes over as many tokens. KL is over 8 evenly spaced windows of 512 tokens of each text.
+A row is `stock`, a type, `type:calibrated`, or `mlx_lm:BITS` for mlx-lm's converter. MLX outputs
+are dequantized by mlx-lm. Each row is made by a process of its own, whose time and memory are shown
+beside the plan's estimate. A calibrated row's time is also given in dense fp32 passes over as many
+tokens. KL is over 8 evenly spaced windows of 512 tokens of each text.
 """
 
 import argparse
@@ -23,11 +24,16 @@ from processes import BITKILN, machine, run
 WINDOW, WINDOWS = 512, 8
 ROWS = ["stock", "nf4", "nf4:calibrated", "fp4", "fp4:calibrated", "int8", "w4a16"]
 ROWS += ["w4a16:calibrated", "nvfp4", "nvfp4:calibrated", "w8a16", "fp8"]
+MLX_CONVERT = [sys.executable, "-m", "mlx_lm", "convert", "--hf-path"]
 
 
 def load_fp32(source):
     """fp8 and int8 are loaded without their rounding of activations."""
     config = getattr(tf.AutoConfig.from_pretrained(source), "quantization_config", {})
+    if config.get("mode") == "affine":
+        with tempfile.TemporaryDirectory() as scratch:
+            run([*MLX_CONVERT, source, "--mlx-path", f"{scratch}/dense", "--dequantize"])
+            return load_fp32(f"{scratch}/dense")
     options = {}
     if config.get("quant_method") == "compressed-tensors":
         options["quantization_config"] = tf.CompressedTensorsConfig(dequantize=True)
@@ -60,6 +66,8 @@ def make(model, row, out):
     if row == "stock":
         return run([sys.executable, Path(__file__).with_name("stock.py"), model, out]), None, None
     kind, _, method = row.partition(":")
+    if kind == "mlx_lm":
+        return run([*MLX_CONVERT, model, "--mlx-path", out, "-q", "--q-bits", method]), None, None
     plan = bitkiln.plan(model, type=kind, method=method, measure=False, device="cpu")
     options = [*plan.recipe.arguments(), "--no-measure", "--device", "cpu", "--json"]
     made = run([*BITKILN, "quantize", model, "--out", out, *options])

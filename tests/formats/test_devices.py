@@ -8,6 +8,7 @@ from support import stock, tiny
 
 TYPES = ("nf4", "fp4", "int8", "w4a16", "w8a16", "fp8", "nvfp4")
 CALIBRATED = [("llama", "nf4"), ("t5", "fp4"), ("bart", "nvfp4"), ("mixtral", "w4a16")]
+CALIBRATED += [("qwen3_moe", "mlx3")]
 
 
 @pytest.fixture

@@ -33,6 +33,8 @@ class Codec(ABC):
     """If runs of this many weights are encoded independently, no tensor is ever held whole."""
     casts: bool = True
     """Whether weights take the output's dtype before they are rounded."""
+    effort: float = 1
+    """The time that `nearest` takes, as a multiple of that of rounding with no search."""
 
     def misfit(self, rows: int, columns: int) -> str | None:
         """Why a matrix of this shape cannot take the type."""

@@ -1,5 +1,6 @@
 """How long a job will take and how much memory it needs."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,8 @@ class Size:
     hidden: int
     widest: int
     rounded_at_once: int
+    rounding: float
+    """All weights, each counted by its codec's effort."""
 
     @property
     def calibration_tokens(self) -> int:
@@ -46,10 +49,11 @@ class Size:
         skeleton, blocks, expert_share = format.source.skeleton, 1, 1.0
         if isinstance(skeleton, Skeleton):
             blocks, expert_share = len(text_blocks(skeleton)), _expert_share(skeleton)
-        matrices = [w for w in weights if len(w.shape) == 2 and w.action in ("keep", "quantize")]
+        stored = [weight for weight in weights if weight.action in ("keep", "quantize")]
+        matrices = [weight for weight in stored if len(weight.shape) == 2 or weight.role == "stack"]
         linear = [weight for weight in matrices if weight.linear] or matrices
         others = [weight.numel for weight in matrices if not weight.linear]
-        largest = max((weight.numel for weight in linear), default=0)
+        largest = max((math.prod(weight.shape[-2:]) for weight in linear), default=0)
         in_chunks = any(format.codec(weight).block for weight in linear[-1:] if weight.codec)
         return cls(
             total=sum(weight.numel for weight in weights),
@@ -59,9 +63,10 @@ class Size:
             head=max(others, default=0),
             block=sum(weight.numel for weight in linear) // max(blocks, 1),
             largest=largest,
-            hidden=max((min(weight.shape) for weight in linear), default=0),
+            hidden=max((min(weight.shape[-2:]) for weight in linear), default=0),
             widest=max((weight.matrix[1] for weight in linear), default=0),
             rounded_at_once=min(largest, max(2 * CHUNK, largest // 16)) if in_chunks else largest,
+            rounding=sum(w.numel * (format.codec(w).effort if w.codec else 1) for w in weights),
         )
 
 
@@ -89,7 +94,7 @@ class Work:
         return passes + size.quantized / speed.solved + _statistics_products(size) / speed.products
 
     def quantize_seconds(self) -> float:
-        return self.speed.start_seconds + self.size.total / self.speed.rounded
+        return self.speed.start_seconds + self.size.rounding / self.speed.rounded
 
     def measure_seconds(self) -> float:
         products = 2 * MEASURE_WINDOWS * WINDOW * (self.active + 1.5 * self.size.head)

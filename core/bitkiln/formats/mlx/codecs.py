@@ -37,6 +37,8 @@ class AffineGrid(Grid):
 
 
 class Affine(Codec):
+    effort = 5
+
     def __init__(self, bits: int, group: int, dtype: str) -> None:
         self.name, self.bits, self._dtype = f"mlx{bits}", bits, dtype
         self.group = self.block = group
