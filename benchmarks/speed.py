@@ -1,12 +1,14 @@
 """Rounding to nearest on the CPU: time and memory beside the usual routes.
 
 python benchmarks/speed.py [nf4] [kernel] [depth] [compressed --llm-compressor PYTHON] [inspect]
-                           [mlx] [--model ID]
+                           [gguf] [mlx] [--model ID]
 
-PYTHON is the interpreter of an environment that has llmcompressor.
+PYTHON is the interpreter of an environment that has llmcompressor. `gguf` needs llama-quantize on
+the path.
 """
 
 import argparse
+import os
 import shutil
 import statistics
 import sys
@@ -88,6 +90,19 @@ def compressed(scratch, options):
         in_turn(commands, out, options.rounds)
 
 
+def gguf(scratch, options):
+    """llama-quantize is handed a 16-bit file, whose making is not counted."""
+    source, out = snapshot(options.model), scratch / "out"
+    run(ours(source, scratch / "dense", "gguf_f16"))
+    (dense,) = (scratch / "dense").glob("*.gguf")
+    script = 'mkdir "$2" && exec llama-quantize "$1" "$2/model.gguf" Q4_K_M "$3"'
+    commands = {
+        "bitkiln q4_k_m": ours(source, out, "q4_k_m"),
+        "llama-quantize": ["sh", "-c", script, "sh", dense, out, os.cpu_count()],
+    }
+    in_turn(commands, out, options.rounds)
+
+
 def mlx(scratch, options):
     source, out = snapshot(options.model), scratch / "out"
     commands = {
@@ -150,7 +165,8 @@ def inspect(scratch, options):
 
 def main():
     benchmarks = {
-        function.__name__: function for function in (nf4, kernel, depth, compressed, mlx, inspect)
+        function.__name__: function
+        for function in (nf4, kernel, depth, compressed, gguf, mlx, inspect)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["nf4", "kernel", "depth", "inspect"])
