@@ -1,5 +1,6 @@
 """The output's README.md."""
 
+import shlex
 from typing import Any
 from urllib.parse import quote
 
@@ -24,6 +25,7 @@ from bitkiln.source.side_files import PLOT_FILE
 
 def render_card(report: Report, source: SourceCard, location: str, library: str) -> str:
     header = yaml.safe_dump(_metadata(report, source, library), sort_keys=False, allow_unicode=True)
+    shell_line = types.TYPES[report.recipe.type].shell_line.format(shlex.quote(location))
     sections = [
         f"---\n{header}---",
         f"# {plain(location.rpartition('/')[2])}",
@@ -31,6 +33,7 @@ def render_card(report: Report, source: SourceCard, location: str, library: str)
         *(f"> [!WARNING]\n> **{plain(warning)}**" for warning in report.warnings),
         "## Use",
         f"It loads in {report.loads_in}, with no code from bitkiln.",
+        shell_line and fenced(shell_line, "sh"),
         fenced(report.snippet, report.snippet_language),
         "## Quality",
         *_quality(report),
@@ -54,6 +57,8 @@ def _metadata(report: Report, source: SourceCard, library: str) -> dict[str, Any
         if family != types.DENSE:
             metadata["base_model_relation"] = "quantized"
     metadata |= source.metadata
+    if task := types.TYPES[report.recipe.type].pipeline_tag:
+        metadata["pipeline_tag"] = task
     metadata["library_name"] = library
     metadata["tags"] = ["bitkiln"] + [family, report.recipe.type] * (family != types.DENSE)
     return metadata

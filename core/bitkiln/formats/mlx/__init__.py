@@ -4,15 +4,16 @@ from bitkiln.records.types import MLX, QuantType
 
 GROUP_SIZES = (32, 64, 128)
 DEFAULT_GROUP_SIZE = 64
+PROMPT = "Why do kilns cool slowly?"
 _AUDIENCES = {
-    4: "the usual choice",
     2: "only for very large models",
     3: "small, and best calibrated",
+    4: "the usual choice",
     5: "closer than 4 bits",
     6: "close to the original",
     8: "at almost no loss",
 }
-BITS = {f"mlx{bits}": bits for bits in sorted(_AUDIENCES)}
+BITS = {f"mlx{bits}": bits for bits in _AUDIENCES}
 
 TYPES = tuple(
     QuantType(
@@ -23,6 +24,8 @@ TYPES = tuple(
         calibrates=True,
         aliases=(MLX,) if bits == 4 else (),
         group_sizes=GROUP_SIZES,
+        shell_line=f'mlx_lm.generate --model {{}} --prompt "{PROMPT}"',
+        pipeline_tag="text-generation",
     )
     for name, bits in BITS.items()
 )

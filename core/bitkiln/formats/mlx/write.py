@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bitkiln.formats.base import Codec, expect, failed, kept
-from bitkiln.formats.mlx import BITS, DEFAULT_GROUP_SIZE, GROUP_SIZES
+from bitkiln.formats.mlx import BITS, DEFAULT_GROUP_SIZE, GROUP_SIZES, PROMPT
 from bitkiln.formats.mlx.codecs import Affine
 from bitkiln.formats.mlx.config import Settings, is_known
 from bitkiln.formats.mlx.families import CONVOLUTION, FAMILIES, PLUS_ONE, PROJECTIONS, WRAPPED
@@ -31,7 +30,6 @@ from bitkiln.storage.tensors.source import Chunked
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _ROUTER_BITS = 8
-_PROMPT = "Why do kilns cool slowly?"
 _SNIPPET = """\
 from mlx_lm import generate, load
 
@@ -159,10 +157,7 @@ class Mlx(Shards[Source]):
         return []
 
     def snippet(self, plan: Plan, location: str) -> str:
-        return _SNIPPET.format(location=json.dumps(location, ensure_ascii=False), prompt=_PROMPT)
-
-    def shell_line(self, plan: Plan, location: str) -> str:
-        return shlex.join(["mlx_lm.generate", "--model", location, "--prompt", _PROMPT])
+        return _SNIPPET.format(location=json.dumps(location, ensure_ascii=False), prompt=PROMPT)
 
     def _placed(self, weight: Weight) -> Weight:
         """With its place in mlx-lm's model, which refuses any tensor that has none."""
