@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -12,6 +12,7 @@ from bitkiln.formats.base import Format
 from bitkiln.formats.reading.source import Component, Source
 from bitkiln.formats.registry import format_for
 from bitkiln.numerics.sparsity import SparsityTally
+from bitkiln.numerics.survival import SurvivalTally
 from bitkiln.records.errors import Interrupted
 from bitkiln.records.plan import Part, Plan, Weight
 from bitkiln.records.tensors import TensorInfo
@@ -29,6 +30,7 @@ class Receipt:
 
     tensors: dict[str, TensorInfo]
     sparsity: SparsityTally
+    survival: SurvivalTally = field(default_factory=SurvivalTally)
 
 
 class Deadline:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from bitkiln.records.comparison import Comparison
+from bitkiln.records.files import SourceFile, by_fate, missing_weights
 from bitkiln.records.inspection import Inspection
 from bitkiln.records.plan import Plan
 from bitkiln.records.report import Report
@@ -19,6 +20,8 @@ from bitkiln.records.wording import (
 )
 
 _DEVICES = {"cpu": "the CPU", "cuda": "a GPU"}
+_FATES = {"use": "used", "copy": "copied", "leave": "left out"}
+_FILES_SHOWN = 6
 
 
 def plan_view(plan: Plan) -> str:
@@ -34,7 +37,9 @@ def plan_view(plan: Plan) -> str:
         "Quality": "will be measured" if plan.measure else "will not be measured",
     }
     kept = kept_table(plan.kept) if plan.quantized else ""
-    return _join(_facts(facts), _notes(plan.notes), kept)
+    return _join(
+        _facts(facts), _notes((*missing_weights(plan.files), *plan.notes)), kept, _files(plan.files)
+    )
 
 
 def report_view(report: Report) -> str:
@@ -114,6 +119,21 @@ def comparison_view(comparison: Comparison) -> str:
         f"{plain(comparison.text)}. Lower KL is closer to it.",
         _notes(tuple(notes)),
     )
+
+
+def _files(files: tuple[SourceFile, ...]) -> str:
+    rows = []
+    for (action, reason), same in by_fate(files).items():
+        largest = sorted(same, key=lambda file: -file.bytes)[:_FILES_SHOWN]
+        more = f" and {len(same) - len(largest):,} more" * (len(same) > len(largest))
+        rows.append(
+            (
+                ", ".join(code(file.label) for file in largest) + more,
+                _FATES[action] + f": {plain(reason)}" * bool(reason),
+                human_bytes(sum(file.bytes for file in same)),
+            )
+        )
+    return table(("Files", "What becomes of them", "Size"), rows) if rows else ""
 
 
 def _link(url: str) -> str:

@@ -72,9 +72,10 @@ def round_matrices(
             solved.fallback_layers += [w.module for w in weights if w.module not in known]
             results = [grid.nearest(values) for grid, values in zip(grids, stored, strict=True)]
     back = slice(None) if order is None else order.argsort()
+    dense = (grid.values(rounded)[:, back] for grid, rounded in zip(grids, results, strict=True))
     return [
-        (encoder.pack(weight, rounded), grid.values(rounded)[:, back])
-        for weight, grid, rounded in zip(weights, grids, results, strict=True)
+        (encoder.pack(weight, rounded) | encoder.sample(weight, values), values)
+        for weight, rounded, values in zip(weights, results, dense, strict=True)
     ]
 
 

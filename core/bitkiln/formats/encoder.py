@@ -1,16 +1,18 @@
 """One weight, from the source's values to its codec's tensors."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bitkiln.formats.base import Codec, Format, stored_key
+from bitkiln.model.adapter.merge import Merged
 from bitkiln.numerics.dtypes import DTYPE_NAMES, TORCH_DTYPES, checked_cast, require_finite
-from bitkiln.numerics.grid import Grid, Rounded
+from bitkiln.numerics.grid import Grid, Rounded, Scales
 from bitkiln.numerics.sparsity import SparsityTally
+from bitkiln.numerics.survival import sampled_columns
 from bitkiln.records.plan import Weight
 
 CHUNK = 1 << 22
@@ -66,25 +68,58 @@ class Encoder:
         packed = self._format.codec(weight).pack(rounded)
         return {stored_key(weight.key, name): packed[name].cpu() for name in sorted(packed)}
 
-    def nearest(self, weight: Weight, sparsity: SparsityTally) -> dict[str, Tensor]:
-        """The packed tensors of plain rounding."""
+    def is_adapted(self, weight: Weight) -> bool:
+        return isinstance(self._tensors, Merged) and self._tensors.has_factors(weight.key)
 
-        def encode(values: Tensor) -> dict[str, Tensor]:
+    def sample(self, weight: Weight, values: Tensor) -> dict[str, Tensor]:
+        """Of an adapted weight's rounded rows, what shows how much of the adapter is left."""
+        if not self.is_adapted(weight):
+            return {}
+        columns = sampled_columns(values.shape[1]).to(values.device)
+        return {sample_key(weight): values[:, columns].cpu()}
+
+    def nearest(self, weight: Weight, sparsity: SparsityTally) -> dict[str, Tensor]:
+        """The packed tensors of plain rounding, with a `sample`."""
+        places = self._sampled_places(weight)
+        sample = torch.empty(places.shape, dtype=torch.float32, device=self._device)
+
+        def encode(values: Tensor, start: int = 0) -> dict[str, Tensor]:
             sparsity.add_if_sparse(values)
-            return self.pack(weight, self.grid(weight, values).nearest(values))
+            grid = self.grid(weight, values)
+            rounded = grid.nearest(values)
+            if (
+                len(places)
+                and (inside := (start <= places) & (places < start + values.numel())).any()
+            ):
+                sample[inside] = _values_at(grid, rounded, places[inside] - start)
+            return self.pack(weight, rounded)
 
         codec = self._format.codec(weight)
-        if not codec.block:
-            return encode(self.read(weight))
+        packed = self._in_chunks(weight, encode) if codec.block else encode(self.read(weight))
+        return packed | ({sample_key(weight): sample.cpu()} if len(places) else {})
+
+    def _in_chunks(
+        self, weight: Weight, encode: Callable[[Tensor, int], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        codec = self._format.codec(weight)
         rearranged = weight.transposed or self._format.column_order(weight) is not None
         chunks = self.read(weight).view(-1).split(CHUNK) if rearranged else self._chunks(weight)
         packed, filled = _empty(weight, codec), 0
         for chunk in chunks:
             blocks = self.cast(weight, chunk) if codec.casts else chunk
-            for key, rows in encode(blocks.view(-1, codec.block)).items():
+            for key, rows in encode(blocks.view(-1, codec.block), filled * codec.block).items():
                 packed[key].view(-1, rows.shape[1])[filled : filled + len(rows)] = rows
             filled += len(chunk) // codec.block
         return packed
+
+    def _sampled_places(self, weight: Weight) -> Tensor:
+        """Where the sample lies in the flattened matrix, whose inputs are in the file's order."""
+        if not self.is_adapted(weight):
+            return torch.empty(0, device=self._device)
+        rows, width = weight.matrix
+        columns, order = sampled_columns(width).to(self._device), self.column_order(weight)
+        starts = torch.arange(rows, device=self._device)[:, None] * width
+        return starts + (columns if order is None else order.argsort()[columns])
 
     def peak(self, weight: Weight) -> float:
         """The largest magnitude."""
@@ -101,6 +136,18 @@ class Encoder:
                 peak = max(peak, bounds.abs().max().item())
                 yield chunk
         self._peaks[weight.key] = peak
+
+
+def sample_key(weight: Weight) -> str:
+    """It goes with the packed tensors as far as the writer, and into no output."""
+    return f"{weight.key} sample"
+
+
+def _values_at(grid: Grid, rounded: Rounded, places: Tensor) -> Tensor:
+    scales, offsets = rounded.scales.values, rounded.scales.offsets
+    groups = places[:, None] // (rounded.codes.numel() // scales.numel())
+    own = Scales(scales.take(groups), offsets=None if offsets is None else offsets.take(groups))
+    return grid.values(Rounded(rounded.codes.take(places[:, None]), own))[:, 0]
 
 
 def _empty(weight: Weight, codec: Codec) -> dict[str, Tensor]:

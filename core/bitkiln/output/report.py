@@ -3,13 +3,15 @@
 from bitkiln.evaluation.measure import Measured
 from bitkiln.output.card import render_card
 from bitkiln.output.plots import plot_layers
+from bitkiln.output.survival import survival_warnings, tally_survival
 from bitkiln.output.verify import Verified
 from bitkiln.records import types
 from bitkiln.records.command import command, shareable_recipe
+from bitkiln.records.files import missing_weights
 from bitkiln.records.plan import Plan
 from bitkiln.records.report import Calibration, Report
 from bitkiln.records.version import REPORT_FILE
-from bitkiln.source.card import read_card
+from bitkiln.source.licence import merged_card
 from bitkiln.source.side_files import CARD_FILE, PLOT_FILE
 from bitkiln.storage.text_files import write_json
 from bitkiln.workspace import Workspace
@@ -31,6 +33,8 @@ def write_report(workspace: Workspace, location: str) -> Report:
     verified = workspace.load_mark("verify", Verified)
     assert verified
     recipe = shareable_recipe(plan, calibration.text if calibration else None)
+    tally = tally_survival(workspace)
+    survival = tally.result()
     report = Report(
         source=plan.source,
         adapter=plan.adapter,
@@ -46,8 +50,11 @@ def write_report(workspace: Workspace, location: str) -> Report:
         loads_in=plan.loads_in,
         calibration=calibration,
         quality=measured.quality,
-        notes=_notes(workspace, measured, calibration) + verified.notes,
-        warnings=_warnings(plan, measured),
+        notes=_notes(workspace, measured, calibration)
+        + verified.notes
+        + ((survival.summary,) if survival else ()),
+        warnings=(*survival_warnings(plan, tally), *_warnings(plan, measured)),
+        adapter_survival=survival,
         snippet=workspace.format.snippet(plan, location),
         snippet_language=workspace.format.snippet_language,
         command=command(plan.source, recipe),
@@ -55,7 +62,7 @@ def write_report(workspace: Workspace, location: str) -> Report:
     )
     if measured.quality:
         plot_layers(measured.quality, workspace.output / PLOT_FILE)
-    card = render_card(report, read_card(workspace.repos.model), location, workspace.format.library)
+    card = render_card(report, merged_card(workspace.repos)[0], location, workspace.format.library)
     (workspace.output / CARD_FILE).write_text(card, encoding="utf-8", newline="\n")
     write_json(workspace.output / REPORT_FILE, report.to_dict())
     return report
@@ -83,7 +90,7 @@ def _notes(
 
 
 def _warnings(plan: Plan, measured: Measured) -> tuple[str, ...]:
-    warnings = []
+    warnings = missing_weights(plan.files)
     if measured.quality and measured.quality.far_off:
         better = (
             "the calibrated method, "

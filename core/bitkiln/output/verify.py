@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from bitkiln.formats.base import failed
+from bitkiln.output.survival import check_survival
 from bitkiln.storage.text_files import write_json
 from bitkiln.workspace import Workspace
 
@@ -21,6 +22,7 @@ def verify(workspace: Workspace) -> None:
     if len(written) != sum(map(len, places.values())):
         raise failed("a tensor was written twice")
     notes = workspace.format.check(workspace.plan, workspace.output, written)
+    check_survival(workspace)
     size = sum(info.nbytes for info in written.values())
     if name := workspace.plan.index_file:
         weight_map = {key: file for file, tensors in places.items() for key in tensors}

@@ -8,9 +8,11 @@ from functools import cached_property
 import torch
 
 from bitkiln.formats.base import stored_key
-from bitkiln.formats.encoder import Encoder
-from bitkiln.numerics.dtypes import checked_cast
+from bitkiln.formats.encoder import Encoder, sample_key
+from bitkiln.model.adapter.merge import Merged
+from bitkiln.numerics.dtypes import TORCH_DTYPES, checked_cast
 from bitkiln.numerics.sparsity import SparsityTally
+from bitkiln.numerics.survival import SurvivalTally, sampled_columns
 from bitkiln.records.events import Event
 from bitkiln.records.plan import Part, Weight
 from bitkiln.records.report import Calibration
@@ -33,6 +35,9 @@ class PartWriter:
         self._format.calibration = workspace.load_mark("text", Calibration)
         self._tensors = workspace.source.tensors
         self._encoder = Encoder(self._format, workspace.plan.quantized, device)
+        # Dense layers keep their share, and would hide what the quantized ones lose.
+        adapted = list(filter(self._encoder.is_adapted, workspace.plan.weights))
+        self._judged = {weight.key for weight in [w for w in adapted if w.codec] or adapted}
         self._sizes = {
             part.file: sum(workspace.weights[key].numel for key in part.keys)
             for part in workspace.plan.parts
@@ -45,12 +50,16 @@ class PartWriter:
             return
         done = sum(size for file, size in self._sizes.items() if workspace.is_done(file))
         weights, sparsity = [workspace.weights[key] for key in part.keys], SparsityTally()
+        survival = SurvivalTally()
         encoded = _ahead(list(filter(_is_encoded, weights)), self._encode)
         with synced_while_written(path), self._format.writer(path, weights) as add:
             for planned in weights:
                 weight, tensors, tally = (
                     next(encoded) if _is_encoded(planned) else self._copy(planned)
                 )
+                sample = tensors.pop(sample_key(weight), None)
+                if weight.key in self._judged and (sample or not weight.codec):
+                    self._judge(weight, sample, survival)
                 if weight.action != "tie" or not self._equals_its_tie(weight):
                     add(weight, self._format.outputs(weight, tensors))
                 sparsity.merge(tally)
@@ -58,7 +67,7 @@ class PartWriter:
                 yield Event(
                     "quantize", weight.module or weight.key, done, sum(self._sizes.values())
                 )
-        receipt = Receipt(self._format.read_back(path), sparsity)
+        receipt = Receipt(self._format.read_back(path), sparsity, survival)
         workspace.mark_done(part.file, receipt, [path], synced=True)
 
     def _encode(self, weight: Weight) -> Encoded:
@@ -72,6 +81,8 @@ class PartWriter:
             suffixes = sorted(self._format.codec(weight).shapes(*weight.matrix))
             keys = (stored_key(weight.key, suffix) for suffix in suffixes)
             tensors = {key: self._solved.read(key) for key in keys}
+            if (key := sample_key(weight)) in self._solved.infos:
+                tensors[key] = self._solved.read(key)
         if not self._revised(weight).codec:
             return self._copy(weight)
         return weight, {key: Chunked.of(tensor) for key, tensor in tensors.items()}, tally
@@ -88,6 +99,18 @@ class PartWriter:
             chunks = (checked_cast(chunk, weight.dtype, weight.key) for chunk in chunks)
         info = TensorInfo(weight.shape, weight.dtype)
         return weight, {weight.key: Chunked(info, chunks)}, SparsityTally()
+
+    def _judge(self, weight: Weight, sample: Chunked | None, survival: SurvivalTally) -> None:
+        """Without a `sample` of its rounded values, the weight is only cast."""
+
+        def pick(values: torch.Tensor) -> torch.Tensor:
+            matrix = (values.mT if weight.transposed else values).reshape(weight.matrix)
+            return matrix[:, sampled_columns(weight.matrix[1])]
+
+        assert isinstance(self._tensors, Merged)
+        base, merged = self._tensors.before_and_after(weight.key, pick)
+        written = next(iter(sample.chunks)) if sample else merged.to(TORCH_DTYPES[weight.dtype])
+        survival.add(base, merged, written)
 
     def _revised(self, weight: Weight) -> Weight:
         return self._format.revised(weight, lambda: self._encoder.peak(weight))

@@ -17,7 +17,7 @@ from bitkiln.records.plan import Origin, Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.tensors import TO_RECIPE
-from bitkiln.source.card import read_card
+from bitkiln.source.licence import merged_card
 from bitkiln.source.open import Repos, open_source
 from bitkiln.source.side_files import is_for_readers, side_files
 from bitkiln.storage.mirror.mirror import bytes_to_fetch
@@ -31,7 +31,8 @@ def make_plan(request: Request, repos: Repos, device: str, disk: int, estimate: 
     source = open_source(repos, recipe, pickles=not hosted)
     checkpoint = source.checkpoint
     _check_source(source, recipe)
-    files = tuple(sorted({*side_files(repos, checkpoint.prefix), *checkpoint.side_files()}))
+    sides = side_files(repos, source)
+    files = tuple(sorted(sides.names))
     format = format_for(recipe, source)
     weights, runs_text = decide(format), _runs_text(source, files, recipe)
     plan = Plan(
@@ -54,6 +55,7 @@ def make_plan(request: Request, repos: Repos, device: str, disk: int, estimate: 
         side_files=tuple(filter(is_for_readers, files)) if format.standalone else files,
         standalone=format.standalone,
         notes=tuple(format.notes(weights)),
+        files=sides.account(standalone=format.standalone),
     )
     setting = resources.Setting(
         device=device,
@@ -63,7 +65,7 @@ def make_plan(request: Request, repos: Repos, device: str, disk: int, estimate: 
         measure=True if format.always_measures and request.measure is None else request.measure,
         pushes=hosted or request.push is not None,
         may_stream=request.out is None,
-        beside=_bytes_beside(repos, source),
+        beside=_bytes_beside(repos, source, sides.size),
     )
     try:
         size = Size.of(weights, format)
@@ -107,13 +109,12 @@ def _runs_text(source: Source | Component, files: tuple[str, ...], recipe: Recip
     return not obstacle
 
 
-def _bytes_beside(repos: Repos, source: Source | Component) -> int:
+def _bytes_beside(repos: Repos, source: Source | Component, side_bytes: int) -> int:
     """Side files are held twice, as fetched and in the output."""
-    sides = side_files(repos, source.checkpoint.prefix).values()
     shards = {span.file for key in source.tensors.infos for span in source.tensors.spans(key)}
     headers = 0 if repos.model.folder else FIRST_READ * len(shards)
     adapter = bytes_to_fetch(source.adapter.repo, source.adapter.spans()) if source.adapter else 0
-    return 2 * sum(side.repo.files[side.file] for side in sides) + headers + adapter
+    return 2 * side_bytes + headers + adapter
 
 
 def _to_fetch(repo: Repo, source: Source | Component) -> dict[str, int]:
@@ -131,6 +132,7 @@ def _notes(plan: Plan, repos: Repos, source: Source | Component) -> list[str]:
     notes = []
     if plan.adapter:
         notes.append(f"The adapter {plan.adapter.name} is merged into {plan.source.name}.")
+    notes += source.notes
     if plan.source_format != types.DENSE:
         notes.append(
             f"The source is quantized ({plan.source_format}). "
@@ -140,6 +142,11 @@ def _notes(plan: Plan, repos: Repos, source: Source | Component) -> list[str]:
                 else "Rounding it again compounds the loss; figures are against that source."
             )
         )
+        if plan.adapter and plan.quantized:
+            notes.append(
+                "A light adapter is lost when a quantized base is rounded again. Its dense "
+                "original is the better source. The job measures how much survives."
+            )
     if extras := [w.key for w in plan.weights if (w.role, w.action) == ("unused", "keep")]:
         notes.append(
             f"With this config, {plan.architecture} does not use {len(extras)} of the tensors, "
@@ -148,6 +155,5 @@ def _notes(plan: Plan, repos: Repos, source: Source | Component) -> list[str]:
     walks = plan.recipe.method == "calibrated" or (plan.measure and plan.measures_text)
     if walks and isinstance(source, Source):
         notes += supported.untested_note(source.skeleton)
-    if problem := read_card(repos.model).problem:
-        notes.append(problem)
-    return notes
+    card, licences = merged_card(repos)
+    return notes + [note for note in (card.problem, licences) if note]

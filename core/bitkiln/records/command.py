@@ -17,7 +17,9 @@ def shareable_recipe(plan: Plan, calibration_name: str | None) -> Recipe:
     pinned = (
         adapter
         and adapter.on_hub
-        and f"https://huggingface.co/{adapter.name}/tree/{adapter.commit}"
+        and f"https://huggingface.co/{adapter.name}/tree/{adapter.commit}/{adapter.focus}".rstrip(
+            "/"
+        )
     )
     return replace(
         plan.recipe,

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from bitkiln.records.files import SourceFile
 from bitkiln.records.recipe import Recipe
 
 Action = Literal["quantize", "keep", "tie", "drop"]
@@ -151,6 +152,8 @@ class Plan:
     """Says which part holds each tensor."""
     standalone: bool = False
     """Whether the weight file holds the config and the tokenizer too."""
+    files: tuple[SourceFile, ...] = ()
+    """Every file of the source and of the adapter, and what becomes of it."""
 
     @property
     def output_bytes(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from bitkiln.records.plan import Kept, Origin
 from bitkiln.records.quality import Quality
 from bitkiln.records.recipe import Recipe
+from bitkiln.records.survival import Survival
 from bitkiln.records.version import REPORT_VERSION, VERSION
 
 
@@ -49,6 +50,7 @@ class Report:
     bitkiln: str = VERSION
     private: bool | None = None
     snippet_language: str = "python"
+    adapter_survival: Survival | None = None
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)

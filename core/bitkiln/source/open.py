@@ -1,19 +1,23 @@
 """Opening a model, and its adapter, from configs and headers."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 from bitkiln.formats.reading.checkpoint import Checkpoint, open_checkpoint
 from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.formats.reading.source import Component, Source
+from bitkiln.model import classes, internals
 from bitkiln.model.adapter.adapter import Adapter
-from bitkiln.model.config import check_counts, needs_remote_code
+from bitkiln.model.adapter.settings import CONFIG
+from bitkiln.model.config import check_counts
 from bitkiln.model.diffusion import DiffusionSkeleton, is_diffusers_config
-from bitkiln.model.names import Names
+from bitkiln.model.names import Names, missing_paths
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import FROM_RECIPE, commonest_dtype
-from bitkiln.source.beside import SideFiles
+from bitkiln.source.beside import SideContent
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.source import TensorSource
 
@@ -26,6 +30,10 @@ class Repos:
     @property
     def all(self) -> list[Repo]:
         return [self.model, self.adapter] if self.adapter else [self.model]
+
+
+def same_place(one: Repo, other: Repo) -> bool:
+    return (one.name, one.commit, one.focus) == (other.name, other.commit, other.focus)
 
 
 def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source | Component:
@@ -55,21 +63,93 @@ def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source | Comp
 def _transformers_source(
     checkpoint: Checkpoint, repos: Repos, recipe: Recipe, pickles: bool
 ) -> Source:
-    config, tensors = checkpoint.config, checkpoint.tensors
+    """The repo's own code is run where it is trusted, and transformers' class will not do."""
+    config, trusted = checkpoint.config, recipe.trust_remote_code
     check_counts(config)
-    code = _code(checkpoint) if recipe.trust_remote_code and needs_remote_code(config) else None
-    adapter = Adapter(repos.adapter, pickles=pickles) if repos.adapter else None
-    if adapter:
-        config = adapter.adapt_config(config)
+    own = classes.declares_own_class(config)
+    if trusted and (own or classes.needs_remote_code(config)):
+        return _build(checkpoint, config, _code(checkpoint), repos, recipe, pickles)
+    if not own and not classes.stock_class(classes.declared(config), str(config.get("model_type"))):
+        config = _with_fitting_class(config, checkpoint.tensors)
+    source = _build(checkpoint, config, None, repos, recipe, pickles)
+    if classes.offered_classes(config) and (misfit := source.first_misfit()):
+        if not trusted:
+            raise BitkilnError(f"With transformers' class, {misfit}. {classes.untrusted()}")
+        return _build(checkpoint, checkpoint.config, _code(checkpoint), repos, recipe, pickles)
+    if own and _has_unused(source.names, source.tensors):
+        raise classes.untrusted()
+    note = (
+        f"The config names a class in the repo's own code, which was not run. The weights fit "
+        f"{source.skeleton.architecture}, and any calibration and figures are of that class."
+    )
+    return replace(source, notes=(*source.notes, note)) if own else source
+
+
+def _build(
+    checkpoint: Checkpoint,
+    config: dict[str, Any],
+    code: dict[str, bytes] | None,
+    repos: Repos,
+    recipe: Recipe,
+    pickles: bool,
+) -> Source:
+    tensors, adapter = checkpoint.tensors, None
+    if repos.adapter:
+        beside = {name.removeprefix(checkpoint.prefix) for name in repos.model.files}
+        built_in = same_place(repos.model, repos.adapter)
+        adapter = Adapter(repos.adapter, pickles=pickles, base_files=None if built_in else beside)
+        config = adapter.adapt_config(config, code, tensors.infos)
     skeleton = Skeleton(config, _dtype(recipe, tensors), code)
     names = Names(skeleton, tensors.infos)
     if isinstance(tensors, Unpacked):
         _give_shapes(tensors, names)
+    notes = []
+    if checkpoint.stale_method:
+        notes.append(
+            f"config.json says {checkpoint.stale_method}, but every weight is dense. "
+            "Its quantization_config is left out."
+        )
     if adapter:
+        notes += _built_in_notes(skeleton) if adapter.built_in else []
         tensors = adapter.merge(tensors, names)
-        names = Names(skeleton, tensors.infos)
-    beside = SideFiles(repos, checkpoint, skeleton)
-    return Source(checkpoint, adapter, config, code, tensors, skeleton, names, beside)
+        names, notes = Names(skeleton, tensors.infos), notes + adapter.notes
+    beside = SideContent(repos, lambda: source)
+    source: Source = Source(
+        checkpoint, adapter, config, code, tensors, skeleton, names, beside, tuple(notes)
+    )
+    return source
+
+
+def _built_in_notes(skeleton: Skeleton) -> list[str]:
+    methods = internals.method_sources([type(skeleton.module)], "__init__")
+    if any("disable_adapters" in method for method in methods):
+        raise BitkilnError(
+            f"{skeleton.architecture} turns its adapter ({CONFIG}) on and off as it runs, so it "
+            "cannot be merged. Give a copy of the model without the adapter's two files, and put "
+            "those into the output."
+        )
+    return [
+        f"The model's own folder has an adapter, which transformers puts on top of its weights. "
+        f"If those hold it already, remove {CONFIG}."
+    ]
+
+
+def _with_fitting_class(config: dict[str, Any], tensors: TensorSource) -> dict[str, Any]:
+    """For a config that names no known class: the one that has just these tensors, if any does."""
+    usual = Skeleton(config)
+    for name in dict.fromkeys([usual.architecture, *classes.stock_classes(usual.model_type)]):
+        named = config | {"architectures": [name]}
+        with suppress(BitkilnError):
+            names = Names(usual if name == usual.architecture else Skeleton(named), tensors.infos)
+            if not missing_paths(names) and not _has_unused(names, tensors):
+                return named
+    return config
+
+
+def _has_unused(names: Names, tensors: TensorSource) -> bool:
+    """Old masks and tables do not count."""
+    unused = (key for key in tensors.infos if key not in names.paths)
+    return any(key.endswith("weight") for key in unused)
 
 
 def _dtype(recipe: Recipe, tensors: TensorSource) -> str:

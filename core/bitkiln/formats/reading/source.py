@@ -43,6 +43,8 @@ class Source:
     skeleton: Skeleton
     names: Names
     beside: Beside
+    notes: tuple[str, ...] = ()
+    """Where it was not taken at its word."""
 
     @property
     def kind(self) -> str:
@@ -74,6 +76,7 @@ class Component:
     kind: str = DIFFUSION
     adapter: None = None
     code: None = None
+    notes: tuple[str, ...] = ()
 
     def first_misfit(self) -> str | None:
         return self.skeleton.first_misfit(self.tensors.infos)

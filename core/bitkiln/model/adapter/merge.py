@@ -1,6 +1,6 @@
 """The base's tensors with an adapter added, one tensor at a time and in fp32."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 
 import torch
@@ -32,8 +32,20 @@ class Merged(TensorSource):
             return self._base.read(key)
         for twins in edit.twins:
             twins.check(self._adapter)
+        return self._apply(self._start(edit), edit)
+
+    def has_factors(self, key: str) -> bool:
+        return key in self._edits and A in self._edits[key].change.keys
+
+    def before_and_after(
+        self, key: str, pick: Callable[[torch.Tensor], torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """What `pick` copies out of the tensor, without the adapter's factors and with them."""
+        weight = self._start(self._edits[key])
+        return pick(weight), pick(self._apply(weight, self._edits[key]))
+
+    def _apply(self, weight: torch.Tensor, edit: Edit) -> torch.Tensor:
         keys = edit.change.keys
-        weight = self._start(edit)
         if A in keys:
             self._add_factors(weight, edit)
         if MAGNITUDE in keys:

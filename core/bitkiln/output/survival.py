@@ -1,0 +1,45 @@
+"""Judging how much of a merged adapter the written weights hold."""
+
+from bitkiln.numerics.survival import SurvivalTally
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.plan import Plan
+from bitkiln.records.types import DENSE
+from bitkiln.workspace import Workspace
+
+_WARN_BELOW = 0.75
+_REFUSE_BELOW = 0.25
+_DENSE_BASE = (
+    "Give the dense original of the base as the source, with this adapter as --adapter, "
+    "or keep the adapter apart and load it with peft."
+)
+
+
+def tally_survival(workspace: Workspace) -> SurvivalTally:
+    whole = SurvivalTally()
+    for part in workspace.plan.parts:
+        whole.merge(workspace.receipt(part).survival)
+    return whole
+
+
+def _is_requantized(plan: Plan) -> bool:
+    return plan.source_format != DENSE and bool(plan.quantized)
+
+
+def check_survival(workspace: Workspace) -> None:
+    """Weights that start on a grid round back to it, unless the adapter moves them half a step."""
+    found = tally_survival(workspace).result()
+    if found and found.is_below(_REFUSE_BELOW) and _is_requantized(workspace.plan):
+        raise BitkilnError(
+            f"Only {found.summary} The base is quantized, and its weights round back to their old "
+            f"values, so nothing was published. {_DENSE_BASE}"
+        )
+
+
+def survival_warnings(plan: Plan, tally: SurvivalTally) -> list[str]:
+    if not (found := tally.result()):
+        return ["The adapter changes no weight: its factors are zero."] * bool(tally.matrices)
+    if _is_requantized(plan):
+        doubtful = found.share - found.error < _WARN_BELOW
+        return [f"The fine-tune may be lost. {found.summary} {_DENSE_BASE}"] * doubtful
+    advice = "Add --dtype fp32, or keep the adapter apart and load it with peft."
+    return [f"The fine-tune is weakened. {found.summary} {advice}"] * found.is_below(_WARN_BELOW)
