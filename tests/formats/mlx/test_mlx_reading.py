@@ -97,8 +97,9 @@ def test_old_configs_are_read_and_wrong_ones_refused(tmp_path, make, refusal):
     assert all(torch.equal(found[key], expected[key]) for key in expected)
     declare(group_size=32, bits=8)
     assert "do not fit config.json" in refusal(theirs, type="none")
-    declare(group_size=64, bits=4, lm_head={"group_size": 64, "bits": 3})
-    assert "lm_head has shapes that do not fit" in refusal(theirs, type="none")
+    for wrong in ({"group_size": 64, "bits": 3}, {"group_size": "64", "bits": 4}):
+        declare(group_size=64, bits=4, lm_head=wrong)
+        assert "lm_head has shapes that do not fit" in refusal(theirs, type="none")
 
 
 def test_another_family_is_inspected_and_not_restored(tmp_path, refusal):

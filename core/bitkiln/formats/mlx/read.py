@@ -139,7 +139,9 @@ def _scheme(layer: Layer, quantization: Mapping[str, Any]) -> _Scheme:
         layer.expect("biases", scales, *FLOATS)
         # mlx-lm works out an unlisted layer's scheme from its width, which the model's must match.
         groups = [group] if own else [group, *GROUP_SIZES]
-        offered = [_Scheme("affine", b, g) for g in groups for b in BITS.values() if g]
+        offered = [
+            _Scheme("affine", b, g) for g in groups for b in BITS.values() if g in GROUP_SIZES
+        ]
         offered = [scheme for scheme in offered if not own or scheme.bits == (bits or 4)]
     else:
         layer.shape("scales", rank, "U8")

@@ -100,7 +100,8 @@ class Mlx(Shards[Source]):
         return notes
 
     def outputs(self, weight: Weight, tensors: Mapping[str, Chunked]) -> Mapping[str, Chunked]:
-        name, found = self._name(weight), {}
+        name = self._name(weight)
+        found: dict[str, Chunked] = {}
         for key, tensor in tensors.items():
             # A codec's suffix replaces a key's `weight`, or follows a key that has none.
             suffix = key.removeprefix(weight.key.removesuffix("weight")) or "weight"
