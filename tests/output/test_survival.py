@@ -28,7 +28,7 @@ def share_in(out, base, adapter):
 
 
 @pytest.mark.parametrize(
-    ("kind", "method"), [("nf4", "nearest"), ("w4a16", "nearest"), ("nf4", "calibrated")]
+    ("kind", "method"), [("nf4", "nearest"), ("nvfp4", "nearest"), ("nf4", "calibrated")]
 )
 def test_a_light_adapter_lost_in_a_quantized_base_is_refused(
     kind, method, tiny_folder, make, refusal, tmp_path, few_windows
@@ -42,7 +42,7 @@ def test_a_light_adapter_lost_in_a_quantized_base_is_refused(
     assert not make.report.adapter_survival.is_below(0.9)
 
 
-@pytest.mark.parametrize(("strength", "warned"), [(0.15, True), (1, False)])
+@pytest.mark.parametrize(("strength", "warned"), [(0.06, True), (1, False)])
 def test_the_share_is_the_one_in_the_loaded_weights(strength, warned, tiny_folder, make, tmp_path):
     adapter, base = light(tmp_path / "adapter", tiny_folder(), strength), make(tiny_folder())
     out = make(base, adapter=adapter, requantize=True)

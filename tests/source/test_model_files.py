@@ -26,6 +26,7 @@ LEFT = [
     *("pytorch_model.bin", "model.fp16.safetensors", "tf_model.h5", "model-q4.gguf", ".env"),
     *("onnx/model.onnx", "original/params.json", "data/train.csv", "notes.docx", "secrets.json"),
     *("2_Router/.token", "adapter_config.json", "quantize_config.json", "runs/a/events.out.1"),
+    *("data/train.bin", "val.bin", "voices/speakers.csv"),
 ]
 
 

@@ -63,6 +63,9 @@ class Folder:
                 yield SourceFile(file, size, "leave", "outside the model's folder")
             else:
                 verdict = verdicts[name] or units.get(_unit(name)) or self._plain(name)
+                base = name.rpartition("/")[2]
+                if verdict == _SIDE_WEIGHTS and not (kinds.holds_weights(base) or _is_useful(base)):
+                    verdict = self._plain(name)
                 doubted = not verdicts[name] and _unit(name) in self._doubted
                 yield SourceFile(file, size, *verdict, matters=doubted)
 
@@ -75,7 +78,7 @@ class Folder:
             return "use", "the card"
         if _PRIVATE.fullmatch(base) or "/." in f"/{folder}" or "__pycache__" in folder:
             return "leave", "hidden, or may hold a secret"
-        if kinds.is_training_state(name):
+        if kinds.is_training_state(name) and not self._is_named(base):
             return "leave", "kept from training"
         if kinds.is_export(name):
             return "leave", "for another runtime"

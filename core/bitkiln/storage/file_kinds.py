@@ -13,6 +13,8 @@ _EXPORT = re.compile(
 )
 _TRAINING = re.compile(
     r"(?i)(\w*[-_]?checkpoints?([-_]\w+)?|global_step\d+|runs|wandb|logs?)/.*"
+    r"|(data(sets?)?|cache|eval\w*|results|predictions)/.*"
+    r"|(train(ing|er)?_(state|args|data\w*)|train|val|valid|test|cached_\w+)\.(pt|pth|bin|pkl|np[yz])"
     r"|(.*/)?(optimizer|scheduler|scaler|sampler|dataloader|rng_state|random_states)(_\w*)?"
     r"\.(pt|pth|bin|pkl)"
     r"|(.*/)?(training_args\.bin|trainer_state\.json|events\.out\..*|zero_to_fp32\.py|latest)"

@@ -124,6 +124,11 @@ def _no_config(repo: Repo) -> BitkilnError:
     folders = [name.rpartition("/")[0] for name in repo.files if name.endswith("/config.json")]
     if "adapter_config.json" in repo.files:
         advice = "It is an adapter: give its base model, and name this one with --adapter."
+    elif folders and "modules.json" in repo.files:
+        advice = (
+            "Its sentence-transformers modules each have a folder. Quantize the one with the "
+            "transformer, and put the output in its place in a copy of the whole."
+        )
     elif folders:
         advice = f"Give one of its folders that has one: {', '.join(sorted(folders)[:8])}."
     else:

@@ -90,7 +90,8 @@ def _may_be_layers(name: str) -> bool:
     """A value head belongs to no model class. Its trainers load it from its own file."""
     others = (file_kinds.is_export, file_kinds.is_training_state, file_kinds.is_main_weights)
     known = any(test(name) for test in others) or name.startswith("value_head.")
-    return file_kinds.holds_weights(name) and not (known or "/" in name or name.startswith("."))
+    tensors = name.endswith((".safetensors", ".bin", ".pt", ".pth", ".ckpt"))
+    return tensors and not (known or "/" in name or name.startswith("."))
 
 
 def _open_file(repo: Repo, file: str, pickles: bool) -> TensorSource:
