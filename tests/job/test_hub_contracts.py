@@ -87,6 +87,12 @@ def test_a_job_sits_out_the_hubs_window_and_says_so(jobs, hub, large, slept, cal
     assert jobs.tensors() == large.tensors
 
 
+def test_an_inspection_shows_its_wait_too(jobs, hub, slept):
+    hub.fail("GET", "/tree/", 429, retry_after=290)
+    assert bitkiln.inspect(SOURCE, on_event=jobs.events.append).parameters
+    assert slept == [290] and "Waiting 5 min" in jobs.notices
+
+
 def test_a_plan_that_cannot_show_a_wait_does_not_hang(jobs, hub, slept):
     hub.fail("GET", "/tree/", 429, retry_after=290)
     with pytest.raises(Interrupted, match="pause of 290 s"):

@@ -18,12 +18,14 @@ from bitkiln.records.comparison import Compared, Comparison
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.quality import Quality
+from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.text import windows
 from bitkiln.text.corpus import default_corpus, open_corpus
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
+@shows_waits
 def compare_models(
     original: str,
     others: Sequence[str],

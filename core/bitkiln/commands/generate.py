@@ -15,12 +15,14 @@ from bitkiln.records.comparison import Answer
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.recipe import Recipe
+from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.text.render import chat_text
 
 MOST_NEW_TOKENS = 2048
 _LONGEST_PROMPT = 20_000
 
 
+@shows_waits
 def answer_prompt(
     sources: Sequence[str],
     prompt: str,

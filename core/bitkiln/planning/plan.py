@@ -24,9 +24,18 @@ from bitkiln.storage.mirror.mirror import bytes_to_fetch
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.safetensors import FIRST_READ
 from bitkiln.storage.text_files import has_tokenizer
+from bitkiln.text.corpus import Corpus
+from bitkiln.text.windows import calibration_count, calibration_note
 
 
-def make_plan(request: Request, repos: Repos, device: str, disk: int, estimate: Estimator) -> Plan:
+def make_plan(
+    request: Request,
+    repos: Repos,
+    device: str,
+    disk: int,
+    estimate: Estimator,
+    corpus: Corpus | None = None,
+) -> Plan:
     recipe, hosted = request.recipe, request.access.hosted
     source = open_source(repos, recipe, pickles=not hosted)
     checkpoint = source.checkpoint
@@ -75,6 +84,9 @@ def make_plan(request: Request, repos: Repos, device: str, disk: int, estimate: 
         advice = f" {jobs_command(error, request)}" if on_a_space else ""
         raise BitkilnError(f"{error}{advice}") from None
     notes = (*_notes(plan, repos, source), *plan.notes)
+    if corpus and recipe.calibration and isinstance(source, Source):
+        count = calibration_count(plan.parameters)
+        notes += (calibration_note(corpus, source.beside.tokenizer, source.skeleton, count),)
     return replace(plan, notes=notes, index_file=format.index_file(plan.parts))
 
 

@@ -19,7 +19,13 @@ from bitkiln.storage.file_kinds import holds_weights, is_legal
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.diffusers import index_name, with_its_pipeline
 from bitkiln.storage.tensors.source import TensorSource
-from bitkiln.storage.text_files import TOKENIZER_FILE, decode_text, encoding_of, refuse_lfs_pointer
+from bitkiln.storage.text_files import (
+    TOKENIZER_FILE,
+    check_config_size,
+    decode_text,
+    encoding_of,
+    refuse_lfs_pointer,
+)
 
 if TYPE_CHECKING:
     from bitkiln.source.open import Repos
@@ -110,7 +116,9 @@ def side_files(repos: "Repos", source: Source | Component) -> SideFiles:
 
 
 def _copies(repo: Repo, prefix: str, files: Iterable[SourceFile]) -> dict[str, SideFile]:
-    names = (file.name for file in files if file.action == "copy")
+    names = [file.name for file in files if file.action == "copy"]
+    for name in names:
+        check_config_size(name, repo.files[name])
     return {name.removeprefix(prefix): SideFile(repo, name) for name in names}
 
 

@@ -72,6 +72,14 @@ def parse_json(data: bytes, name: str) -> dict[str, Any]:
     return content
 
 
+def check_config_size(file: str, size: int) -> None:
+    """Refuse a config or a chat template that is too large to parse. Other files pass."""
+    if re.search(r"(config|chat_template|special_tokens_map)\.json$|\.jinja2?$", file):
+        # A tokenizer's config may list thousands of added tokens.
+        limit = "max_header_mb" if file.endswith("tokenizer_config.json") else "max_config_mb"
+        limits().check(limit, size / MB, f"{file} is {size / MB:,.0f} MB")
+
+
 def read_json(repo: Repo, file: str, limit: str = "max_config_mb") -> dict[str, Any]:
     size = repo.files[file] / MB
     limits().check(limit, size, f"{file} is {size:,.0f} MB")

@@ -39,7 +39,7 @@ def _turn(given: Any) -> Turn | None:
     calls = as_list(turn.get("tool_calls") or turn.get("function_call"))
     calls += [part for part in parts if part.get("type") == "tool_use"]
     results = [part.get("content") for part in parts if part.get("type") == "tool_result"]
-    extras = {
+    extras: Turn = {
         "reasoning_content": usable(next((t for t in thoughts if t and isinstance(t, str)), "")),
         "tool_calls": [_call(call) for call in calls if isinstance(call, dict)],
         "tool_results": results,

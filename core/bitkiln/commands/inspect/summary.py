@@ -17,6 +17,7 @@ from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.inspection import GPU_SIZES_GB, Inspection, Sparsity
 from bitkiln.records.recipe import check_flag, clean_text
 from bitkiln.records.types import COMPRESSED, GGUF
+from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.storage.locate import open_repo
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.gguf.find import find_gguf, read_gguf
@@ -138,6 +139,7 @@ def _sparsity(subject: _Subject, emit: Emit) -> Sparsity:
     return tally.result()
 
 
+@shows_waits
 def inspect_source(
     source: str,
     access: Access,

@@ -3,14 +3,19 @@
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
+from typing import ParamSpec, TypeVar, cast
 
-from bitkiln.records.events import Emit, Event
+from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.wording import human_seconds
 
 _WORTH_SHOWING = 10.0
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class _Notices:
@@ -40,6 +45,17 @@ def waits_shown(emit: Emit) -> Iterator[None]:
         yield
     finally:
         _notices.reset(mark)
+
+
+def shows_waits(command: Callable[P, T]) -> Callable[P, T]:
+    """The same around a whole command that takes `emit` by keyword."""
+
+    @wraps(command)
+    def shown(*arguments: P.args, **options: P.kwargs) -> T:
+        with waits_shown(cast(Emit, options.get("emit", ignore))):
+            return command(*arguments, **options)
+
+    return shown
 
 
 def are_shown() -> bool:
