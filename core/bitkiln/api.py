@@ -29,14 +29,16 @@ def plan(
     **options: Unpack[RecipeOptions],
 ) -> Plan:
     """What `quantize` would do, from the config and the file headers alone."""
+    recipe, *others = Recipe.each(**options)
     request = Request(
         _text("source", source),
-        Recipe.of(**options),
+        recipe,
         own_access(token),
         push=push,
         private=private,
         measure=measure,
         device=device,
+        others=tuple(others),
     )
     from bitkiln.commands.quantize import preview
 
@@ -60,10 +62,12 @@ def quantize(
 
     `options` are the fields of `Recipe`. `on_event` gets progress, possibly from other threads.
     Calling it again after an interruption goes on from the last finished part.
+    With a list of types, the result is the first one's report, and holds the rest as `others`.
     """
+    recipe, *others = Recipe.each(**options)
     request = Request(
         _text("source", source),
-        Recipe.of(**options),
+        recipe,
         own_access(token),
         out=clean_text("out", out),
         push=push,
@@ -71,6 +75,7 @@ def quantize(
         overwrite=overwrite,
         measure=measure,
         device=device,
+        others=tuple(others),
     )
     from bitkiln.commands.quantize import run
 

@@ -23,6 +23,8 @@ from bitkiln.storage.mirror.mirror import Mirror
 
 T = TypeVar("T")
 
+_VARIANTS = "variants"
+
 
 @dataclass(frozen=True)
 class Receipt:
@@ -43,6 +45,8 @@ class Deadline:
 
 
 class Workspace:
+    """The files of one type. A job's types share only its downloads."""
+
     def __init__(self, folder: Path, plan: Plan, repos: Repos, hosted: bool) -> None:
         self.folder = folder
         self.plan = plan
@@ -51,18 +55,31 @@ class Workspace:
         self.output = folder / "output"
         self.solved = folder / "solved"
         for inner in (self.output, self.solved):
-            inner.mkdir(exist_ok=True)
+            inner.mkdir(parents=True, exist_ok=True)
         self.marks = Marks(folder, self._check_source)
 
     @classmethod
-    def reopen(cls, folder: Path) -> "Workspace":
-        if not (stored := read_record(folder / "job.json")):
-            raise Interrupted("The job's saved plan is damaged. Run it again: its work is kept.")
-        plan = _record(Plan, stored["plan"])
-        adapter = Mirror.reopen(folder / "adapter") if plan.adapter else None
-        repos = Repos(Mirror.reopen(folder / "source"), adapter)
-        (workspace := cls(folder, plan, repos, stored["hosted"])).marks.reload()
-        return workspace
+    def reopen(cls, root: Path) -> list["Workspace"]:
+        """One for each of the job's types."""
+        workspaces: list[Workspace] = []
+        for folder in sorted(root.glob(f"{_VARIANTS}/*")) or [root]:
+            if not (stored := read_record(folder / "job.json")):
+                raise Interrupted("The job's saved plan is damaged. Run it again: work is kept.")
+            plan = _record(Plan, stored["plan"])
+            adapter = Mirror.reopen(root / "adapter") if plan.adapter else None
+            repos = Repos(Mirror.reopen(root / "source"), adapter)
+            workspaces.append(cls(folder, plan, repos, stored["hosted"]))
+            workspaces[-1].marks.reload()
+        return workspaces
+
+    @property
+    def root(self) -> Path:
+        """The job's folder."""
+        return (
+            self.folder.parents[1]
+            if self.folder.match(f"{_VARIANTS}/{self.plan.recipe.type}")
+            else self.folder
+        )
 
     @staticmethod
     def saved_plan(folder: Path) -> Plan | None:
@@ -134,6 +151,10 @@ def _validator(kind: type) -> Any:
     from pydantic import TypeAdapter
 
     return TypeAdapter(kind)
+
+
+def variant_folder(root: Path, quant_type: str, several: bool) -> Path:
+    return root / _VARIANTS / quant_type if several else root
 
 
 def upload_mark(part: Part) -> str:

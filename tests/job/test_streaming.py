@@ -144,8 +144,13 @@ def test_a_stream_resumes_in_other_circumstances(jobs, hub, large, budget, tmp_p
 
 
 def test_an_ordinary_job_resumes_as_a_stream_on_a_smaller_disk(
-    jobs, hub, large, budget, work_root, written, monkeypatch
+    jobs, hub, large, budget, work_root, written, monkeypatch, tmp_path
 ):
+    # An ordinary job downloads whole files, so the first part must need only some of them.
+    model = AutoModelForCausalLM.from_pretrained(large.folder)
+    model.save_pretrained(tmp_path, max_shard_size="1MB")
+    hub.add_repo(LARGE, dict.fromkeys(path.name for path in large.folder.glob("*.safetensors")))
+    hub.add_repo(LARGE, tmp_path)
     budget(100)
     monkeypatch.setattr(progress, "_QUIET_SECONDS", -1)
     # The second part's source never comes, and the first is uploaded meanwhile.

@@ -28,7 +28,9 @@ class Jobs:
     def request(self, source=SOURCE, hosted=False, **options):
         recipe = {name: options.pop(name) for name in [*options] if name in _RECIPE}
         options = {"push": TARGET, "measure": False, "device": "cpu"} | options
-        return Request(str(source), Recipe(**recipe), Access(self.token, hosted), **options)
+        first, *others = Recipe.each(**recipe)
+        access = Access(self.token, hosted)
+        return Request(str(source), first, access, others=tuple(others), **options)
 
     def run(self, source=SOURCE, on_event=None, gpu=None, **options):
         self.events = []

@@ -188,3 +188,17 @@ def _tab_to(page, control):
         if control.evaluate("element => element === document.activeElement"):
             return
     raise AssertionError(f"the Tab key never reaches {control}")
+
+
+def test_more_types_are_planned_shared_and_made_in_one_job(browser, own_app):
+    query = "?repo_id=acme/tiny&method=nearest&quant_type=q8_0,q4_0"
+    with visit(browser, own_app.url + query) as page:
+        expect(shown(page, ".plan table")).to_contain_text("q4_0")
+        field(page, "More types").click()
+        page.get_by_role("option", name="q5_0", exact=True).click()
+        page.keyboard.press("Escape")
+        link = page.get_by_role("link", name="A link to these settings")
+        expect(link).to_have_attribute("href", re.compile("quant_type=q8_0,q4_0,q5_0"))
+        button(page, "Quantize").click()
+        expect(shown(page, ".result table")).to_contain_text("q5_0", timeout=180_000)
+    assert len(list(own_app.folder.glob("bitkiln-output/tiny-GGUF/*.gguf"))) == 3

@@ -1,6 +1,7 @@
 """Plans and results as Markdown, for the page and for the terminal."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from bitkiln.records.comparison import Comparison
 from bitkiln.records.files import SourceFile, by_fate, missing_weights
@@ -15,8 +16,10 @@ from bitkiln.records.wording import (
     kept_table,
     plain,
     quality_table,
+    recommended,
     size_change,
     table,
+    types_table,
 )
 
 _DEVICES = {"cpu": "the CPU", "cuda": "a GPU"}
@@ -25,6 +28,8 @@ _FILES_SHOWN = 6
 
 
 def plan_view(plan: Plan) -> str:
+    if plan.others:
+        return _several_plans(plan)
     groups = ", ".join(map(str, plan.groups))
     facts = {
         "Model": f"{code(plan.source.name)}, {plan.kind}, {plan.parameters:,} parameters",
@@ -44,11 +49,11 @@ def plan_view(plan: Plan) -> str:
 
 def report_view(report: Report) -> str:
     """Leads with where the output is, what it saves and how good it is."""
+    if report.others:
+        return _several_reports(report)
     quality = report.quality
-    visibility = {True: " (private)", False: " (public)", None: ""}[report.private]
     return _join(
-        f"**{_link(report.url)}**{visibility}" if report.url else "",
-        f"Saved to {code(report.path)}" if report.path else "",
+        _where(report),
         *(f"> **Warning: {plain(warning)}**" for warning in report.warnings),
         f"**{size_change(report.source_bytes, report.output_bytes)}.** "
         + (quality.summary if quality else "Quality was not measured."),
@@ -58,13 +63,23 @@ def report_view(report: Report) -> str:
 
 
 def made_view(report: Report) -> str:
-    """One item for a list of outputs."""
+    """An item for each type, for a list of outputs."""
+    if report.others:
+        return "\n".join(f"{made_view(own)}, {own.recipe.type}" for own in _each(report))
     where = _link(report.url) if report.url else code(report.path)
     return f"- {where}, {human_bytes(report.output_bytes)}"
 
 
 def snippet_view(report: Report) -> str:
-    return fenced(report.snippet, report.snippet_language)
+    return _join(*(fenced(r.snippet, r.snippet_language) for r in one_for_each_place(report)))
+
+
+def one_for_each_place(report: Report) -> list[Report]:
+    """Of the types that share a repo or folder, the recommended one."""
+    places: dict[object, list[Report]] = {}
+    for own in _each(report):
+        places.setdefault((own.url, own.path), []).append(own)
+    return [recommended(reports)[0] for reports in places.values()]
 
 
 def inspection_view(seen: Inspection) -> str:
@@ -134,6 +149,72 @@ def _files(files: tuple[SourceFile, ...]) -> str:
             )
         )
     return table(("Files", "What becomes of them", "Size"), rows) if rows else ""
+
+
+def _each(report: Report) -> list[Report]:
+    return [replace(report, others=()), *report.others]
+
+
+def _where(report: Report) -> str:
+    visibility = {True: " (private)", False: " (public)", None: ""}[report.private]
+    return _join(
+        f"**{_link(report.url)}**{visibility}" if report.url else "",
+        f"Saved to {code(report.path)}" if report.path else "",
+    )
+
+
+def _several_plans(plan: Plan) -> str:
+    rows = [
+        (
+            own.recipe.type,
+            own.recipe.method,
+            size_change(own.source_bytes, own.output_bytes),
+            _bits(own.bits_per_weight),
+            "yes" if own.measure else "no",
+            own.loads_in,
+        )
+        for own in plan.variants
+    ]
+    facts = {
+        "Model": f"{code(plan.source.name)}, {plan.kind}, {plan.parameters:,} parameters",
+        "Time": f"about {human_seconds(plan.seconds())} on {_DEVICES[plan.device]}",
+    }
+    return _join(
+        _facts(facts),
+        table(("Type", "Method", "Size", "Bits", "Measured", "Loads in"), rows),
+        _notes(
+            _by_type(
+                {
+                    own.recipe.type: (*missing_weights(own.files), *own.notes)
+                    for own in plan.variants
+                }
+            )
+        ),
+        _files(plan.files) if all(own.files == plan.files for own in plan.others) else "",
+    )
+
+
+def _several_reports(report: Report) -> str:
+    reports = _each(report)
+    warnings = _by_type({own.recipe.type: own.warnings for own in reports})
+    return _join(
+        *map(_where, one_for_each_place(report)),
+        *(f"> **Warning: {plain(warning)}**" for warning in warnings),
+        types_table(reports),
+        _notes(_by_type({own.recipe.type: own.notes for own in reports})),
+    )
+
+
+def _by_type(notes: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
+    """Each note once, led by its types unless it holds for all."""
+    kinds: dict[str, list[str]] = {}
+    for kind, own in notes.items():
+        for note in own:
+            kinds.setdefault(note, []).append(kind)
+    return tuple(
+        note if len(names) >= len(notes) else f"{', '.join(names)}: {note}"
+        for note, names in kinds.items()
+    )
 
 
 def _link(url: str) -> str:

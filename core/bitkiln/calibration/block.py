@@ -21,6 +21,9 @@ from bitkiln.records.plan import Weight
 
 FEWEST_EXPERT_TOKENS = 128
 
+LastPass = dict[object, Captured]
+"""The original's latest pass, which the solvers of other types are about to ask for too."""
+
 
 @dataclass
 class Streams:
@@ -40,7 +43,9 @@ class BlockSolver:
         weights: Sequence[Weight],
         encoder: Encoder,
         streams: Streams,
+        shared: LastPass | None = None,
     ) -> None:
+        self._shared = shared
         self._replay, self._index, self._encoder, self._streams = replay, index, encoder, streams
         self._block = replay.blocks[index]
         self._rounded: dict[nn.Parameter, Tensor] = {}
@@ -80,11 +85,19 @@ class BlockSolver:
             with self._quantized(), self._precision(), self._attention[batch][0]:
                 mine = watch(self._replay, state, paths, **stop)
             # The last group's pass runs on, and so moves the original stream for free.
-            with self._precision(), self._attention[batch][1]:
-                theirs = watch(self._replay, streams.original[batch], paths, **{} if last else stop)
+            theirs = self._original(batch, paths, {} if last else stop)
             if last and theirs.state:
                 streams.original[batch] = theirs.state
             yield mine, theirs
+
+    def _original(self, batch: int, paths: list[str], stop: dict[str, str]) -> Captured:
+        states, shared = self._streams.original, {} if self._shared is None else self._shared
+        key = (batch, len(states[0].inputs["input_ids"]), *paths, *stop.items())
+        if key not in shared:
+            shared.clear()
+            with self._precision(), self._attention[batch][1]:
+                shared[key] = watch(self._replay, states[batch], paths, **stop)
+        return shared[key]
 
     def _solve_group(self, group: LayerGroup, weights: list[Weight], last: bool) -> Iterator[None]:
         layer = group.layers[0]

@@ -1,12 +1,13 @@
 """The calibrated method: solving block after block, with checkpoints to resume from."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 import torch
 
-from bitkiln.calibration.block import BlockSolver, Streams
+from bitkiln.calibration.block import BlockSolver, LastPass, Streams
 from bitkiln.calibration.head import solve_outside
 from bitkiln.calibration.matrices import Solved
 from bitkiln.evaluation.tokens import calibration_windows
@@ -15,6 +16,7 @@ from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.numerics.dtypes import DTYPE_NAMES
 from bitkiln.records.events import Event
+from bitkiln.records.plan import Weight
 from bitkiln.records.report import Calibration
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.tensors.safetensors import write_shard
@@ -26,38 +28,69 @@ _SAVE_EVERY_SECONDS = 20
 _BATCH_VALUES = 1 << 22
 
 
-def calibrate(workspace: Workspace, device: torch.device, deadline: Deadline) -> Iterator[Event]:
-    """Stops between blocks when the deadline is near, having done at least one."""
-    source = workspace.source
+class _Walk:
+    """One type's way through the model."""
+
+    def __init__(self, workspace: Workspace, replay: Replay) -> None:
+        self.workspace = workspace
+        self.encoder = Encoder(workspace.format, workspace.plan.quantized, replay.device)
+        self.start, self.streams = _resume(workspace, replay)
+        inner = {w.key for block in replay.blocks for w in self.weights_in(block)}
+        self.outside = [weight for weight in workspace.plan.quantized if weight.key not in inner]
+
+    def weights_in(self, block: str) -> list[Weight]:
+        return [weight for weight in self.workspace.plan.quantized if within(weight.module, block)]
+
+
+def calibrate(
+    workspaces: Sequence[Workspace], device: torch.device, deadline: Deadline
+) -> Iterator[Event]:
+    """Stops between blocks when the deadline is near, having done at least one.
+
+    Several types go through each block in step, so that the original runs once for them all.
+    """
+    source = workspaces[0].source
     replay = Replay(Skeleton(source.config, code=source.code), source.tensors, device)
-    encoder = Encoder(workspace.format, workspace.plan.quantized, device)
-    start, streams = _resume(workspace, replay)
+    walks = [_Walk(workspace, replay) for workspace in workspaces]
     total, saved = len(replay.blocks), time.monotonic()
-    outside = [
-        w for w in workspace.plan.quantized if not any(within(w.module, b) for b in replay.blocks)
-    ]
-    for index in range(start, total):
-        began, block = time.monotonic(), replay.blocks[index]
-        weights = [weight for weight in workspace.plan.quantized if within(weight.module, block)]
-        with replay.loaded(index):
-            solver = BlockSolver(replay, index, weights, encoder, streams)
-            for _ in solver.run():
-                yield Event("calibrate", f"block {index + 1} of {total}", index, total)
-        _store(workspace, str(index), solver.solved)
-        del solver
+    for index in range(min(walk.start for walk in walks), total):
+        began, active = time.monotonic(), [walk for walk in walks if walk.start <= index]
+        for _ in _solve_block(replay, index, active):
+            yield Event("calibrate", f"block {index + 1} of {total}", index, total)
         out_of_time = not deadline.allows(time.monotonic() - began + 1)
-        more = index + 1 < total or outside
+        more = index + 1 < total or any(walk.outside for walk in walks)
         if more and (out_of_time or time.monotonic() - saved > _SAVE_EVERY_SECONDS):
-            _save(workspace, index + 1, streams)
+            for walk in active:
+                _save(walk.workspace, index + 1, walk.streams)
             saved = time.monotonic()
             if out_of_time:
                 return
-    solved = Solved()
-    for _ in solve_outside(replay, outside, encoder, streams, solved):
-        yield Event("calibrate", "the embeddings and the head", total - 0.5, total)
-    _store(workspace, "outside", solved)
-    _finish(workspace, [*map(str, range(total)), "outside"])
+    for walk in walks:
+        began, solved = time.monotonic(), Solved()
+        for _ in solve_outside(replay, walk.outside, walk.encoder, walk.streams, solved):
+            yield Event("calibrate", "the embeddings and the head", total - 0.5, total)
+        _store(walk.workspace, "outside", solved)
+        _finish(walk.workspace, [*map(str, range(total)), "outside"])
+        later = walks[walks.index(walk) + 1 :]
+        if any(w.outside for w in later) and not deadline.allows(time.monotonic() - began + 1):
+            for waiting in later:
+                _save(waiting.workspace, total, waiting.streams)
+            return
     yield Event("calibrate", f"block {total} of {total}", total, total)
+
+
+def _solve_block(replay: Replay, index: int, walks: Sequence[_Walk]) -> Iterator[None]:
+    block = replay.blocks[index]
+    shared: LastPass | None = {} if len(walks) > 1 else None
+    with replay.loaded(index):
+        solvers = [
+            BlockSolver(replay, index, walk.weights_in(block), walk.encoder, walk.streams, shared)
+            for walk in walks
+        ]
+        for _ in zip_longest(*(solver.run() for solver in solvers)):
+            yield
+    for walk, solver in zip(walks, solvers, strict=True):
+        _store(walk.workspace, str(index), solver.solved)
 
 
 def saved_state(workspace: Workspace) -> int:

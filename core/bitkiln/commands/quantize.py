@@ -1,6 +1,7 @@
 """One job, from a request to a published model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,10 +11,10 @@ import torch
 from bitkiln.job.destinations import Destinations, push_notes
 from bitkiln.job.progress import Progress
 from bitkiln.job.stages import Gpu, Job, estimate, run_stages
-from bitkiln.job.workspace_setup import open_workspace, usable_disk
+from bitkiln.job.workspace_setup import open_variants, usable_disk
 from bitkiln.output.report import planned_files
-from bitkiln.planning.plan import make_plan
 from bitkiln.planning.resources import AUTO_MEASURE_SECONDS, choose_device
+from bitkiln.planning.several import Output, make_plans, outputs_of
 from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.plan import Plan
 from bitkiln.records.report import Report
@@ -22,6 +23,7 @@ from bitkiln.records.wording import human_seconds
 from bitkiln.source.locate import open_repos
 from bitkiln.storage.disk import full_disk_interrupts
 from bitkiln.storage.hub.waits import waits_shown
+from bitkiln.storage.publish.hub import default_repo_name
 from bitkiln.text.corpus import calibration_corpus
 from bitkiln.workspace import Workspace
 
@@ -42,31 +44,38 @@ def _run(request: Request, emit: Emit, gpu: Gpu | None, claimed: Callable[[Path]
     emit(Event("plan", "reading the config and the headers"))
     recipe, device = request.recipe, "cpu" if gpu else choose_device(request.device)
     repos = open_repos(request.source, request.access, recipe.revision, recipe.adapter)
-    destinations = Destinations(request, repos)
-    disk = usable_disk(request, destinations)
-    plan = make_plan(request, repos, "cuda" if gpu else device, disk, estimate)
-    corpus = calibration_corpus(request)
-    if destinations.folder:
-        destinations.folder.check_names(planned_files(plan))
-    card_notes = destinations.card_notes()
-    plan = replace(plan, notes=plan.notes + card_notes)
-    for note in destinations.visibility_warnings() + card_notes:
+    outputs = outputs_of(request, repos)
+    destinations = Destinations.of_each(outputs, repos, request)
+    disk = usable_disk(request, destinations[0])
+    outputs = [_measured_like_siblings(output, destinations) for output in outputs]
+    plan = make_plans(request, outputs, repos, "cuda" if gpu else device, disk, estimate)
+    corpus = calibration_corpus(request.calibrating)
+    card_notes = destinations[0].card_notes()
+    plan = Plan.of_all([replace(own, notes=own.notes + card_notes) for own in plan.variants])
+    for found in destinations:
+        own = (own for own in plan.variants if own.recipe.type in found.types)
+        if found.folder:
+            found.folder.check_names([name for each in own for name in planned_files(each)])
+    warnings = (note for found in destinations for note in found.visibility_warnings())
+    for note in dict.fromkeys([*warnings, *card_notes]):
         emit(Event("plan", note, notice=True))
-    with open_workspace(request, repos, destinations, plan, corpus, emit, claimed) as workspace:
-        progress = Progress(workspace.plan, emit)
+    with open_variants(request, repos, destinations, plan, corpus, emit, claimed) as variants:
+        workspaces = [variant.workspace for variant in variants]
+        progress = Progress(Plan.of_all([workspace.plan for workspace in workspaces]), emit)
         job = Job(
-            workspace,
+            variants,
             torch.device(device),
-            destinations=destinations,
             corpus=corpus,
             emit=progress,
-            gpu=None if workspace.plan.streamed else gpu,
-            on_refusal=partial(_go_on_with_cpu, workspace, request, progress),
+            gpu=None if workspaces[0].plan.streamed else gpu,
+            on_refusal=partial(_go_on_with_cpu, workspaces, request, progress),
         )
-        with waits_shown(progress), destinations.reserved():
+        with waits_shown(progress), ExitStack() as reservations:
+            for found in destinations:
+                reservations.enter_context(found.reserved())
             relay(run_stages(job), progress)
-    assert job.report
-    return job.report
+    first, *others = (variant.report for variant in variants if variant.report)
+    return replace(first, others=tuple(others))
 
 
 @full_disk_interrupts()
@@ -74,18 +83,41 @@ def preview(request: Request, device: str | None = None) -> Plan:
     """The plan that `run` would follow. `device` names one that this process cannot see."""
     recipe, device = request.recipe, device or choose_device(request.device)
     repos = open_repos(request.source, request.access, recipe.revision, recipe.adapter)
-    plan = make_plan(request, repos, device, usable_disk(request, None), estimate)
-    calibration_corpus(request)
-    return replace(plan, notes=push_notes(request, repos) + plan.notes)
+    outputs = outputs_of(request, repos)
+    plan = make_plans(request, outputs, repos, device, usable_disk(request, None), estimate)
+    calibration_corpus(request.calibrating)
+    notes = dict.fromkeys(note for output in outputs for note in push_notes(output, repos))
+    return replace(plan, notes=(*notes, *plan.notes))
+
+
+def default_folder(request: Request) -> str:
+    """Named like the repo that the request would make."""
+    recipe = request.recipe
+    repos = open_repos(request.source, request.access, recipe.revision, recipe.adapter)
+    first, *others = outputs_of(request, repos)
+    named = repos.model if recipe.adapter else repos.all[-1]
+    return default_repo_name(named.name, "quants" if others else first.label)
+
+
+def _measured_like_siblings(output: Output, destinations: Sequence[Destinations]) -> Output:
+    """A type that joins a table of measured ones is measured, unless the user says not."""
+    found = next(d for d in destinations if output.request.recipe.type in d.types)
+    listed = found.siblings.listed if found.siblings else ()
+    if output.request.measure is None and any(report.quality for report in listed):
+        return replace(output, request=replace(output.request, measure=True))
+    return output
 
 
 def _go_on_with_cpu(
-    workspace: Workspace, request: Request, progress: Progress, refusal: str
+    workspaces: Sequence[Workspace], request: Request, progress: Progress, refusal: str
 ) -> None:
-    plan = replace(workspace.plan, device="cpu")
-    slow = request.measure is None and plan.measure and plan.cpu.measure > AUTO_MEASURE_SECONDS
-    workspace.plan = replace(plan, measure=False) if slow else plan
-    progress.switch(workspace.plan)
+    slow = request.measure is None and any(
+        w.plan.measure and w.plan.cpu.measure > AUTO_MEASURE_SECONDS for w in workspaces
+    )
+    for workspace in workspaces:
+        measure = workspace.plan.measure and not slow
+        workspace.plan = replace(workspace.plan, device="cpu", measure=measure)
+    progress.switch(Plan.of_all([workspace.plan for workspace in workspaces]))
     message = (
         f"{refusal} The job goes on from the same point on the CPU, with the same method: about "
         f"{human_seconds(progress.seconds_left)} more."

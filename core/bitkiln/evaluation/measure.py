@@ -1,6 +1,7 @@
 """Measuring the written files against the source. It never makes a job fail."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,11 +23,29 @@ class Measured:
     problem: str | None = None
 
 
-def measure(workspace: Workspace, device: torch.device) -> Iterator[Event]:
+def measure(workspaces: Sequence[Workspace], device: torch.device) -> Iterator[Event]:
+    """The original runs once for all types. If that fails, each is tried alone."""
+    first, qualities = workspaces[0], []
+    if workspaces[1:] and all(workspace.plan.measures_text for workspace in workspaces):
+        with suppress(Exception):
+            written = [found for w in workspaces if isinstance(found := _written(w), Source)]
+            tokens = measuring_windows(first)
+            qualities = yield from score_text(first.transformers_source, written, tokens, device)
+    for number, workspace in enumerate(workspaces):
+        if qualities:
+            workspace.mark_done("measure", Measured(qualities[number]))
+        else:
+            yield from _measure_alone(workspace, device)
+
+
+def _written(workspace: Workspace) -> Source | Component:
+    recipe = Recipe(trust_remote_code=workspace.plan.recipe.trust_remote_code)
+    return open_source(Repos(FolderRepo(workspace.output)), recipe, pickles=False)
+
+
+def _measure_alone(workspace: Workspace, device: torch.device) -> Iterator[Event]:
     try:
-        recipe = Recipe(trust_remote_code=workspace.plan.recipe.trust_remote_code)
-        written = open_source(Repos(FolderRepo(workspace.output)), recipe, pickles=False)
-        measured = Measured((yield from _best_measure(workspace, written, device)))
+        measured = Measured((yield from _best_measure(workspace, _written(workspace), device)))
     except Exception as error:
         measured = Measured(None, f"Quality could not be measured: {_cause(error, workspace)}")
     workspace.mark_done("measure", measured)

@@ -1,6 +1,8 @@
 """The tokens that a job calibrates and measures on."""
 
-from safetensors.torch import load_file, save
+from collections.abc import Sequence
+
+from safetensors.torch import load, save
 from torch import Tensor
 
 from bitkiln.records.report import Calibration
@@ -12,20 +14,25 @@ from bitkiln.workspace import Workspace
 TOKENS = "tokens.safetensors"
 
 
-def save_calibration_windows(workspace: Workspace, corpus: Corpus | None) -> None:
-    if corpus and not workspace.is_done("text"):
-        skeleton = workspace.transformers_source.skeleton
-        tokenizer = workspace.transformers_source.beside.tokenizer
-        tokens = windows.cut_for_calibration(
-            corpus, tokenizer, skeleton, windows.calibration_count(workspace.plan.parameters)
-        )
+def save_calibration_windows(workspaces: Sequence[Workspace], corpus: Corpus | None) -> None:
+    """The text is cut once, for all that calibrate."""
+    cut: dict[int, Tensor] = {}
+    for workspace in workspaces:
+        if not corpus or "calibrate" not in workspace.plan.stages() or workspace.is_done("text"):
+            continue
+        source = workspace.transformers_source
+        if (count := windows.calibration_count(workspace.plan.parameters)) not in cut:
+            tokenizer = source.beside.tokenizer
+            cut[count] = windows.cut_for_calibration(corpus, tokenizer, source.skeleton, count)
+        tokens = cut[count]
         with new_file(path := workspace.folder / TOKENS) as stream:
             stream.write(save({"windows": tokens}))
         workspace.mark_done("text", Calibration(corpus.name, tokens.numel()), [path])
 
 
 def calibration_windows(workspace: Workspace) -> Tensor:
-    return load_file(workspace.folder / TOKENS)["windows"]
+    # Not mapped: a mapped file that is cut short kills the process.
+    return load((workspace.folder / TOKENS).read_bytes())["windows"]
 
 
 def measuring_windows(workspace: Workspace) -> Tensor:

@@ -1,24 +1,29 @@
 """Where a job's output goes: a folder, a Hub repo, or both."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from bitkiln.planning.several import Output
 from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.records.report import Report
 from bitkiln.records.request import Request
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.source.card import read_card
+from bitkiln.source.fingerprint import fingerprint
 from bitkiln.source.open import Repos
 from bitkiln.source.side_files import CARD_FILE
-from bitkiln.storage.disk import new_file
+from bitkiln.storage.disk import files_under, link_or_move, new_file
 from bitkiln.storage.hub.calls import Refused
 from bitkiln.storage.publish.folder import FolderTarget
 from bitkiln.storage.publish.hub import HubTarget, Uploaded, default_repo_name
 from bitkiln.storage.publish.metadata import CardCheck
+from bitkiln.storage.publish.siblings import Siblings
 from bitkiln.storage.work_folder import place_of
-from bitkiln.workspace import Workspace, upload_mark
+from bitkiln.workspace import Workspace, upload_mark, variant_folder
 
 # A copy of the report, by which a rerun knows a target that this very job has filled.
 PUBLISHING = "publishing.json"
@@ -27,21 +32,34 @@ PUBLISHING = "publishing.json"
 class Destinations:
     """The constructor checks the destinations, and writes nothing."""
 
-    def __init__(self, request: Request, repos: Repos) -> None:
+    def __init__(
+        self,
+        output: Output,
+        repos: Repos,
+        job: Request | None = None,
+        first: "Destinations | None" = None,
+    ) -> None:
+        """`job` is the whole request. Its `first` destinations name the work folder."""
+        request = output.request
         if request.out is None and request.push is None:
             raise BitkilnError("Say where the output goes, with --out DIR or --push REPO.")
-        self._request, self._repos, self._near = request, repos, request.output_path
+        self._request, self._repos, self._job, self._first = request, repos, job or request, first
         self._cards = CardCheck(request.access.token)
+        self.types = [recipe.type for recipe in request.recipes]
+        self.siblings: Siblings | None = None
+        if output.shared:
+            self.siblings = Siblings(fingerprint(repos, self._job.output_path), self.types)
         self.folder: FolderTarget | None = None
         self.hub: HubTarget | None = None
         if request.push is not None:
             self.hub = HubTarget(
-                request.push or default_repo_name(repos.all[-1].name, request.recipe.type),
+                request.push or default_repo_name(repos.all[-1].name, output.label),
                 request.access,
                 private=request.private,
                 overwrite=request.overwrite,
                 sources=repos.all,
                 own_report=self._own_report,
+                siblings=self.siblings,
             )
         if request.out:
             self.folder = FolderTarget(
@@ -49,7 +67,18 @@ class Destinations:
                 overwrite=request.overwrite,
                 sources=repos.all,
                 own_report=lambda: self._own_report(self.hub.identity if self.hub else None),
+                siblings=self.siblings,
             )
+        if self.siblings:
+            self.siblings.look_in([t.contents() for t in (self.hub, self.folder) if t])
+
+    @classmethod
+    def of_each(cls, outputs: Sequence[Output], repos: Repos, job: Request) -> list["Destinations"]:
+        """In an order that does not depend on the order of the types."""
+        found: list[Destinations] = []
+        for output in sorted(outputs, key=lambda output: output.label):
+            found.append(cls(output, repos, job, found[0] if found else None))
+        return found
 
     @property
     def identity(self) -> str:
@@ -92,56 +121,77 @@ class Destinations:
         with _work_kept():
             return self.hub.upload(path, name)
 
-    def publish(self, workspace: Workspace, report: Report) -> Report:
-        with new_file(workspace.folder / PUBLISHING) as stream:
-            stream.write((workspace.output / REPORT_FILE).read_bytes())
+    def publish(self, workspaces: Sequence[Workspace], reports: Sequence[Report]) -> list[Report]:
+        """The first workspace's output has the card, and each has its type's weights."""
+        first, where = workspaces[0], dict[str, Any]()
+        for workspace in workspaces:
+            with new_file(workspace.folder / PUBLISHING) as stream:
+                stream.write((first.output / REPORT_FILE).read_bytes())
+        notes: Sequence[str] = ()
         if self.hub:
-            marks = (
-                workspace.load_mark(upload_mark(part), Uploaded) for part in workspace.plan.parts
-            )
-            gone = [mark for mark in marks if mark and not (workspace.output / mark.name).exists()]
-            message = f"Add {report.source.name} as {report.recipe.type}, made by bitkiln"
             with _work_kept():
-                card = workspace.output / CARD_FILE
+                card = first.output / CARD_FILE
                 text, notes = self._cards.repair_card(card.read_text(encoding="utf-8"))
                 card.write_text(text, encoding="utf-8", newline="\n")
-                commit = self.hub.commit(workspace.output, gone, message)
-            report = replace(
-                report,
-                url=self.hub.url,
-                commit=commit,
-                private=self.hub.private,
-                notes=tuple(dict.fromkeys([*report.notes, *notes])),
-                warnings=report.warnings + self.visibility_warnings(),
-            )
+        staging = _staged(workspaces)
+        if self.hub:
+            marks = (first.load_mark(upload_mark(part), Uploaded) for part in first.plan.parts)
+            gone = [mark for mark in marks if mark and not (staging / mark.name).exists()]
+            message = f"Add {first.plan.source.name} as {', '.join(self.types)}, made by bitkiln"
+            with _work_kept():
+                commit = self.hub.commit(staging, gone, message)
+            where |= {"url": self.hub.url, "commit": commit, "private": self.hub.private}
         if self.folder:
-            self.folder.publish(workspace.output)
-            report = replace(report, path=str(self.folder.path))
+            self.folder.publish(staging)
+            where["path"] = str(self.folder.path)
+        published = []
+        for workspace, report in zip(workspaces, reports, strict=True):
             if not self.hub:
-                snippet = workspace.format.snippet(workspace.plan, str(self.folder.path))
-                report = replace(report, snippet=snippet)
-        return report
+                where["snippet"] = workspace.format.snippet(workspace.plan, where["path"])
+            where["notes"] = tuple(dict.fromkeys([*report.notes, *notes]))
+            where["warnings"] = report.warnings + self.visibility_warnings()
+            published.append(replace(report, **where))
+        return published
 
     def _identity(self, on_hub: str | None) -> str:
         """If a second destination is added on resuming, keep the work folder of the first."""
-        names = [name for name in (on_hub, self._near and str(self._near)) if name]
-        return next((name for name in names if place_of(name, self._near).exists()), names[0])
+        if self._first:
+            return self._first.identity
+        out, near = self._request.output_path, self._job.output_path
+        names = [name for name in (on_hub, out and str(out)) if name]
+        return next((name for name in names if place_of(name, near).exists()), names[0])
 
     def _own_report(self, on_hub: str | None) -> bytes | None:
+        root = place_of(self._identity(on_hub), self._job.output_path)
+        folder = variant_folder(root, self.types[0], bool(self._job.others))
         with suppress(OSError):
-            return (place_of(self._identity(on_hub), self._near) / PUBLISHING).read_bytes()
+            return (folder / PUBLISHING).read_bytes()
         return None
 
 
-def push_notes(request: Request, repos: Repos) -> tuple[str, ...]:
+def _staged(workspaces: Sequence[Workspace]) -> Path:
+    """A folder that holds all that is published."""
+    first, *others = workspaces
+    if not others:
+        return first.output
+    shutil.rmtree(staging := first.folder / "staging", ignore_errors=True)
+    files = [(first, name) for name in files_under(first.output)]
+    for workspace, name in files + [(w, part.file) for w in others for part in w.plan.parts]:
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        link_or_move(workspace.output / name, staging / name)
+    return staging
+
+
+def push_notes(output: Output, repos: Repos) -> tuple[str, ...]:
     """What a plan can say about publishing. It needs no token, and refuses no target."""
-    if request.push is None:
+    if (request := output.request).push is None:
         return ()
     private, name = request.private, "The new repo"
     cards: tuple[str, ...] = ()
     if not private:
         with suppress(BitkilnError):
-            hub = Destinations(replace(request, out=None, overwrite=True), repos).hub
+            looking = Output(replace(request, out=None, overwrite=True), output.label, False)
+            hub = Destinations(looking, repos).hub
             assert hub
             private, name = hub.private, hub.repo_id
     with suppress(BitkilnError):

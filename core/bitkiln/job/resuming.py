@@ -1,12 +1,12 @@
 """Resuming from an interrupted run's files, when the disk or the destinations may have changed."""
 
-import os
 import shutil
 from dataclasses import replace
 
 from bitkiln.job.audit import audit, is_calibration
 from bitkiln.job.destinations import PUBLISHING, Destinations
 from bitkiln.records.plan import Part, Plan
+from bitkiln.storage.disk import link_or_move
 from bitkiln.storage.publish.hub import Uploaded
 from bitkiln.workspace import Workspace, upload_mark
 
@@ -78,11 +78,9 @@ def _copy(workspace: Workspace, old: Part, new: Part) -> None:
         workspace.mark_done(upload_mark(new), replace(uploaded, name=new.file))
     receipt = workspace.receipt(old)
     if _on_disk(workspace, old):
-        try:
-            os.link(workspace.output / old.file, workspace.output / new.file)
-        except OSError:
+        link_or_move(workspace.output / old.file, workspace.output / new.file)
+        if not _on_disk(workspace, old):
             workspace.marks.forget(old.file)
-            (workspace.output / old.file).replace(workspace.output / new.file)
     workspace.mark_done(new.file, receipt, [workspace.output / new.file] * _on_disk(workspace, new))
 
 

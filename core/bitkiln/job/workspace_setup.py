@@ -1,12 +1,13 @@
 """Creating or resuming a planned job's work folder."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from bitkiln.job.destinations import Destinations
 from bitkiln.job.resuming import resume
+from bitkiln.job.stages import Variant
 from bitkiln.records.events import Emit, Event
 from bitkiln.records.plan import Plan
 from bitkiln.records.request import Request
@@ -14,7 +15,7 @@ from bitkiln.source.open import Repos
 from bitkiln.storage.mirror.mirror import Mirror
 from bitkiln.storage.work_folder import claim, disk_budget, held_bytes
 from bitkiln.text.corpus import Corpus
-from bitkiln.workspace import Workspace
+from bitkiln.workspace import Workspace, variant_folder
 
 # The cache takes whole files, of which the plan counts only the tensors that it needs.
 _SPARE = 1.2
@@ -27,40 +28,53 @@ def usable_disk(request: Request, destinations: Destinations | None) -> int:
 
 
 @contextmanager
-def open_workspace(
+def open_variants(
     request: Request,
     repos: Repos,
-    destinations: Destinations,
+    destinations: Sequence[Destinations],
     plan: Plan,
     corpus: Corpus | None,
     emit: Emit,
     claimed: Callable[[Path], None],
-) -> Iterator[Workspace]:
-    with claim(destinations.identity, _settings(plan, repos, corpus), request.output_path) as work:
+) -> Iterator[list[Variant]]:
+    identity = destinations[0].identity
+    with claim(identity, _settings(plan, repos, corpus), request.output_path) as work:
         claimed(work.path)
         if work.notice:
             emit(Event("plan", work.notice, notice=True))
         use_cache = not request.access.hosted and not plan.streamed and _cache_has_room(plan)
         model = Mirror(work.path / "source", repos.model, use_cache=use_cache)
         adapter = repos.adapter and Mirror(work.path / "adapter", repos.adapter, use_cache=False)
-        workspace = Workspace(work.path, plan, Repos(model, adapter), request.access.hosted)
-        if not work.resumed:
-            workspace.save()
-        elif damaged := resume(workspace, Workspace.saved_plan(work.path), destinations):
+        variants, damaged = [], []
+        for own in plan.variants:
+            folder = variant_folder(work.path, own.recipe.type, bool(plan.others))
+            workspace = Workspace(folder, own, Repos(model, adapter), request.access.hosted)
+            targets = next(found for found in destinations if own.recipe.type in found.types)
+            variants.append(Variant(workspace, targets))
+            if work.resumed:
+                damaged += resume(workspace, Workspace.saved_plan(folder), targets)
+            else:
+                workspace.save()
+        if damaged:
             names = ", ".join(damaged[:3]) + ", and more" * (len(damaged) > 3)
             emit(Event("plan", f"Some saved work is damaged and is redone: {names}.", notice=True))
-        yield workspace
+        yield variants
 
 
 def _settings(plan: Plan, repos: Repos, corpus: Corpus | None) -> dict[str, str]:
     """All that decides the weights' bytes. Text and adapter count by content, not by path."""
-    recipe = asdict(replace(plan.recipe, revision=None, adapter=None, calibration=None))
+    recipes = sorted((own.recipe for own in plan.variants), key=lambda recipe: recipe.type)
+    options: dict[str, dict[str, None]] = {}
+    for recipe in recipes:
+        fields = asdict(replace(recipe, revision=None, adapter=None, calibration=None))
+        for name in (name for name, value in fields.items() if value is not None):
+            options.setdefault(name, {})[str(fields[name])] = None
     text = corpus and "+".join(corpus.digests())
     return {
         "source": f"{repos.model.name}/{repos.model.focus}".rstrip("/"),
         "source commit": repos.model.commit,
         # Unset options are left out, so that older folders resume. All of those name `revision`.
-        **{name: str(value) for name, value in recipe.items() if value is not None},
+        **{name: ",".join(values) for name, values in options.items()},
         "revision": "None",
         "adapter": f"{repos.adapter.name} at {repos.adapter.commit}" if repos.adapter else "none",
         "calibration": text or "none",

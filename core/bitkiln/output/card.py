@@ -1,6 +1,7 @@
 """The output's README.md."""
 
 import shlex
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -23,13 +24,17 @@ from bitkiln.source.card import SourceCard
 from bitkiln.source.side_files import PLOT_FILE
 
 
-def render_card(report: Report, source: SourceCard, location: str, library: str) -> str:
+def render_card(
+    report: Report, source: SourceCard, location: str, library: str, files: Sequence[str] = ()
+) -> str:
+    """`files` is the section that lists a repo's several types."""
     header = yaml.safe_dump(_metadata(report, source, library), sort_keys=False, allow_unicode=True)
     shell_line = types.TYPES[report.recipe.type].shell_line.format(shlex.quote(location))
     sections = [
         f"---\n{header}---",
         f"# {plain(location.rpartition('/')[2])}",
         _introduction(report),
+        *files,
         *(f"> [!WARNING]\n> **{plain(warning)}**" for warning in report.warnings),
         "## Use",
         f"It loads in {report.loads_in}, with no code from bitkiln.",
@@ -71,6 +76,8 @@ def _introduction(report: Report) -> str:
         if report.recipe.type == "none"
         else f"quantized to {report.recipe.type}"
     )
+    if report.others:
+        return f"{_link(report.source)}{merged} in {len(report.others) + 1} types, made by bitkiln."
     return (
         f"{_link(report.source)}{merged} {form} by bitkiln: "
         f"{size_change(report.source_bytes, report.output_bytes)}."

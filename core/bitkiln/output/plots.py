@@ -1,4 +1,4 @@
-"""The two plots: error by layer, and KL against bits per weight."""
+"""The plots: error by layer, and KL against size."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from bitkiln.records.comparison import Compared
 from bitkiln.records.quality import Quality
+from bitkiln.records.report import Report
 
 _COLOUR = "#c2410c"
 
@@ -33,6 +34,22 @@ def plot_comparison(results: Sequence[Compared], path: Path) -> None:
     axes.set_ylim(bottom=0)
     axes.margins(x=0.15)
     axes.legend(frameon=False, fontsize="small")
+    figure.savefig(path)
+
+
+def plot_sizes(reports: Sequence[Report], path: Path) -> None:
+    figure, axes = _figure(4)
+    rows = sorted(
+        (report.output_bytes / 1e6, max(report.quality.kl or 0, 1e-6), report.recipe.type)
+        for report in reports
+        if report.quality
+    )
+    axes.plot([row[0] for row in rows], [row[1] for row in rows], "o:", color=_COLOUR)
+    for size, kl, name in rows:
+        axes.annotate(name, (size, kl), xytext=(6, 6), textcoords="offset points")
+    axes.set(xlabel="File size (MB)", ylabel="KL divergence (nats per token)", yscale="log")
+    axes.set_title("Distance from the original: lower left is better")
+    axes.margins(0.15)
     figure.savefig(path)
 
 

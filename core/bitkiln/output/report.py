@@ -1,7 +1,11 @@
 """Gathering what a job did into its report, and writing that with the card."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from bitkiln.evaluation.measure import Measured
 from bitkiln.output.card import render_card
+from bitkiln.output.collection import gather
 from bitkiln.output.plots import plot_layers
 from bitkiln.output.survival import survival_warnings, tally_survival
 from bitkiln.output.verify import Verified
@@ -13,6 +17,7 @@ from bitkiln.records.report import Calibration, Report
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.source.licence import merged_card
 from bitkiln.source.side_files import CARD_FILE, PLOT_FILE
+from bitkiln.storage.publish.siblings import Siblings
 from bitkiln.storage.text_files import write_json
 from bitkiln.workspace import Workspace
 
@@ -25,8 +30,27 @@ def planned_files(plan: Plan) -> list[str]:
     return sorted({*plan.side_files, *weights, *index, *config, CARD_FILE, REPORT_FILE})
 
 
-def write_report(workspace: Workspace, location: str) -> Report:
-    """`location` is what the card's snippet loads: the new repo's id, or the folder's name."""
+def write_reports(
+    workspaces: Sequence[Workspace], location: str, siblings: Siblings | None
+) -> list[Report]:
+    """Write one card and one report for a repo or folder, into the first workspace's output.
+
+    `location` is what the card's snippet loads: the new repo's id, or the folder's name.
+    """
+    first, section = workspaces[0], list[str]()
+    reports = [_report(workspace, location, siblings) for workspace in workspaces]
+    stored, *others = *reports, *(siblings.listed if siblings else ())
+    if others:
+        stored, section = gather([stored, *others], first.output)
+    elif stored.quality:
+        plot_layers(stored.quality, first.output / PLOT_FILE)
+    card = render_card(stored, merged_card(first.repos)[0], location, first.format.library, section)
+    (first.output / CARD_FILE).write_text(card, encoding="utf-8", newline="\n")
+    write_json(first.output / REPORT_FILE, stored.to_dict())
+    return [replace(report, files=stored.files) for report in reports]
+
+
+def _report(workspace: Workspace, location: str, siblings: Siblings | None) -> Report:
     plan = workspace.plan
     measured = workspace.load_mark("measure", Measured) or Measured(None)
     calibration = workspace.load_mark("calibrate", Calibration)
@@ -35,7 +59,7 @@ def write_report(workspace: Workspace, location: str) -> Report:
     recipe = shareable_recipe(plan, calibration.text if calibration else None)
     tally = tally_survival(workspace)
     survival = tally.result()
-    report = Report(
+    return Report(
         source=plan.source,
         adapter=plan.adapter,
         recipe=recipe,
@@ -59,13 +83,9 @@ def write_report(workspace: Workspace, location: str) -> Report:
         snippet_language=workspace.format.snippet_language,
         command=command(plan.source, recipe),
         files=tuple(sorted(planned_files(plan) + [PLOT_FILE] * bool(measured.quality))),
+        file=plan.parts[0].file if siblings else None,
+        fingerprint=siblings.fingerprint if siblings else None,
     )
-    if measured.quality:
-        plot_layers(measured.quality, workspace.output / PLOT_FILE)
-    card = render_card(report, merged_card(workspace.repos)[0], location, workspace.format.library)
-    (workspace.output / CARD_FILE).write_text(card, encoding="utf-8", newline="\n")
-    write_json(workspace.output / REPORT_FILE, report.to_dict())
-    return report
 
 
 def _notes(

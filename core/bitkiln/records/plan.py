@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from bitkiln.records.files import SourceFile
@@ -154,6 +154,17 @@ class Plan:
     """Whether the weight file holds the config and the tokenizer too."""
     files: tuple[SourceFile, ...] = ()
     """Every file of the source and of the adapter, and what becomes of it."""
+    others: tuple["Plan", ...] = ()
+    """Those of the job's further types. Of the members, only the times include them."""
+
+    @staticmethod
+    def of_all(plans: Sequence["Plan"]) -> "Plan":
+        return replace(plans[0], others=tuple(plans[1:]))
+
+    @property
+    def variants(self) -> list["Plan"]:
+        """A plan for each type."""
+        return [replace(self, others=()), *self.others]
 
     @property
     def output_bytes(self) -> int:
@@ -186,7 +197,11 @@ class Plan:
             "calibrate": (method or self.recipe.method) != "calibrated",
             "measure": not self.measure,
         }
-        return {stage: time for stage, time in asdict(estimate).items() if not absent.get(stage)}
+        own = {stage: time for stage, time in asdict(estimate).items() if not absent.get(stage)}
+        for other in self.others:
+            more = other.stages(device, method if other.can_calibrate else None) | {"fetch": 0}
+            own = {s: own.get(s, 0) + more.get(s, 0) for s in asdict(estimate) if s in own | more}
+        return own
 
     def seconds(self, device: str | None = None, method: str | None = None) -> float:
         return sum(self.stages(device, method).values())
@@ -198,6 +213,7 @@ class Plan:
             "groups": self.groups,
             "kept": [asdict(kept) for kept in self.kept],
             "estimated_seconds": self.seconds(),
+            "others": [other.to_dict() for other in self.others],
         }
 
 

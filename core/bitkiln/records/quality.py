@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+CLOSE_KL = 0.1
 _FAR_KL = 0.5
 _FAR_WEIGHT_ERROR = 0.25
 _VERDICTS = (
     (0.02, "hard to tell from the original"),
-    (0.1, "close to the original"),
+    (CLOSE_KL, "close to the original"),
     (_FAR_KL, "noticeably different from the original"),
     (float("inf"), "far from the original"),
 )

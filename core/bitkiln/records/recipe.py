@@ -1,12 +1,13 @@
 """What to make of a source: every choice that changes the output's weights."""
 
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.types import TYPES, unaliased
+from bitkiln.records.types import TYPES, QuantType, unaliased
 
 DTYPES = ("auto", "bf16", "fp16", "fp32")
 METHODS = ("nearest", "calibrated")
@@ -25,11 +26,18 @@ _SPELLINGS = {
     "best": "calibrated",
 }
 
+_TAKEN_BY: dict[str, Callable[[QuantType], bool]] = {
+    "method": lambda kind: kind.calibrates,
+    "calibration": lambda kind: kind.calibrates,
+    "quant_storage": lambda kind: kind.name in ("nf4", "fp4"),
+    "group_size": lambda kind: bool(kind.group_sizes),
+}
+
 
 class RecipeOptions(TypedDict, total=False):
     """The fields of `Recipe`, as the public functions take them."""
 
-    type: str
+    type: str | Sequence[str]
     dtype: str
     method: str
     keep: str | Sequence[str]
@@ -87,6 +95,19 @@ class Recipe:
             raise BitkilnError(f"There is no option {unknown[0]}. Use {', '.join(known)}.")
         return cls(**options)
 
+    @classmethod
+    def each(cls, **options: Any) -> tuple["Recipe", ...]:
+        """One for each type of a list. An option goes to the types that take it, if any does."""
+        kinds = [TYPES[name] for name in type_names(options.get("type"))]
+        recipes = []
+        for kind in kinds:
+            own = options | {"type": kind.name}
+            for name, takes in _TAKEN_BY.items():
+                if not takes(kind) and any(map(takes, kinds)):
+                    own.pop(name, None)
+            recipes.append(cls.of(**own))
+        return tuple(recipes)
+
     def _check_combination(self) -> None:
         if self.method == "calibrated" and not TYPES[self.type].calibrates:
             offered = ", ".join(kind.name for kind in TYPES.values() if kind.calibrates)
@@ -133,6 +154,16 @@ class Recipe:
             "--trust-remote-code": self.trust_remote_code,
         }
         return words + [flag for flag, on in flags.items() if on]
+
+
+def type_names(value: object) -> list[str]:
+    """From one name, names with commas or spaces between them, or a list. None comes twice."""
+    items = value if isinstance(value, list | tuple) else [value]
+    texts = (clean_text("type", item) or "" for item in items)
+    words = [word for text in texts for word in re.split(r"[\s,;]+", text) if word]
+    if not words and items is value:
+        raise BitkilnError("The list of types is empty. Give at least one, such as nf4.")
+    return list(dict.fromkeys(_choice("type", word, tuple(TYPES)) for word in words or [""]))
 
 
 def clean_text(name: str, value: object) -> str | None:

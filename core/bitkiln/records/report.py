@@ -51,8 +51,14 @@ class Report:
     private: bool | None = None
     snippet_language: str = "python"
     adapter_survival: Survival | None = None
+    file: str | None = None
+    """The type's one file, where other types can lie beside it."""
+    fingerprint: str | None = None
+    """Of the source and the adapter, by which a later job knows that it may add a type."""
+    others: tuple["Report", ...] = ()
+    """The job's further types. In a stored report, the other types of that repo or folder."""
 
     def to_dict(self) -> dict[str, Any]:
-        fields = asdict(self)
-        absent = [name for name in ("url", "path", "commit", "private") if fields[name] is None]
-        return {name: value for name, value in fields.items() if name not in absent}
+        fields = asdict(self) | {"others": [other.to_dict() for other in self.others] or None}
+        optional = ("url", "path", "commit", "private", "file", "fingerprint", "others")
+        return {k: value for k, value in fields.items() if value is not None or k not in optional}

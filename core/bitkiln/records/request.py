@@ -1,6 +1,6 @@
 """Everything that a caller asks of one job."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bitkiln.records.access import Access
@@ -25,6 +25,8 @@ class Request:
     device: str = "auto"
     calibration_uploaded: bool = False
     """The app vouches that `recipe.calibration` is a file that this visitor uploaded."""
+    others: tuple[Recipe, ...] = ()
+    """Further types to make of the same source."""
 
     def __post_init__(self) -> None:
         if not (source := clean_text("source", self.source)):
@@ -45,6 +47,16 @@ class Request:
             )
         if self.access.hosted and self.out:
             raise BitkilnError("A hosted app saves to no folder. Give a new repo id instead.")
+
+    @property
+    def recipes(self) -> tuple[Recipe, ...]:
+        return self.recipe, *self.others
+
+    @property
+    def calibrating(self) -> "Request":
+        """The request of a type that reads the calibration text, if one does."""
+        recipe = next((r for r in self.recipes if r.method != "nearest"), self.recipe)
+        return replace(self, recipe=recipe, others=())
 
     @property
     def output_path(self) -> Path | None:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from bitkiln.records.plan import Kept
-from bitkiln.records.quality import Quality
+from bitkiln.records.quality import CLOSE_KL, Quality
+from bitkiln.records.report import Report
 
 _MARKS = re.compile(r"[\\`*_\[\]<>|&~$@]|^[#+=-]|(?<=\w):(?=//)|(?<=www)\.")
 
@@ -54,6 +55,7 @@ def human_seconds(seconds: float) -> str:
 
 
 _NAMES_SHOWN = 4
+_SAFE_BITS = 4.5
 
 
 def size_change(before: int, after: int) -> str:
@@ -75,3 +77,41 @@ def kept_table(kept: Sequence[Kept]) -> str:
 
 def quality_table(quality: Quality) -> str:
     return table(("Measure", "Value"), quality.figures())
+
+
+def types_table(reports: Sequence[Report], best: Report | None = None) -> str:
+    """The smallest first."""
+
+    def row(report: Report) -> tuple[str, ...]:
+        name, quality = plain(report.recipe.type), report.quality
+        measured = quality and quality.kl is not None and quality.top1 is not None
+        return (
+            f"**{name}** (recommended)" if report is best else name,
+            *[code(report.file)] * bool(best),
+            human_bytes(report.output_bytes),
+            f"{report.bits_per_weight or 0:.2f}",
+            report.recipe.method,
+            f"{quality.kl:.3g}" if quality and measured else "not measured",
+            f"{quality.top1:.1%}" if quality and measured else "",
+        )
+
+    header = ("Type", *["File"] * bool(best), "Size", "Bits", "Method", "KL", "Top-1")
+    return table(header, map(row, _by_size(reports)))
+
+
+def recommended(reports: Sequence[Report]) -> tuple[Report, str]:
+    """One of several types of a model, and why."""
+    ordered = _by_size(reports)
+    measured = [(r.quality.kl, r) for r in ordered if r.quality and r.quality.kl is not None]
+    if close := [report for kl, report in measured if kl < CLOSE_KL]:
+        return close[0], f"it is the smallest that measured close (KL under {CLOSE_KL})"
+    if len(measured) == len(reports):
+        return min(measured, key=lambda pair: pair[0])[1], "it is the closest to the original"
+    unknown = [r for r in ordered if not any(r is known for _, known in measured)]
+    if safe := [report for report in unknown if (report.bits_per_weight or 0) >= _SAFE_BITS]:
+        return safe[0], f"it is the smallest unmeasured one with {_SAFE_BITS} bits or more"
+    return ordered[-1], "it has the most bits"
+
+
+def _by_size(reports: Sequence[Report]) -> list[Report]:
+    return sorted(reports, key=lambda report: (report.output_bytes, report.recipe.type))

@@ -55,6 +55,14 @@ def find_whole(folders: Iterable[Path], file: str, size: int) -> Path | None:
     return None
 
 
+def link_or_move(old: Path, new: Path) -> None:
+    """Give a file a second name, or else a new one. Neither takes any room."""
+    try:
+        os.link(old, new)
+    except OSError:
+        old.replace(new)
+
+
 @contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
     """A file that gets its name only when it is complete."""

@@ -112,6 +112,10 @@ class Marks:
                     if stamp(path) != known:
                         raise self._damaged(path)
 
+    def unwatch(self) -> None:
+        with self._lock:
+            self._watched = {}
+
     def reload(self) -> None:
         """Watch what another process has marked."""
         self._watched = {k: v for k, v in self._watched.items() if k.startswith("/")}

@@ -40,6 +40,10 @@ class Repo(ABC):
             self.read_into(file, start, memoryview(buffer))
         return bytes(buffer)
 
+    def version_of(self, file: str) -> str:
+        """Changes whenever the file does."""
+        return self.commit
+
     def local_path(self, file: str) -> Path:
         """The whole file on disk, for libraries that take nothing but a path."""
         raise BitkilnError(f"{file} cannot be read without downloading it whole.")
@@ -55,6 +59,9 @@ class FolderRepo(Repo):
         self.times = {name: status.st_mtime_ns for name, status in found.items()}
         stamps = [(name, status.st_size, status.st_mtime_ns) for name, status in found.items()]
         self.commit = hashlib.sha256(repr(stamps).encode()).hexdigest()[:40]
+
+    def version_of(self, file: str) -> str:
+        return f"{self.files[file]} {self.times[file]}"
 
     def read_into(self, file: str, start: int, buffer: memoryview) -> None:
         read_exactly(self._root / file, start, buffer)

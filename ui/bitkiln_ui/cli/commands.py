@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import bitkiln
 from bitkiln.api import own_access
@@ -32,7 +33,7 @@ def _recipe(text: str, *flags: str, **more: Any) -> Any:
 
 
 Source = Annotated[str, Argument(help="A Hub id or URL, a folder, or a .gguf file.")]
-Type = Annotated[str, _recipe(", ".join(TYPES), "--type")]
+Type = Annotated[str, _recipe(f"{', '.join(TYPES)}. Several: a,b,c.", "--type")]
 Dtype = Annotated[str, _recipe(", ".join(DTYPES))]
 Method = Annotated[str, _recipe(" or ".join(METHODS))]
 Keep = Annotated[
@@ -57,6 +58,18 @@ Private = Annotated[bool, Option("--private/--public", help="For a new repo.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
+class _TakesTypes(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        values, _, given = self.make_parser(ctx).parse_args(list(args))
+        if sum(option.name == "type" for option in given) > 1:
+            print(
+                f"--type was given more than once, so only the last counts: {values['type']!r}. "
+                "For several types, give one list, as in --type q4_k_m,q8_0.",
+                file=sys.stderr,
+            )
+        return super().parse_args(ctx, args)
+
+
 def _recipe_options(context: typer.Context) -> Any:
     return {name: context.params[name] for name in RecipeOptions.__annotations__}
 
@@ -73,7 +86,7 @@ def serve(
     start(host, port, open_browser=browser)
 
 
-@app.command()
+@app.command(cls=_TakesTypes)
 def plan(
     context: typer.Context,
     source: Source,
@@ -104,7 +117,7 @@ def plan(
     show_json(found.to_dict()) if as_json else show_markdown(views.plan_view(found))
 
 
-@app.command()
+@app.command(cls=_TakesTypes)
 def quantize(
     context: typer.Context,
     source: Source,
@@ -145,7 +158,8 @@ def quantize(
         show_json(report.to_dict())
     else:
         show_markdown(views.report_view(report))
-        print(f"\n{report.snippet}")
+        for shown in views.one_for_each_place(report):
+            print(f"\n{shown.snippet}")
 
 
 @app.command()

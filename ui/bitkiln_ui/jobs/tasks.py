@@ -52,7 +52,7 @@ def preview(request: Request, zero_gpu: bool, line: Line) -> Preview:
         if not isinstance(error, Interrupted):
             with suppress(BitkilnError):
                 dense = Recipe("none", revision=request.recipe.revision)
-                types = plan(replace(request, recipe=dense), zero_gpu, line).types
+                types = plan(replace(request, recipe=dense, others=()), zero_gpu, line).types
                 return Preview(None, types, str(error))
         raise
     return Preview(found, found.types)
@@ -60,11 +60,14 @@ def preview(request: Request, zero_gpu: bool, line: Line) -> Preview:
 
 def quantize(request: Request, zero_gpu: bool, line: Line) -> Plotted[Report]:
     from bitkiln.commands import quantize as pipeline
-    from bitkiln.output.plots import plot_layers
+    from bitkiln.output.plots import plot_layers, plot_sizes
 
     gpu = line.gpu if zero_gpu else None
     report = pipeline.run(_placed(request), line.send, gpu, line.claimed)
     quality = report.quality
+    if report.others:
+        scored = [r for r in (report, *report.others) if r.quality and r.quality.kl is not None]
+        return Plotted(report, _png(plot_sizes, scored) if scored else None)
     return Plotted(report, _png(plot_layers, quality) if quality and quality.layers else None)
 
 
@@ -96,12 +99,9 @@ def _placed(request: Request) -> Request:
     """A request that pushes nothing gets a folder, named like the repo that it would have made."""
     if request.push is not None:
         return request
-    from bitkiln.storage.locate import open_repo
-    from bitkiln.storage.publish.hub import default_repo_name
+    from bitkiln.commands.quantize import default_folder
 
-    source = open_repo(request.source, request.access, request.recipe.revision)
-    name = default_repo_name(source.name, request.recipe.type)
-    return replace(request, out=str(Path(OUTPUT_FOLDER, name).absolute()))
+    return replace(request, out=str(Path(OUTPUT_FOLDER, default_folder(request)).absolute()))
 
 
 def _png(draw: Callable[[T, Path], None], figures: T) -> bytes | None:

@@ -13,8 +13,9 @@ from gradio import FileData
 
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.recipe import Recipe, check_flag, clean_text, required_text
+from bitkiln.records.recipe import Recipe, check_flag, clean_text, required_text, type_names
 from bitkiln.records.request import Request
+from bitkiln.records.types import TYPES, QuantType
 from bitkiln_ui.jobs import tasks
 from bitkiln_ui.jobs.messages import Order
 from bitkiln_ui.web.site import Site
@@ -39,7 +40,7 @@ class QuantizeForm:
     repo_id: str
     token: str = field(default="", repr=False)
     dtype: str = "auto"
-    quant_type: str = "nf4"
+    quant_type: str | list[str] = "nf4"
     method: str = "nearest"
     new_repo_id: str = ""
     private: bool = True
@@ -55,6 +56,12 @@ class QuantizeForm:
     measure: bool | None = None
     trust_remote_code: bool = False
     group_size: int | None = None
+
+    @property
+    def kinds(self) -> list[QuantType]:
+        given = self.quant_type
+        given = given if isinstance(given, list) else clean_text("quant_type", given) or ""
+        return [TYPES[name] for name in type_names(given or type(self).quant_type)]
 
     def job(self, visitor: Visitor) -> Order:
         request = self.request(visitor)
@@ -78,9 +85,11 @@ class QuantizeForm:
         repo = clean_text("new_repo_id", self.new_repo_id) or site.output_repo
         pushes = site.hosted or repo or Access(self.token).token or visitor.signed_in
         text, upload = _text("calibration", self.calibration, self.calibration_file)
+        source = _needed("repo_id", self.repo_id)
+        recipe, *others = self._recipes(text)
         return Request(
-            _needed("repo_id", self.repo_id),
-            self._recipe(text),
+            source,
+            recipe,
             access,
             push=(repo or "") if pushes else None,
             private=self.private,
@@ -88,19 +97,20 @@ class QuantizeForm:
             measure=self.measure,
             device=site.device,
             calibration_uploaded=bool(upload),
+            others=tuple(others),
         )
 
-    def _recipe(self, calibration: str | None) -> Recipe:
+    def _recipes(self, calibration: str | None) -> tuple[Recipe, ...]:
         if check_flag("trust_remote_code", self.trust_remote_code):
             raise BitkilnError(
                 "The app never runs a repo's code. On your own machine, run `bitkiln quantize` "
                 "with --trust-remote-code."
             )
-        return Recipe(
-            type=clean_text("quant_type", self.quant_type) or type(self).quant_type,
+        return Recipe.each(
+            type=[kind.name for kind in self.kinds],
             dtype=self.dtype,
             method=self.method,
-            keep=self.keep,  # type: ignore[arg-type]
+            keep=self.keep,
             adapter=self.adapter,
             revision=self.revision,
             calibration=calibration,
@@ -113,7 +123,7 @@ class QuantizeForm:
 
 @dataclass(frozen=True)
 class RestoreForm(QuantizeForm):
-    quant_type: str = "none"
+    quant_type: str | list[str] = "none"
     requantize: bool = True
 
 
@@ -193,7 +203,8 @@ class GenerateForm:
 
 
 def _order(task: Callable[..., object], request: Request, site: Site) -> Order:
-    upload = Path(request.recipe.calibration or "") if request.calibration_uploaded else None
+    text = request.calibrating.recipe.calibration
+    upload = Path(text or "") if request.calibration_uploaded else None
     return Order(partial(task, request, site.zero_gpu), request.access.token, upload=upload)
 
 

@@ -50,6 +50,9 @@ class HubRepo(Repo):
         self._memo = _Memo()
         self._checked: set[Path] = set()
 
+    def version_of(self, file: str) -> str:
+        return self.hashes.get(file, self.commit)
+
     def cached(self, file: str) -> Path | None:
         return find_whole(self.snapshots, file, self.files[file])
 

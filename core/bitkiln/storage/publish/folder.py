@@ -13,6 +13,7 @@ from bitkiln.records.recipe import clean_text
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.storage.disk import files_under, full_disk_interrupts, is_writable, nearest_existing
 from bitkiln.storage.publish.files import LARGEST_REPORT, is_loaded, listed_in
+from bitkiln.storage.publish.siblings import Contents, Siblings
 from bitkiln.storage.repo import Repo
 
 _SCRATCH = ".bitkiln-publish-"
@@ -29,7 +30,9 @@ class FolderTarget:
         overwrite: bool,
         sources: Sequence[Repo],
         own_report: Callable[[], bytes | None] = lambda: None,
+        siblings: Siblings | None = None,
     ) -> None:
+        self._siblings = siblings
         if not (text := clean_text("out", path)):
             raise BitkilnError("The output folder has no name. Give one.")
         self._overwrite, self._own_report = overwrite, own_report
@@ -40,6 +43,9 @@ class FolderTarget:
             self.check()
         except (OSError, RuntimeError, ValueError) as error:
             raise BitkilnError(f"{text} cannot be used: {error}. {_ANOTHER}") from None
+
+    def contents(self) -> Contents:
+        return Contents(str(self.path), self._report(), self._written_before())
 
     def check_names(self, names: Sequence[str]) -> None:
         """Refuse an output that would harm, or be confused with, files that we did not write."""
@@ -101,7 +107,8 @@ class FolderTarget:
             raise BitkilnError(f"{existing} cannot be written to. {_ANOTHER}")
         entries = real.iterdir() if existing == real else ()
         filled = any(not entry.name.startswith(_SCRATCH) for entry in entries)
-        if filled and not self._overwrite and self._report() != self._own_report():
+        taken = filled and not self._overwrite and self._report() != self._own_report()
+        if taken and not (self._siblings and self._siblings.admit(self.contents())):
             raise BitkilnError(
                 f"{self.path} already exists and is not empty. "
                 "Choose another output folder, or add --overwrite."
@@ -154,7 +161,9 @@ class FolderTarget:
 
     def _swap(self, incoming: Path, outgoing: Path, names: list[str], undo: ExitStack) -> None:
         """Old files all leave before new ones come, so even a kill leaves no mix that loads."""
-        leaving = self._written_before() | {n for n in names if os.path.lexists(self._real / n)}
+        kept = self._siblings.kept(self.contents()) if self._siblings else set()
+        leaving = self._written_before() - kept
+        leaving |= {n for n in names if os.path.lexists(self._real / n)}
         for name in sorted(leaving, key=_arrival, reverse=True):
             _move(self._real / name, outgoing / name, undo)
         for name in sorted(names, key=_arrival):

@@ -27,6 +27,7 @@ from bitkiln.storage.hub.listing import list_files
 from bitkiln.storage.locate import hub_url
 from bitkiln.storage.publish.commit import Uploaded, additions, blob_of, holds, send_blobs
 from bitkiln.storage.publish.files import LARGEST_REPORT, listed_in, stale_weights
+from bitkiln.storage.publish.siblings import Contents, Siblings
 from bitkiln.storage.repo import Repo
 
 __all__ = ["HubTarget", "Uploaded", "default_repo_name"]
@@ -63,7 +64,9 @@ class HubTarget:
         overwrite: bool,
         sources: Sequence[Repo],
         own_report: Callable[[str], bytes | None] = lambda identity: None,
+        siblings: Siblings | None = None,
     ) -> None:
+        self._siblings = siblings
         owner, _, name = _clean_id(repo_id).rpartition("/")
         self._token, self._api = access.token, client(access.token)
         self._private, self._overwrite, self._own_report = private, overwrite, own_report
@@ -89,6 +92,9 @@ class HubTarget:
     @property
     def identity(self) -> str:
         return f"{self.user} to {self.repo_id.lower()}"
+
+    def contents(self) -> Contents:
+        return self._call("look up", lambda: self._contents(self._find()))
 
     def create(self) -> None:
         if self._ready:
@@ -139,7 +145,8 @@ class HubTarget:
         head = self._head()
         self.private = head.private
         names = {file.path_in_repo for file in files}
-        stale = stale_weights(head.files, names)
+        kept = self._siblings.kept(self._contents(head)) if self._siblings else set()
+        stale = stale_weights(head.files, names) - kept
         if head.commit and not stale and holds(head.files, files):
             return head.commit
         if parents and parents[-1] != head.commit:
@@ -151,7 +158,7 @@ class HubTarget:
             self._check_head(head)
         except BitkilnError as error:
             raise Interrupted(str(error)) from None
-        stale |= (self._written_before(head) & head.files.keys()) - names
+        stale |= (listed_in(self._contents(head).report) & head.files.keys()) - names - kept
         parents.append(head.commit)
         try:
             return self._api.create_commit(
@@ -165,13 +172,15 @@ class HubTarget:
                 raise BadReply("the repo changed during the commit") from None
             raise
 
-    def _written_before(self, head: _Head) -> set[str]:
+    def _contents(self, head: _Head | None) -> Contents:
+        if not head:
+            return Contents(self.repo_id, b"", ())
         if REPORT_FILE not in head.files or head.files[REPORT_FILE].size > LARGEST_REPORT:
-            return set()
-        url = f"{self.url}/resolve/{head.commit}/{REPORT_FILE}"
+            return Contents(self.repo_id, b"", head.files)
+        url = f"{hub_url(self.repo_id)}/resolve/{head.commit}/{REPORT_FILE}"
         response = get_session().get(url, headers=headers(self._token))
         hf_raise_for_status(response)
-        return listed_in(response.content)
+        return Contents(self.repo_id, response.content, head.files)
 
     def _create_repo(self) -> None:
         def create() -> None:
@@ -230,8 +239,13 @@ class HubTarget:
         report = self._own_report(self.identity)
         return report is not None and holds(head.files, [CommitOperationAdd(REPORT_FILE, report)])
 
+    def _adds_to(self, head: _Head) -> bool:
+        if not self._siblings:
+            return False
+        return self._siblings.admit(self._call("look up", lambda: self._contents(head)))
+
     def _check_head(self, head: _Head, *, ours: bool = False) -> None:
-        if not (head.empty or self._overwrite or ours):
+        if not (head.empty or self._overwrite or ours or self._adds_to(head)):
             raise BitkilnError(
                 f"{self.repo_id} already exists. Choose another repo id, or add --overwrite."
             )

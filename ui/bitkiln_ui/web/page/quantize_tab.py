@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import gradio as gr
 
@@ -19,6 +19,8 @@ from bitkiln_ui.web.page.parts import EVENT, Page, Values, html, markdown, model
 from bitkiln_ui.web.page.recipe_controls import RecipeControls, type_choices
 from bitkiln_ui.web.page.share import share_link, shared_fields
 from bitkiln_ui.web.page.wording import error_html, for_page, plot_html
+
+Noted = TypeVar("Noted", Plan, Report)
 
 BEST_SECONDS = 60
 _EXAMPLES = (
@@ -60,7 +62,8 @@ class QuantizeTab:
         )
         method = named["method"]
         chosen = method.input(lambda: True, None, controls.method_chosen, **EVENT)
-        gr.on([named["quant_type"].input, method.input], *self._fit_arguments(), **EVENT)
+        fitting = [named["quant_type"].input, named["more_types"].input, method.input]
+        gr.on(fitting, *self._fit_arguments(), **EVENT)
         triggers = [chosen.then, named["calibration_file"].change]
         for name, control in named.items():
             if isinstance(control, gr.Textbox):
@@ -91,7 +94,7 @@ class QuantizeTab:
 
     def _fill(self, request: gr.Request) -> Values:
         controls, fields = self._controls, shared_fields(request.query_params)
-        folded = fields.keys() - {"repo_id", "quant_type", "method", "dtype"}
+        folded = fields.keys() - {"repo_id", "quant_type", "more_types", "method", "dtype"}
         return {controls.named[name]: value for name, value in fields.items()} | {
             controls.method_chosen: "method" in fields,
             controls.options: gr.update(open=bool(folded)),
@@ -105,13 +108,17 @@ class QuantizeTab:
         if not (form.repo_id or "").strip():
             return controls.fitted(form) | {self._plan: _NO_PLAN, self._plan_error: ""}
         form, found = await self._settle(values, visitor)
-        changed = {}
-        if found.types and form.quant_type not in found.types:
-            changed = {"value": found.types[0]}
-            form, found = await self._settle(values, visitor, quant_type=found.types[0])
+        changed, more = {}, {}
+        first, *rest = (kind.name for kind in form.kinds)
+        if found.types and not {first, *rest} <= {*found.types}:
+            if first not in found.types:
+                changed = {"value": (first := found.types[0])}
+            more = {"value": (rest := [name for name in rest if name in found.types])}
+            form, found = await self._settle(values, visitor, quant_type=first, more_types=rest)
         updates = controls.fitted(form, found.plan)
         offered = type_choices(found.types or TYPES)
         updates[controls.named["quant_type"]] |= {"choices": offered, **changed}
+        updates[controls.named["more_types"]] = gr.update(choices=[*(found.types or TYPES)], **more)
         if found.plan and form.method != values[controls.named["method"]]:
             updates[controls.named["method"]]["value"] = form.method
         text = _plan_text(found.plan) if found.plan else ""
@@ -121,7 +128,7 @@ class QuantizeTab:
         return updates | {self._plan: text, self._plan_error: error_html(found.error)}
 
     async def _settle(
-        self, values: Values, visitor: Visitor, **changes: str
+        self, values: Values, visitor: Visitor, **changes: Any
     ) -> tuple[QuantizeForm, Preview]:
         """The form with its method decided, and its plan."""
         controls = self._controls
@@ -134,25 +141,31 @@ class QuantizeTab:
             return controls.read(values, **changes), Preview(None, error=str(error))
         best = controls.read(values, **changes, method="calibrated")
         if not chosen and found.plan and _prefers_best(found.plan, best):
-            recipe = replace(found.plan.recipe, method=best.method)
-            return best, replace(found, plan=replace(found.plan, recipe=recipe))
+            plans = [
+                replace(own, recipe=replace(own.recipe, method=best.method))
+                if own.can_calibrate
+                else own
+                for own in found.plan.variants
+            ]
+            return best, replace(found, plan=Plan.of_all(plans))
         return form, found
 
     async def _order(self, values: Values, visitor: Visitor) -> Order:
         form = self._controls.read(values)
         order = await asyncio.to_thread(form.job, visitor)
-        if values[self._controls.method_chosen] or not TYPES[form.quant_type].calibrates:
+        if values[self._controls.method_chosen] or not any(k.calibrates for k in form.kinds):
             return order
         # The button may be pressed before the preview is in. The job must be what that will show.
         form, _ = await self._settle(values, visitor)
         return await asyncio.to_thread(form.job, visitor)
 
     def _show(self, done: Plotted[Report], values: Values) -> Values:
-        report = replace(done.record, notes=tuple(map(for_page, done.record.notes)))
+        report = _worded(done.record)
+        shows = "KL against size" if report.others else "The error of each block, as a bar chart"
         earlier = values[self._made] or "### Made in this visit"
         return {
             self._result: f"### Done\n\n{views.report_view(report)}",
-            self._plot: plot_html(done.png, "The error of each block, as a bar chart"),
+            self._plot: plot_html(done.png, shows),
             self._snippet: views.snippet_view(report),
             self._made: f"{earlier}\n{views.made_view(report)}",
         }
@@ -160,11 +173,17 @@ class QuantizeTab:
 
 def _prefers_best(plan: Plan, best: QuantizeForm) -> bool:
     own_text = bool(best.calibration or best.calibration_file)
-    return plan.can_calibrate and (own_text or plan.seconds(method="calibrated") <= BEST_SECONDS)
+    able = any(own.can_calibrate for own in plan.variants)
+    return able and (own_text or plan.seconds(method="calibrated") <= BEST_SECONDS)
+
+
+def _worded(record: Noted) -> Noted:
+    others = tuple(_worded(other) for other in record.others)
+    return replace(record, notes=tuple(map(for_page, record.notes)), others=others)
 
 
 def _plan_text(plan: Plan) -> str:
-    return f"### Plan\n\n{views.plan_view(replace(plan, notes=tuple(map(for_page, plan.notes))))}"
+    return f"### Plan\n\n{views.plan_view(_worded(plan))}"
 
 
 def _example_buttons() -> dict[gr.Button, str]:

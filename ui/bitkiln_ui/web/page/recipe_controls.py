@@ -23,14 +23,15 @@ class RecipeControls:
 
     def __init__(self, page: Page, form: type[QuantizeForm], model: gr.Textbox) -> None:
         self.form = form
+        usual = form("").kinds[0]
         self.named: dict[str, Any] = {"repo_id": model}
         with gr.Group():
             with gr.Row():
                 self.named["quant_type"] = gr.Dropdown(
                     type_choices(TYPES),
-                    value=form.quant_type,
+                    value=usual.name,
                     label="Quant type",
-                    info=_loads_in(form.quant_type),
+                    info=_loads_in(usual.name),
                     filterable=False,
                     scale=3,
                     min_width=290,
@@ -43,18 +44,26 @@ class RecipeControls:
                     filterable=False,
                     min_width=130,
                 )
+            self.named["more_types"] = gr.Dropdown(
+                list(TYPES),
+                value=[],
+                multiselect=True,
+                label="More types",
+                info="Made in the same job. Types for llama.cpp share one repo, with a file each.",
+            )
             self.named["method"] = gr.Radio(
                 method_choices(None),
                 value=form.method,
                 label="Method",
                 info="Best calibrates on text: the same size and loader, closer to the original.",
-                visible=TYPES[form.quant_type].calibrates,
+                visible=usual.calibrates,
             )
             self.named["token"] = page.token_box(writes=True)
         # Until the visitor picks a method, the plan does.
         self.method_chosen = gr.Checkbox(visible=False)
 
     def add_options(self) -> None:
+        usual = self.form("").kinds[0]
         with gr.Accordion("More options", open=False) as self.options:
             self._add_output()
             self._add_source()
@@ -64,9 +73,9 @@ class RecipeControls:
                 value="auto",
                 label="Group size",
                 info="Weights per scale. Fewer are closer to the original, and take more space.",
-                visible=bool(TYPES[self.form.quant_type].group_sizes),
+                visible=bool(usual.group_sizes),
             )
-            with gr.Group(visible=self.form.quant_type in _PACKED) as self._packing:
+            with gr.Group(visible=usual.name in _PACKED) as self._packing:
                 self.named["double_quant"] = gr.Checkbox(
                     True, label="Double quantization", info="Saves about 0.4 bits per weight."
                 )
@@ -120,36 +129,43 @@ class RecipeControls:
 
     @property
     def outputs(self) -> list[Any]:
-        names = ("quant_type", "method", "keep", "group_size")
+        names = ("quant_type", "more_types", "method", "keep", "group_size")
         return [*(self.named[name] for name in names), self._calibration, self._packing]
 
     def read(self, values: Values, **changes: Any) -> QuantizeForm:
         """Controls that are hidden count for nothing."""
         fields = by_name(self.named, values) | changes
-        kind = TYPES[fields["quant_type"] or self.form.quant_type]
+        chosen = [fields["quant_type"] or self.form.quant_type, *(fields.pop("more_types") or ())]
+        names = list(dict.fromkeys(chosen))
+        kinds = [TYPES[name] for name in names]
         hidden = []
-        if not kind.calibrates or fields["method"] != "calibrated":
+        if not any(kind.calibrates for kind in kinds) or fields["method"] != "calibrated":
             hidden += ["method", "calibration", "calibration_file"]
-        if kind.name not in _PACKED:
+        if not any(name in _PACKED for name in names):
             hidden += ["double_quant", "quant_storage"]
-        if not kind.group_sizes:
+        if not any(kind.group_sizes for kind in kinds):
             hidden += ["group_size"]
-        if kind.name == "none":
+        if names == ["none"]:
             hidden += ["keep"]
-        fields |= {"quant_type": kind.name, "measure": MEASURE.get(fields["measure"])}
+        fields |= {"quant_type": ",".join(names), "measure": MEASURE.get(fields["measure"])}
         fields["group_size"] = GROUP_SIZES.get(fields["group_size"])
         return self.form(**{name: value for name, value in fields.items() if name not in hidden})
 
     def fitted(self, form: QuantizeForm, plan: Plan | None = None) -> Values:
         """Updates that show only what applies to the form's type and method."""
-        calibrates = plan.can_calibrate if plan else TYPES[form.quant_type].calibrates
+        kinds = form.kinds
+        calibrates = any(
+            [own.can_calibrate for own in plan.variants]
+            if plan
+            else [kind.calibrates for kind in kinds]
+        )
         return {
-            self.named["quant_type"]: gr.update(info=_loads_in(form.quant_type)),
+            self.named["quant_type"]: gr.update(info=_loads_in(kinds[0].name)),
             self.named["method"]: gr.update(choices=method_choices(plan), visible=calibrates),
             self.named["keep"]: gr.update(visible=form.quant_type != "none"),
-            self.named["group_size"]: gr.update(visible=bool(TYPES[form.quant_type].group_sizes)),
+            self.named["group_size"]: gr.update(visible=any(k.group_sizes for k in kinds)),
             self._calibration: gr.update(visible=form.method == "calibrated"),
-            self._packing: gr.update(visible=form.quant_type in _PACKED),
+            self._packing: gr.update(visible=any(kind.name in _PACKED for kind in kinds)),
         }
 
 

@@ -35,7 +35,7 @@ def share_link(form: QuantizeForm, site: Site, request: gr.Request) -> str:
     }
     here = f"{request.headers.get('origin', '')}/"
     page = f"https://huggingface.co/spaces/{site.space}" if site.space else here
-    return f"{page}?{urlencode(query, safe='/')}"
+    return f"{page}?{urlencode(query, safe='/,')}"
 
 
 def shared_fields(query: Mapping[str, str]) -> dict[str, Any]:
@@ -43,7 +43,12 @@ def shared_fields(query: Mapping[str, str]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, text in query.items():
         word = unaliased(text.strip().lower())
-        if name in _TEXTS:
+        if name == "quant_type" and "," in word:
+            names = [kind for part in word.split(",") if (kind := unaliased(part.strip())) in TYPES]
+            fields |= (
+                {name: names[0], "more_types": list(dict.fromkeys(names[1:]))} if names else {}
+            )
+        elif name in _TEXTS:
             fields[name] = redact(text[:_LONGEST_VALUE])
         elif name in _FLAGS and word in ("true", "false"):
             fields[name] = word == "true"

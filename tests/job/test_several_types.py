@@ -1,0 +1,184 @@
+"""Several types in one job, and a type that is added later."""
+
+import hashlib
+import json
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from typer.testing import CliRunner
+
+import bitkiln
+from bitkiln import BitkilnError
+from bitkiln.calibration import block
+from bitkiln.job.stages import advance
+from bitkiln.records.quality import Quality
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.wording import recommended
+from bitkiln_ui import views
+from bitkiln_ui.cli.commands import app
+from support.hub_jobs import TARGET, weight_files
+
+
+def ggufs(files):
+    """The hash of each GGUF file, by its type."""
+    found = files.items() if isinstance(files, dict) else ((p.name, p) for p in files.iterdir())
+    return {
+        name.removesuffix(".gguf").rpartition("-")[2]: hashlib.sha256(path.read_bytes()).hexdigest()
+        for name, path in found
+        if name.endswith(".gguf")
+    }
+
+
+@pytest.fixture(scope="module")
+def talker(tiny_folder):
+    return tiny_folder()
+
+
+@pytest.mark.parametrize("typed", ["nf4,w4a16", " NF4 , w4a16,", "nf4 w4a16 nf4", ["nf4", "w4a16"]])
+def test_a_list_is_read_as_people_type_it(typed):
+    assert [recipe.type for recipe in Recipe.each(type=typed)] == ["nf4", "w4a16"]
+
+
+def test_an_option_goes_to_the_types_that_take_it():
+    first, second = Recipe.each(type="none,w4a16", method="calibrated", group_size=32)
+    assert (first, second) == (Recipe("none"), Recipe("w4a16", method="calibrated", group_size=32))
+    with pytest.raises(BitkilnError, match="--group-size applies to"):
+        Recipe.each(type="nf4,fp4", group_size=32)
+    with pytest.raises(BitkilnError, match="cannot be 'nf5'"):
+        Recipe.each(type="nf4,nf5")
+
+
+def test_a_repeated_flag_means_the_last_and_says_so(talker):
+    words = ["plan", str(talker), "--type", "nf4", "--type=fp8,none", "--json"]
+    result = CliRunner().invoke(app, words)
+    plan = json.loads(result.stdout)
+    assert [own["recipe"]["type"] for own in (plan, *plan["others"])] == ["fp8", "none"]
+    assert "only the last counts: 'fp8,none'" in result.stderr
+
+
+def test_each_type_is_what_it_is_alone_and_the_original_runs_once(
+    model, make, monkeypatch, few_windows
+):
+    passes, watch = [], block.watch
+    monkeypatch.setattr(block, "watch", lambda *a, **k: passes.append(1) or watch(*a, **k))
+    options, alone = {"measure": True, **model.recipes["calibrated"]}, {}
+    for kind in ("w4a16", "nf4"):
+        alone[kind] = weight_files(make(model.folder, type=kind, **options)), make.report.quality
+    apart = len(passes)
+    out = make(model.folder, type=["w4a16", "nf4"], **options)
+    # Each type alone runs its own model and the original: four passes become three.
+    assert len(passes) - apart == apart * 3 / 4
+    assert [report.recipe.type for report in (make.report, *make.report.others)] == list(alone)
+    for report in (make.report, *make.report.others):
+        kind = report.recipe.type
+        assert (weight_files(out / kind), report.quality) == alone[kind]
+        assert report.path == str(out / kind)
+        assert report.path in views.report_view(make.report)
+        assert "others" not in json.loads((out / kind / "bitkiln-report.json").read_text())
+
+
+def test_a_list_gives_a_repo_each_from_one_download(jobs, hub, model):
+    jobs.run(hosted=True, push="alice/one")
+    once = jobs.downloaded()
+    report = jobs.run(hosted=True, type="nf4,fp8")
+    assert jobs.downloaded() == 2 * once
+    assert jobs.weight_files(f"{TARGET}-nf4") == model.files["nearest"]
+    assert report.others[0].url.endswith(f"{TARGET}-fp8") and jobs.published(f"{TARGET}-fp8")
+
+
+@pytest.mark.parametrize("stop", [("calibrate", "block 3"), ("publish", "nf4: committing")])
+def test_a_list_resumes_and_runs_in_slices(jobs, hub, model, work_root, monkeypatch, stop):
+    monkeypatch.setattr("bitkiln.calibration.run._SAVE_EVERY_SECONDS", -1)
+    options = {"type": "none,fp4,nf4", **model.recipes["calibrated"]}
+    jobs.interrupt(stop[0], message=stop[1], **options)
+    if stop[0] == "calibrate":
+        next(work_root.glob("*/variants/fp4/solved/0.safetensors")).write_bytes(b"")
+
+    def gpu(folder, seconds, emit):
+        for event in advance(folder, "cpu", 0):
+            emit(event)
+
+    jobs.run(gpu=gpu, **options)
+    assert "Resuming" in jobs.notices and "CPU" not in jobs.notices
+    assert jobs.weight_files(f"{TARGET}-nf4") == model.files["calibrated"]
+    assert [len(hub.commits(f"{TARGET}-{kind}")) for kind in ("none", "fp4", "nf4")] == [1, 1, 1]
+    assert not list(work_root.iterdir())
+
+
+def test_types_that_fit_the_disk_only_one_at_a_time_are_refused(large, refusal, monkeypatch):
+    needed = bitkiln.plan(large.folder, type="none").disk_bytes
+    monkeypatch.setattr("bitkiln.job.workspace_setup.disk_budget", lambda *a, **k: needed + 10**5)
+    assert "fewer types" in refusal(large.folder, type="none,fp8")
+
+
+@pytest.mark.parametrize("target", ["folder", "repo"])
+def test_gguf_types_share_a_place_and_a_later_job_adds_to_it(
+    jobs, hub, talker, tmp_path, few_windows, target
+):
+    hub.add_repo("acme/talker", talker)
+    out = tmp_path / "out"
+    where = {"push": None, "out": str(out)} if target == "folder" else {"push": ""}
+
+    def run(kinds, **options):
+        report = jobs.run("acme/talker", type=kinds, **{"measure": None} | where | options)
+        listed = {p.name: p for p in out.iterdir()} if report.path else None
+        files = listed or hub.files("alice/talker-GGUF")
+        assert sorted(files) == list(report.files)
+        return report, files
+
+    report, files = run("q8_0,q4_0")
+    before = ggufs(files)
+    assert before.keys() == {"Q8_0", "Q4_0"}
+    assert report.quality.kl < report.others[0].quality.kl
+
+    hub.add_repo("acme/talker", {"README.md": "A new card changes no weights."})
+    added, files = run("q5_0")
+    assert ggufs(files).items() > before.items()
+    card = files["README.md"].read_text()
+    for own in (report, *report.others, added):
+        assert any(own.file in row and f"{own.quality.kl:.3g}" in row for row in card.splitlines())
+    assert card.count("(recommended)") == 1
+    assert "(bitkiln-sizes.png)" in card and "bitkiln-sizes.png" in files
+
+    with pytest.raises(BitkilnError, match="already has q4_0"):
+        run("q4_1,q4_0")
+    after = ggufs(run("q4_0", overwrite=True, keep="down_proj", measure=False)[1])
+    assert after.keys() == {"Q8_0", "Q4_0", "Q5_0"}
+    assert after["Q8_0"] == before["Q8_0"] and after["Q4_0"] != before["Q4_0"]
+
+    hub.add_repo("acme/talker", {"generation_config.json": "{}"})
+    with pytest.raises(BitkilnError, match="another source"):
+        run("q4_1")
+    assert ggufs(run("q4_1", overwrite=True, measure=False)[1]).keys() == {"Q4_1"}
+
+
+def test_a_folder_that_was_trained_further_is_another_source(talker, tmp_path):
+    source, out = shutil.copytree(talker, tmp_path / "source"), tmp_path / "source/gguf"
+    for kind in ("q8_0", "q4_0", "q5_0"):
+        report = bitkiln.quantize(source, type=kind, out=out, measure=False)
+        if kind == "q4_0":
+            (out / report.file).unlink()
+    assert ggufs(out).keys() == {"Q8_0", "Q5_0"}
+    assert "Q4_0" not in (out / "README.md").read_text()
+    os.utime(source / "model.safetensors", (1e9, 1e9))
+    with pytest.raises(BitkilnError, match="another source"):
+        bitkiln.quantize(source, type="q4_0", out=out)
+
+
+@pytest.mark.parametrize(
+    ("kls", "bits"),
+    [((0.3, 0.05, 0.001), 5), ((0.9, 0.2, 0.3), 5), ((None,) * 3, 5), ((None, 0.4, None), 8)],
+)
+def test_the_smallest_close_type_is_recommended(kls, bits):
+    reports = [
+        SimpleNamespace(
+            output_bytes=size,
+            bits_per_weight=size,
+            recipe=Recipe(),
+            quality=kl and Quality("text", (), kl),
+        )
+        for size, kl in zip((3, 5, 8), kls, strict=True)
+    ]
+    assert recommended(reports[::-1])[0].bits_per_weight == bits
