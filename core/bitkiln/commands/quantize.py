@@ -48,8 +48,8 @@ def _run(request: Request, emit: Emit, gpu: Gpu | None, claimed: Callable[[Path]
     destinations = Destinations.of_each(outputs, repos, request)
     disk = usable_disk(request, destinations[0])
     outputs = [_measured_like_siblings(output, destinations) for output in outputs]
-    plan = make_plans(request, outputs, repos, "cuda" if gpu else device, disk, estimate)
     corpus = calibration_corpus(request.calibrating)
+    plan = make_plans(request, outputs, repos, "cuda" if gpu else device, disk, estimate, corpus)
     card_notes = destinations[0].card_notes()
     plan = Plan.of_all([replace(own, notes=own.notes + card_notes) for own in plan.variants])
     for found in destinations:
@@ -84,8 +84,8 @@ def preview(request: Request, device: str | None = None) -> Plan:
     recipe, device = request.recipe, device or choose_device(request.device)
     repos = open_repos(request.source, request.access, recipe.revision, recipe.adapter)
     outputs = outputs_of(request, repos)
-    plan = make_plans(request, outputs, repos, device, usable_disk(request, None), estimate)
-    calibration_corpus(request.calibrating)
+    corpus = calibration_corpus(request.calibrating)
+    plan = make_plans(request, outputs, repos, device, usable_disk(request, None), estimate, corpus)
     notes = dict.fromkeys(note for output in outputs for note in push_notes(output, repos))
     return replace(plan, notes=(*notes, *plan.notes))
 

@@ -12,8 +12,8 @@ from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.records.report import Report
 from bitkiln.records.request import Request
 from bitkiln.records.version import REPORT_FILE
-from bitkiln.source.card import read_card
 from bitkiln.source.fingerprint import fingerprint
+from bitkiln.source.licence import merged_card
 from bitkiln.source.open import Repos
 from bitkiln.source.side_files import CARD_FILE
 from bitkiln.storage.disk import files_under, link_or_move, new_file
@@ -200,7 +200,7 @@ def push_notes(output: Output, repos: Repos) -> tuple[str, ...]:
 
 
 def _card_notes(cards: CardCheck, repos: Repos) -> tuple[str, ...]:
-    return tuple(cards.repair(read_card(repos.model).metadata)[1])
+    return tuple(cards.repair(merged_card(repos)[0].metadata)[1])
 
 
 def _visibility_warnings(

@@ -14,6 +14,7 @@ from bitkiln.records.request import Request
 from bitkiln.records.wording import human_bytes, human_seconds
 from bitkiln.source.open import Repos, open_source
 from bitkiln.storage.mirror.mirror import bytes_to_fetch
+from bitkiln.text.corpus import Corpus
 
 _FEWER = "Make fewer types at a time."
 
@@ -56,6 +57,7 @@ def make_plans(
     device: str,
     disk: int,
     estimate: Estimator,
+    corpus: Corpus | None = None,
 ) -> Plan:
     """The first type's plan, with the rest as its `others`."""
     plans = {}
@@ -65,7 +67,7 @@ def make_plans(
         measure = True if asked.others and asked.measure is None else asked.measure
         for recipe in asked.recipes:
             own = replace(asked, recipe=recipe, others=(), measure=measure)
-            plans[recipe.type] = make_plan(own, repos, device, disk, estimate)
+            plans[recipe.type] = make_plan(own, repos, device, disk, estimate, corpus)
     whole = Plan.of_all([plans[recipe.type] for recipe in request.recipes])
     if whole.others:
         _check_room(whole, request, repos, disk)
