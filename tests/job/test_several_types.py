@@ -154,10 +154,11 @@ def test_gguf_types_share_a_place_and_a_later_job_adds_to_it(
     assert ggufs(run("q4_1", overwrite=True, measure=False)[1]).keys() == {"Q4_1"}
 
 
-def test_a_folder_that_was_trained_further_is_another_source(talker, tmp_path):
-    source, out = shutil.copytree(talker, tmp_path / "source"), tmp_path / "source/gguf"
+@pytest.mark.parametrize("place", ["source/gguf", "."])
+def test_a_folder_that_was_trained_further_is_another_source(talker, tmp_path, place):
+    source, out = shutil.copytree(talker, tmp_path / "source"), tmp_path / place
     for kind in ("q8_0", "q4_0", "q5_0"):
-        report = bitkiln.quantize(source, type=kind, out=out, measure=False)
+        report = bitkiln.quantize(source, type=kind, out=out, measure=False, overwrite=place == ".")
         if kind == "q4_0":
             (out / report.file).unlink()
     assert ggufs(out).keys() == {"Q8_0", "Q5_0"}

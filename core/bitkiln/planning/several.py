@@ -43,7 +43,7 @@ def outputs_of(request: Request, repos: Repos) -> list[Output]:
     for (label, shared), recipes in groups.items():
         own = replace(request, recipe=recipes[0], others=tuple(recipes[1:]))
         if len(groups) > 1:
-            out = request.output_path and str(request.output_path / label)
+            out = str(request.output_path / label) if request.output_path else None
             push = request.push and f"{request.push.rstrip('/')}-{label}"
             own = replace(own, out=out, push=push)
         outputs.append(Output(own, label, shared))

@@ -18,7 +18,7 @@ def fingerprint(repos: Repos, out: Path | None) -> str:
 
 def _files(repo: Repo, out: Path | None) -> list[str]:
     names = (name for name in repo.files if not (name.startswith(".") or name.endswith(".md")))
-    if not (repo.folder and out):
+    if not (repo.folder and out and out.resolve().is_relative_to(repo.folder.resolve())):
         return sorted(names)
     folder, inner = repo.folder.resolve(), out.resolve()
     return sorted(name for name in names if not (folder / name).is_relative_to(inner))

@@ -11,6 +11,7 @@ import uuid
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -152,7 +153,7 @@ class Pieces:
         finally:
             partial.unlink(missing_ok=True)
 
-    def _open(self, piece: Extent) -> BinaryIO:
+    def _open(self, piece: Extent) -> BufferedReader:
         """A damaged piece is removed, and so is not found."""
         if not self._is_sound(path := self._path(piece)):
             self._remove(piece)

@@ -108,7 +108,7 @@ class QuantizeTab:
         if not (form.repo_id or "").strip():
             return controls.fitted(form) | {self._plan: _NO_PLAN, self._plan_error: ""}
         form, found = await self._settle(values, visitor)
-        changed, more = {}, {}
+        changed, more = {}, dict[str, Any]()
         first, *rest = (kind.name for kind in form.kinds)
         if found.types and not {first, *rest} <= {*found.types}:
             if first not in found.types:

@@ -136,7 +136,7 @@ class RecipeControls:
         """Controls that are hidden count for nothing."""
         fields = by_name(self.named, values) | changes
         chosen = [fields["quant_type"] or self.form.quant_type, *(fields.pop("more_types") or ())]
-        names = list(dict.fromkeys(chosen))
+        names = list(dict.fromkeys(map(str, chosen)))
         kinds = [TYPES[name] for name in names]
         hidden = []
         if not any(kind.calibrates for kind in kinds) or fields["method"] != "calibrated":
