@@ -17,4 +17,13 @@ get_browser() {
     .venv/bin/playwright install --only-shell chromium
 }
 
+get_llama_cpp() {
+    has llama-quantize || [ -x .tools/bin/llama-quantize ] && return
+    has micromamba || return
+    # .ci/run may have made the prefix already.
+    [ -d .tools/conda-meta ] && verb=install || verb=create
+    micromamba "$verb" --quiet --yes --prefix "$PWD/.tools" --channel conda-forge 'llama.cpp=9222=cpu*'
+}
+
 get_browser
+get_llama_cpp

@@ -11,9 +11,15 @@ from bitkiln.model.walk.gradients import attention_gradients
 from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.find import open_weights
-from support import stock, tiny
+from support import families, stock, tiny
 
 TEXT = [*tiny.CAUSAL, *tiny.MIXTURES, *tiny.OTHER_TEXT, "bert_classifier"]
+FOR_LLAMA_CPP = {
+    **{name: name for name in ("gpt_oss", "granitemoe", "lfm2", "stablelm")},
+    **{f"{name}_text": name for name in ("gemma4", "qwen3_5", "qwen3_5_moe")},
+    **{"gemma4": None, "qwen3_5": None},
+}
+"""The tiny family of each model type. Those without one are multimodal."""
 
 
 def replay_of(folder):
@@ -37,11 +43,21 @@ def test_the_walk_equals_the_stock_forward_pass(name, tiny_folder):
     assert tiny.distance(logits, tiny.outputs(model)) < 1e-5
 
 
+@pytest.mark.parametrize("model_type", FOR_LLAMA_CPP)
+def test_the_walk_is_right_for_the_other_families_of_llama_cpp(model_type, tmp_path):
+    name = FOR_LLAMA_CPP[model_type]
+    model = families.build(name) if name else families.multimodal(model_type)
+    model.save_pretrained(tmp_path)
+    assert stock.config_of(tmp_path)["model_type"] == model_type
+    logits = walk(replay_of(tmp_path), BatchState(tiny.inputs(model)))
+    assert tiny.distance(logits, tiny.outputs(model)) < 1e-5
+
+
 def test_exactly_the_tested_architectures_are_called_tested(tiny_folder):
     def model_types(names):
         return {stock.config_of(tiny_folder(name))["model_type"] for name in names}
 
-    assert model_types(TEXT) == supported.TESTED
+    assert model_types(TEXT) | FOR_LLAMA_CPP.keys() == supported.TESTED
     assert model_types(tiny.MIXTURES) == set(experts.TESTED)
 
 

@@ -1,11 +1,13 @@
 """A tiny model of every family that is written for llama.cpp, with its awkward settings."""
 
 import copy
+import json
 
 import torch
 import transformers as tf
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from support import tiny
+from support import adapters, tiny
 
 BASE = tiny.DECODER | {"num_attention_heads": 4, "head_dim": 16}
 TIED = {"tie_word_embeddings": True}
@@ -43,22 +45,22 @@ GEMMA4 = BASE | {
 }
 
 
-def _rope(theta=1e4, **parameters):
+def rope(theta=1e4, **parameters):
     return {"rope_parameters": {"rope_theta": theta, **parameters}}
 
 
 MODELS = {
     "llama": ("Llama", BASE | {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
-    "llama3": ("Llama", BASE | TIED | _rope(**LLAMA3, original_max_position_embeddings=32)),
-    "mistral": ("Mistral", BASE | _rope(rope_type="linear", factor=4.0)),
+    "llama3": ("Llama", BASE | TIED | rope(**LLAMA3, original_max_position_embeddings=32)),
+    "mistral": ("Mistral", BASE | rope(rope_type="linear", factor=4.0)),
     "smollm3": ("SmolLM3", BASE | {"num_hidden_layers": 4}),
     "granite": ("Granite", BASE | GRANITE),
     "granitemoe": ("GraniteMoe", BASE | GRANITE | TIED | {"num_local_experts": 8}),
-    "phi3": ("Phi3", BASE | TRAINED | _rope(**LONGROPE)),
+    "phi3": ("Phi3", BASE | TRAINED | rope(**LONGROPE)),
     "stablelm": ("StableLm", BASE | TIED | {"use_qkv_bias": True}),
     "stablelm_12b": ("StableLm", BASE | {"qk_layernorm": True, "use_parallel_residual": True}),
     "lfm2": ("Lfm2", BASE | TIED | {"layer_types": ["conv", "full_attention"]}),
-    "qwen2": ("Qwen2", BASE | _rope(rope_type="yarn", factor=4.0, **TRAINED)),
+    "qwen2": ("Qwen2", BASE | rope(rope_type="yarn", factor=4.0, **TRAINED)),
     "qwen3": ("Qwen3", BASE | TIED | {"head_dim": 32}),
     "qwen2_moe": ("Qwen2Moe", BASE | ROUTED | {"shared_expert_intermediate_size": 64}),
     "qwen3_moe": ("Qwen3Moe", BASE | ROUTED | {"norm_topk_prob": True, "num_experts": 12}),
@@ -101,6 +103,9 @@ def build(name, **changes):
         # Norms, biases, scales and some routers start out constant, which would hide a lost one.
         if tensor.ndim == 1 or tensor.std() == 0:
             tensor += (1 if path.endswith("sinks") else 0.1) * torch.randn_like(tensor)
+        if name.startswith("gemma4") and "k_norm" in path:
+            # Gemma 4 has no other scale on its attention, which would see only one token.
+            tensor /= 4
         tensor.copy_(tensor.bfloat16().half())
     return model.requires_grad_(False)
 
@@ -110,4 +115,36 @@ def save(folder, name, tokenizer=None, **changes):
     model = build(name, **changes)
     model.save_pretrained(folder)
     (tokenizer or tiny.tokenizer()).save_pretrained(folder)
+    return model
+
+
+def multimodal(name):
+    """The family's text model inside its published wrapper."""
+    text = build(name)
+    tower = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2}
+    tower |= {"num_hidden_layers": 1, "out_hidden_size": 64, "position_embedding_size": 16}
+    model_class = getattr(tf, f"{MODELS[name][0]}ForConditionalGeneration")
+    tied = text.config.tie_word_embeddings
+    config = model_class.config_class(
+        text_config=text.config, vision_config=tower, tie_word_embeddings=tied
+    )
+    model = model_class(config).eval().requires_grad_(False)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    return model
+
+
+def save_in_mxfp4(folder):
+    """gpt-oss as it is published. The model holds what transformers decodes of that."""
+    model = save(folder, "gpt_oss")
+    with adapters.editing_tensors(folder, "model.safetensors") as tensors:
+        for key in [key for key, tensor in tensors.items() if tensor.ndim == 3]:
+            experts, inputs, outputs = tensors.pop(key).shape
+            shape = (experts, outputs, inputs // 32)
+            blocks = tensors[f"{key}_blocks"] = torch.randint(256, (*shape, 16)).byte()
+            scales = tensors[f"{key}_scales"] = torch.randint(120, 123, shape).byte()
+            model.get_parameter(key).copy_(convert_moe_packed_tensors(blocks, scales))
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+    (folder / "config.json").write_text(json.dumps(config))
     return model

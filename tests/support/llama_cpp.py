@@ -8,10 +8,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import gguf
 import numpy as np
 import torch
 
-from support import tools
+from support import tiny, tools
 
 _PATH = f"{os.environ.get('PATH', '')}{os.pathsep}{Path(__file__).parents[2] / '.tools' / 'bin'}"
 
@@ -65,3 +66,21 @@ def planned_types(file, label, *options):
     said = run("quantize", "--dry-run", *options, file, label, 1).stderr
     rows = re.findall(r"\] (\S+) +- \[[^\]]*\], type = +(\w+),(?:.*MiB \((\w+)\))?", said)
     return {name: (new or old).upper() for name, old, new in rows}
+
+
+def distance(folder, model, prompt="Forty tokens, or about so many, of text."):
+    """Between llama.cpp's logits for the folder's file and those of a transformers model."""
+    tokens, logits = last_logits(file_in(folder), prompt)
+    assert len(tokens) > 8
+    return tiny.distance(logits, model(torch.tensor([tokens])).logits[0, -1])
+
+
+def tensors(folder):
+    """The type and bytes of each, as the gguf package reads them."""
+    found = gguf.GGUFReader(file_in(folder)).tensors
+    return {tensor.name: (tensor.tensor_type.name, tensor.data.tobytes()) for tensor in found}
+
+
+def metadata(folder):
+    fields = gguf.GGUFReader(file_in(folder)).fields
+    return {key: field.contents() for key, field in fields.items()}

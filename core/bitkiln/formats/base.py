@@ -89,6 +89,11 @@ class Format(ABC, Generic[S]):
         """Whether the type quantizes anything."""
         return self.recipe.type != "none"
 
+    @property
+    def rounds_again(self) -> bool:
+        """Whether it rounds weights that the source holds quantized, which compounds the loss."""
+        return self.rounds and self.source.checkpoint.quantized
+
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         """What the user should know before choosing this."""
         return []

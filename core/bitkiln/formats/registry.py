@@ -47,7 +47,7 @@ register(gguf.SHARED_TYPES, "gguf.diffusers:DiffusersGguf")
 register(mlx.TYPES, "mlx.write:Mlx", "mlx.read:READER")
 register([_NONE], "dense:Dense")
 register([_NONE], "dense:DiffusersDense")
-for _name in ("fp8", "awq", "gptq", "aqlm", "vptq"):
+for _name in ("fp8", "mxfp4", "awq", "gptq", "aqlm", "vptq"):
     register([], reader=f"{_name}:READER")
 
 

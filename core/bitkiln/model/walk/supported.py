@@ -9,6 +9,8 @@ TESTED = frozenset(
         *("gemma3_text", "gemma3n_text", "glm4_moe", "gpt2", "gpt_neox", "granite", "idefics3"),
         *("llama", "llava", "mistral", "mixtral", "olmo2", "olmo3", "olmoe", "opt", "phi", "phi3"),
         *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2", "t5"),
+        *("gemma4", "gemma4_text", "gpt_oss", "granitemoe", "lfm2", "qwen3_5", "qwen3_5_moe_text"),
+        *("qwen3_5_text", "stablelm"),
     }
 )
 PREDICT_TEXT = (CAUSAL, ENCODER_DECODER, VISION_LANGUAGE)

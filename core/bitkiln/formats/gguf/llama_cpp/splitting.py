@@ -25,6 +25,8 @@ RULES: dict[str, tuple[str, ...]] = _WHOLE | {
     ),
 }
 """The patterns that each applies in turn."""
+APPROXIMATED = ("tekken", "gpt-4o")
+"""llama.cpp's own patterns for these take combining marks for punctuation."""
 LOOK_UP_WORDS = ("llama-bpe", "tekken")
 """The rules that take a word from the vocabulary, if it is there, without any merges."""
 
@@ -82,7 +84,9 @@ def space_prefix(spec: Spec) -> str:
         # Once spaces are marked, there are none left to split at.
         elif not (kind == "Split" and on_spaces and marked):
             raise unsupported(f"it has no rule for the step {_described(step)}")
-    if not marked or not spec["model"].get("byte_fallback"):
+    # Gemma spells one of the byte tokens as a tab.
+    bytes_known = sum(f"<0x{byte:02X}>" in spec["model"]["vocab"] for byte in range(256)) >= 255
+    if not (marked and bytes_known and spec["model"].get("byte_fallback")):
         raise unsupported("it is neither byte-level BPE nor SentencePiece BPE with byte tokens")
     return prefix
 

@@ -97,7 +97,12 @@ class Vocabulary:
 
     def _rule(self, spec: splitting.Spec) -> dict[str, Any]:
         if self._byte_level:
-            return {"model": "gpt2", "pre": splitting.byte_level_rule(spec)} | self._merge_list()
+            if (rule := splitting.byte_level_rule(spec)) in splitting.APPROXIMATED:
+                self.notes.append(
+                    f"llama.cpp's {rule} rule cuts words at combining marks, such as Hindi's "
+                    "vowel signs, so such text gets other tokens than from the tokenizer."
+                )
+            return {"model": "gpt2", "pre": rule} | self._merge_list()
         prefix = splitting.space_prefix(spec)
         if prefix == "never" and self._family.architecture == "gemma4":
             return {"model": "gemma4", "add_space_prefix": False} | self._merge_list()

@@ -11,17 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitkiln.formats import mxfp4
 from bitkiln.formats.base import Add, Codec, expect, failed, kept
 from bitkiln.formats.gguf import LLAMA_CPP
 from bitkiln.formats.gguf.codecs import CODECS
 from bitkiln.formats.gguf.llama_cpp import mixes, naming, rope
+from bitkiln.formats.gguf.llama_cpp.arrange import arranged, mxfp4_blocks, outputs_first
 from bitkiln.formats.gguf.llama_cpp.families import FAMILIES, family_of
 from bitkiln.formats.gguf.llama_cpp.families.base import EMBEDDING, HEAD, Family, Shape, Target
 from bitkiln.formats.gguf.llama_cpp.vocabulary import Vocabulary
 from bitkiln.formats.gguf.read import dense_view
 from bitkiln.formats.gguf.write import GgufFile, kind_of
+from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.formats.reading.source import Source
-from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Part, Plan, Weight
 from bitkiln.records.tensors import TensorInfo
@@ -76,6 +78,23 @@ class LlamaCpp(GgufFile[Source]):
     def loads_in(self) -> str:
         return LLAMA_CPP
 
+    @cached_property
+    def _in_mxfp4(self) -> dict[str, tuple[str, ...]]:
+        """The stored parts of each stack that llama.cpp can take as it is published."""
+        tensors = self.source.tensors
+        if self.source.checkpoint.format != mxfp4.SCHEME or not isinstance(tensors, Unpacked):
+            return {}
+        return {key: w.parts for key, w in tensors.packed.items()}
+
+    @property
+    def rounds_again(self) -> bool:
+        tensors = self.source.checkpoint.tensors
+        copied = isinstance(tensors, Unpacked) and tensors.packed.keys() == self._in_mxfp4.keys()
+        return super().rounds_again and not copied
+
+    def _kind(self, weight: Weight) -> str:
+        return "MXFP4" if weight.key in self._in_mxfp4 else kind_of(weight)
+
     def codecs(self, weight: Weight) -> Sequence[Codec]:
         return list(CODECS.values())
 
@@ -112,6 +131,8 @@ class LlamaCpp(GgufFile[Source]):
         if mixes.stays_fp32(target.name, target.shape):
             reason = weight.reason if weight.action == "keep" else "llama.cpp needs it in fp32"
             return replace(kept(weight, reason), dtype="F32")
+        if weight.key in self._in_mxfp4:
+            return replace(kept(weight, "already in MXFP4, and copied exactly"), dtype="U8")
         if not self.rounds:
             return replace(kept(weight, f"the type is {self.recipe.type}"), dtype=self.label)
         if target.name in reasons:
@@ -163,7 +184,9 @@ class LlamaCpp(GgufFile[Source]):
                 "Set tie_word_embeddings to false in it."
             )
         (tensor,), targets = tensors.values(), self._targets(weight)
-        outputs = _arranged(weight, tensor, targets)
+        if parts := self._in_mxfp4.get(weight.key):
+            tensor = mxfp4_blocks(self.source.checkpoint.stored, *parts)
+        outputs = arranged(weight, tensor, targets)
         if EMBEDDING in outputs:
             outputs |= {name: Chunked.of(table) for name, table in self.family.tables().items()}
         return outputs
@@ -171,7 +194,7 @@ class LlamaCpp(GgufFile[Source]):
     def _targets(self, weight: Weight) -> list[Target]:
         names = self.source.names
         path = f"{weight.module}.weight" if weight.role == "expert" else names.paths[weight.key]
-        targets = self.family.targets(path, _outputs_first(weight))
+        targets = self.family.targets(path, outputs_first(weight))
         if self._tied and targets and targets[0].name in (HEAD, EMBEDDING):
             serves = (HEAD, EMBEDDING) if self.family.needs_head else (EMBEDDING,)
             return [replace(targets[0], name=name) for name in serves]
@@ -224,7 +247,7 @@ class LlamaCpp(GgufFile[Source]):
             def add(weight: Weight, tensors: Mapping[str, Chunked]) -> None:
                 slot = self._targets(weight)[0].slot
                 for name, tensor in tensors.items():
-                    kind = "F32" if name in rope.TENSORS else kind_of(weight)
+                    kind = "F32" if name in rope.TENSORS else self._kind(weight)
                     file.add(name, kind, tensor.chunks, slot)
 
             yield add
@@ -243,7 +266,7 @@ class LlamaCpp(GgufFile[Source]):
         for weight in filter(_is_written, plan.weights):
             for target in self._targets(weight):
                 found = file.tensors.get(target.name)
-                wanted = TensorInfo(shapes[target.name], kind_of(weight))
+                wanted = TensorInfo(shapes[target.name], self._kind(weight))
                 expect(target.name, found and TensorInfo(found.shape, found.kind), wanted)
         return []
 
@@ -257,44 +280,3 @@ class LlamaCpp(GgufFile[Source]):
 
 def _is_written(weight: Weight) -> bool:
     return weight.action in ("keep", "quantize")
-
-
-def _outputs_first(weight: Weight) -> Shape:
-    shape = weight.shape
-    return (*shape[:-2], shape[-1], shape[-2]) if weight.transposed else shape
-
-
-def _arranged(weight: Weight, tensor: Chunked, targets: list[Target]) -> dict[str, Chunked]:
-    """Packed rows are already transposed and in their columns' order. Dense ones are not."""
-    packed, first = tensor.info.dtype == "U8", targets[0]
-    turned = not packed and (weight.transposed or first.columns is not None)
-    untouched = len(targets) == 1 and first.rows is None and not (turned or first.store)
-    held: list[Tensor] = []
-
-    def chunks(target: Target) -> Iterator[Tensor]:
-        if not held:
-            values = _joined(tensor)
-            if packed:
-                held.append(values.view(*_outputs_first(weight)[:-1], -1))
-            else:
-                values = values.view(weight.shape)
-                values = values.mT if weight.transposed else values
-                held.append(values if first.columns is None else values[..., first.columns])
-        values = held[0] if target.rows is None else held[0].index_select(target.axis, target.rows)
-        yield target.store(values) if target.store else values
-
-    def info(target: Target) -> TensorInfo:
-        shape = (*target.shape[:-1], tensor.info.shape[-1]) if packed else target.shape
-        return TensorInfo(shape, tensor.info.dtype)
-
-    return {t.name: Chunked(info(t), tensor.chunks if untouched else chunks(t)) for t in targets}
-
-
-def _joined(tensor: Chunked) -> Tensor:
-    whole = torch.empty(tensor.info.numel, dtype=TORCH_DTYPES[tensor.info.dtype], device="cpu")
-    filled = 0
-    for chunk in tensor.chunks:
-        if chunk.numel() == len(whole):
-            return chunk.cpu().contiguous()
-        whole[filled : (filled := filled + chunk.numel())] = chunk.reshape(-1)
-    return whole

@@ -1,0 +1,37 @@
+"""Experts in MXFP4, as gpt-oss is published."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from bitkiln.formats.reading.bits import E2M1, look_up_nibbles
+from bitkiln.formats.reading.layer import Layer
+from bitkiln.formats.reading.packed import Packed, Reader
+from bitkiln.storage.tensors.source import TensorSource
+
+SCHEME = "mxfp4"
+
+
+def find(config: Mapping[str, Any], stored: TensorSource) -> list[Packed]:
+    keys = (key.removesuffix("_blocks") for key in stored.infos if key.endswith("_blocks"))
+    return [_stack(Layer(stored, key.rpartition(".")[0]), key.rpartition(".")[2]) for key in keys]
+
+
+def _stack(layer: Layer, name: str) -> Packed:
+    codes, scales = parts = f"{name}_blocks", f"{name}_scales"
+    experts, outputs, blocks, _ = layer.shape(codes, 4, "U8")
+    layer.expect(codes, (experts, outputs, blocks, 16))
+    layer.expect(scales, (experts, outputs, blocks), "U8")
+
+    def decode() -> torch.Tensor:
+        table = torch.tensor([*E2M1, *(-size for size in E2M1)], dtype=torch.float32, device="cpu")
+        values = look_up_nibbles(layer.read(codes), table, high_first=False).view(-1, 32)
+        values *= (layer.read(scales).float() - 127).exp2().view(-1, 1)
+        return values.view(experts, outputs, -1).mT
+
+    shape = (experts, 32 * blocks, outputs)
+    return Packed(f"{layer.name}.{name}", shape, layer.keys(*parts), SCHEME, decode)
+
+
+READER = Reader(SCHEME, find)

@@ -1,0 +1,150 @@
+"""Whole jobs that end in a file for llama.cpp."""
+
+import random
+import re
+import shlex
+
+import pytest
+
+import bitkiln
+from bitkiln.formats.gguf.llama_cpp import naming
+from bitkiln.formats.gguf.llama_cpp.families.llama import Llama
+from bitkiln.job import progress
+from bitkiln.job.stages import advance
+from support import adapters, families, llama_cpp, tiny
+from support.hub_jobs import SOURCE, TARGET, Jobs
+
+
+@pytest.fixture
+def jobs(hub, tmp_path, monkeypatch, few_windows):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", -1)
+    folder = tiny.save(tmp_path / "tiny", "tied_llama")
+    (folder / "README.md").write_text("---\nlicense: mit\n---\nA tiny model.")
+    (folder / "LICENSE").write_text("Do as you like.")
+    hub.add_repo(SOURCE, folder)
+    return Jobs(hub, hub.add_user("alice"))
+
+
+def test_a_repo_holds_one_file_and_the_lines_that_run_it(jobs, tmp_path):
+    report = jobs.run(type="gguf", method="calibrated", out=tmp_path / "out")
+    files = jobs.hub.files(TARGET)
+    names = {"tiny-Q4_K_M.gguf", "LICENSE", "README.md", "bitkiln-report.json"}
+    assert files.keys() - {".gitattributes"} == names == set(report.files)
+    card = files["README.md"].read_text()
+    assert f"```sh\nllama-cli -hf {TARGET}:Q4_K_M\nollama run hf.co/{TARGET}:Q4_K_M\n" in card
+    assert "library_name: gguf" in card
+    assert "settings/keys" in card
+    found = llama_cpp.metadata(tmp_path / "out")
+    assert (found["general.file_type"], found["general.license"]) == (15, "mit")
+    assert found["general.base_model.0.repo_url"] == f"https://huggingface.co/{SOURCE}"
+    assert found["bitkiln.method"] == "calibrated"
+    assert found["bitkiln.calibration.tokens"] == report.calibration.tokens
+    assert found["bitkiln.calibration.text"] == report.calibration.text
+
+
+@pytest.mark.parametrize(
+    ("method", "stage", "message"),
+    [("nearest", "quantize", "layers.1"), ("calibrated", "calibrate", "block 2")],
+)
+def test_a_killed_job_resumes_to_the_same_bytes(method, stage, message, jobs):
+    options = {"type": "q4_k_m", "method": method}
+    jobs.run(push="alice/whole", **options)
+    jobs.kill(stage=stage, message=message, **options)
+    assert not jobs.published()
+    jobs.run(**options)
+    whole, resumed = (jobs.hub.files(r)["tiny-Q4_K_M.gguf"] for r in ("alice/whole", TARGET))
+    assert whole.read_bytes() == resumed.read_bytes()
+
+
+def test_a_worker_without_the_network_writes_the_file(jobs):
+    def worker(folder, seconds, emit):
+        before = len(jobs.hub.seen("GET", ""))
+        list(advance(folder, "cpu", 1000))
+        assert len(jobs.hub.seen("GET", "")) == before
+        wrote.extend(path.name for path in folder.rglob("*.gguf"))
+
+    wrote = []
+    assert jobs.run(type="q8_0", gpu=worker, measure=True).quality.kl < 1e-3
+    assert wrote == ["tiny-Q8_0.gguf"]
+
+
+def test_a_lora_with_new_tokens_goes_to_gguf_in_one_step(tmp_path, make):
+    families.save(base := tmp_path / "base", "llama3")
+    tuned = adapters.save(tmp_path / "lora", base, vocabulary=300, embeddings=True)
+    out = make(base, adapter=tuned.folder, type="gguf_f16")
+    assert llama_cpp.file_in(out).name == "base-lora-F16.gguf"
+    assert llama_cpp.tokenize(llama_cpp.file_in(out), "<new39>") == [299]
+    assert llama_cpp.distance(out, tuned.model, "A <new39> and a <new0> token.") < 4e-3
+
+
+def test_a_kept_layer_stays_dense_with_all_that_shares_its_tensor(tmp_path, make):
+    model = families.save(folder := tmp_path / "moe", "qwen3_moe", tie_word_embeddings=True)
+    keep = ["lm_head", "layers.0.mlp.experts.3.down_proj", "layers.1.self_attn.q_proj"]
+    out = make(folder, type="q8_0", dtype="bf16", keep=keep)
+    dense = {name for name, (kind, _) in llama_cpp.tensors(out).items() if kind == "BF16"}
+    assert dense == {"token_embd.weight", "blk.0.ffn_down_exps.weight", "blk.1.attn_q.weight"}
+    assert llama_cpp.distance(out, model) < 0.05
+
+
+@pytest.mark.parametrize("stored", ["head only", "both", "both, and unlike"])
+def test_a_tied_pair_is_taken_as_transformers_loads_it(stored, tmp_path, make):
+    model = families.save(folder := tmp_path / "tied", "llama3")
+    with adapters.editing_tensors(folder, "model.safetensors") as tensors:
+        head = tensors["model.embed_tokens.weight"].clone()
+        tensors["lm_head.weight"] = head.flip(0) if "unlike" in stored else head
+        if stored == "head only":
+            del tensors["model.embed_tokens.weight"]
+    out = make(folder, type="gguf_f16")
+    assert ("output.weight" in llama_cpp.tensors(out)) == ("unlike" in stored)
+    assert llama_cpp.distance(out, type(model).from_pretrained(folder)) < 4e-3
+
+
+def test_values_past_fp16_are_refused_with_advice_that_works(tmp_path, make):
+    families.save(folder := tmp_path / "large", "llama")
+    with adapters.editing_tensors(folder, "model.safetensors") as tensors:
+        tensors["model.layers.0.mlp.up_proj.weight"][0, 0] = 1e6
+    for kind in ("gguf_f16", "q4_0"):
+        with pytest.raises(bitkiln.BitkilnError, match=r"up_proj.*--type gguf_bf16"):
+            make(folder, type=kind)
+    assert llama_cpp.tensors(make(folder, type="gguf_bf16"))["blk.0.ffn_up.weight"][0] == "BF16"
+
+
+def test_a_file_whose_settings_do_not_fit_its_tensors_fails_the_check(
+    tiny_folder, make, monkeypatch
+):
+    monkeypatch.setattr(Llama, "kv_heads", lambda family: 1)
+    with pytest.raises(bitkiln.BitkilnError, match=r"failed its check.*attn_k"):
+        make(tiny_folder(), type="q8_0")
+
+
+def test_the_local_lines_quote_their_path(tiny_folder, tmp_path):
+    out = tmp_path / "it's $(here)"
+    report = bitkiln.quantize(tiny_folder(), out=out, type="q4_0", measure=False)
+    assert shlex.split(report.snippet.splitlines()[0]) == [
+        "llama-cli",
+        "-m",
+        str(llama_cpp.file_in(out)),
+    ]
+    assert "llama-completion" in report.snippet
+
+
+def test_no_name_hides_the_file_or_gives_it_another_type():
+    assert naming.model_name("acme/Qwen3-8B-bf16") == "Qwen3-8B"
+    assert naming.model_name("acme/Base-1B", "bob/base-1b-chat") == "base-1b-chat"
+    words = ["Llama", "imatrix", "mmproj", "mtp", "BF16", "Q4_K_M", "iq4_xs", "00001-of-00002"]
+    seeded = random.Random(0)
+    for _ in range(500):
+        parts = seeded.choices([*words, "-", "-", ".", " ", "é", "$(", "ima", "trix"], k=6)
+        file = f"{naming.model_name(''.join(parts))}-Q8_0.gguf"
+        assert re.fullmatch(r"[A-Za-z0-9][\w.-]*", file, re.ASCII)
+        assert not re.search(r"(?i)imatrix|mmproj|mtp-|(^|[-.])(bf16|q4_k_m|iq4_xs)[-.]", file)
+
+
+@pytest.mark.slow
+def test_smollm2_answers_a_chat_in_llama_cli_and_stops(make):
+    file = llama_cpp.file_in(make("HuggingFaceTB/SmolLM2-135M-Instruct", type="gguf"))
+    options = ("--single-turn", "--temp", 0, "-c", 512, "-n", 200, "-t", 1)
+    said = llama_cpp.run("cli", "-m", file, "-p", "What is the capital of France?", *options).stdout
+    answer = said.partition("capital of France?")[2].partition("[ Prompt")[0]
+    assert "Paris" in answer
+    assert len(answer.split()) < 40
