@@ -9,7 +9,6 @@ from bitkiln.output.collection import gather
 from bitkiln.output.plots import plot_layers
 from bitkiln.output.survival import survival_warnings, tally_survival
 from bitkiln.output.verify import Verified
-from bitkiln.records import types
 from bitkiln.records.command import command, shareable_recipe
 from bitkiln.records.files import missing_weights
 from bitkiln.records.plan import Plan
@@ -77,7 +76,10 @@ def _report(workspace: Workspace, location: str, siblings: Siblings | None) -> R
         notes=_notes(workspace, measured, calibration)
         + verified.notes
         + ((survival.summary,) if survival else ()),
-        warnings=(*survival_warnings(plan, tally), *_warnings(plan, measured)),
+        warnings=(
+            *survival_warnings(plan, tally),
+            *_warnings(plan, measured, workspace.format.rounds_again),
+        ),
         adapter_survival=survival,
         snippet=workspace.format.snippet(plan, location),
         snippet_language=workspace.format.snippet_language,
@@ -109,7 +111,7 @@ def _notes(
     return tuple(dict.fromkeys(notes))
 
 
-def _warnings(plan: Plan, measured: Measured) -> tuple[str, ...]:
+def _warnings(plan: Plan, measured: Measured, rounds_again: bool) -> tuple[str, ...]:
     warnings = missing_weights(plan.files)
     if measured.quality and measured.quality.far_off:
         better = (
@@ -121,7 +123,7 @@ def _warnings(plan: Plan, measured: Measured) -> tuple[str, ...]:
             f"This output is far from the original. Try {better}a type with more bits, or keeping "
             "the layers with the most error."
         )
-    if plan.source_format != types.DENSE and plan.recipe.type != "none":
+    if rounds_again:
         warnings.append(
             f"This is a quant of a quant ({plan.source_format}), so its loss is compounded."
         )

@@ -39,10 +39,10 @@ def make_plan(
     recipe, hosted = request.recipe, request.access.hosted
     source = open_source(repos, recipe, pickles=not hosted)
     checkpoint = source.checkpoint
-    _check_source(source, recipe)
     sides = side_files(repos, source)
     files = tuple(sorted(sides.names))
     format = format_for(recipe, source)
+    _check_source(source, recipe, format.rounds_again)
     weights, runs_text = decide(format), _runs_text(source, files, recipe)
     plan = Plan(
         source=origin_of(repos.model),
@@ -83,7 +83,7 @@ def make_plan(
         on_a_space = hosted or "SPACE_ID" in os.environ
         advice = f" {jobs_command(error, request)}" if on_a_space else ""
         raise BitkilnError(f"{error}{advice}") from None
-    notes = (*_notes(plan, repos, source), *plan.notes)
+    notes = (*_notes(plan, repos, source, format.rounds_again), *plan.notes)
     if corpus and recipe.calibration and isinstance(source, Source):
         count = calibration_count(plan.parameters)
         notes += (calibration_note(corpus, source.beside.tokenizer, source.skeleton, count),)
@@ -94,9 +94,9 @@ def origin_of(repo: Repo) -> Origin:
     return Origin(repo.name, None if repo.folder else repo.commit, repo.focus, repo.restricted)
 
 
-def _check_source(source: Source | Component, recipe: Recipe) -> None:
+def _check_source(source: Source | Component, recipe: Recipe, rounds_again: bool) -> None:
     checkpoint = source.checkpoint
-    if checkpoint.quantized and recipe.type != "none" and not recipe.requantize:
+    if rounds_again and not recipe.requantize:
         raise BitkilnError(
             f"{checkpoint.repo.name} is already quantized ({checkpoint.format}), and rounding it "
             "again compounds the loss. Start from its original, or add --requantize."
@@ -140,7 +140,7 @@ def _to_fetch(repo: Repo, source: Source | Component) -> dict[str, int]:
     return absent
 
 
-def _notes(plan: Plan, repos: Repos, source: Source | Component) -> list[str]:
+def _notes(plan: Plan, repos: Repos, source: Source | Component, rounds_again: bool) -> list[str]:
     notes = []
     if plan.adapter:
         notes.append(f"The adapter {plan.adapter.name} is merged into {plan.source.name}.")
@@ -149,9 +149,11 @@ def _notes(plan: Plan, repos: Repos, source: Source | Component) -> list[str]:
         notes.append(
             f"The source is quantized ({plan.source_format}). "
             + (
-                "Restoring it makes it dense, but does not undo that loss."
+                "Rounding it again compounds the loss; figures are against that source."
+                if rounds_again
+                else "Restoring it makes it dense, but does not undo that loss."
                 if plan.recipe.type == "none"
-                else "Rounding it again compounds the loss; figures are against that source."
+                else "Its quantized weights are not rounded again."
             )
         )
         if plan.adapter and plan.quantized:

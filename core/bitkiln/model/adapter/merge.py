@@ -63,6 +63,9 @@ class Merged(TensorSource):
     def chunks(self, key: str) -> Iterator[torch.Tensor]:
         return super().chunks(key) if key in self._edits else self._base.chunks(key)
 
+    def is_edited(self, key: str) -> bool:
+        return key in self._edits
+
     def sample(self, key: str) -> bytes | None:
         return None if key in self._edits else self._base.sample(key)
 

@@ -27,6 +27,10 @@ class TensorSource(ABC):
         """The flattened tensor in order, in small pieces where the source can manage that."""
         yield self.read(key).reshape(-1)
 
+    def is_edited(self, key: str) -> bool:
+        """Whether its values are others than the checkpoint's, as after an adapter's merge."""
+        return False
+
     def sample(self, key: str) -> bytes | None:
         """A few of the tensor's first bytes, where they can be had cheaply."""
         return None

@@ -81,10 +81,10 @@ class LlamaCpp(GgufFile[Source]):
     @cached_property
     def _in_mxfp4(self) -> dict[str, tuple[str, ...]]:
         """The stored parts of each stack that llama.cpp can take as it is published."""
-        tensors = self.source.tensors
+        tensors, merged = self.source.checkpoint.tensors, self.source.tensors
         if self.source.checkpoint.format != mxfp4.SCHEME or not isinstance(tensors, Unpacked):
             return {}
-        return {key: w.parts for key, w in tensors.packed.items()}
+        return {key: w.parts for key, w in tensors.packed.items() if not merged.is_edited(key)}
 
     @property
     def rounds_again(self) -> bool:
