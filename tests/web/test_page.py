@@ -71,7 +71,7 @@ def test_a_link_fills_the_form_and_only_what_applies_is_shown(browser, hosted_ap
             expect(control).to_be_visible()
         field(page, "Quant type").click()
         expect(page.get_by_role("option", name=re.compile("^w4a16"))).to_be_visible()
-        expect(page.get_by_role("option", name=re.compile("^q4_0"))).to_have_count(0)
+        expect(page.get_by_role("option", name=re.compile("^q4_k_m"))).to_have_count(1)
         page.keyboard.press("Escape")
         field(page, "Model").click()
         choose_type(page, "int8")
