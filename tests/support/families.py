@@ -118,18 +118,23 @@ def save(folder, name, tokenizer=None, **changes):
     return model
 
 
-def multimodal(name):
-    """The family's text model inside its published wrapper."""
+def multimodal(name, wrapper=None):
+    """The family's text model inside a wrapper, by default its own."""
     text = build(name)
     tower = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2}
-    tower |= {"num_hidden_layers": 1, "out_hidden_size": 64, "position_embedding_size": 16}
-    model_class = getattr(tf, f"{MODELS[name][0]}ForConditionalGeneration")
+    tower |= {
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "out_hidden_size": 64,
+        "position_embedding_size": 16,
+    }
+    model_class = getattr(tf, f"{wrapper or MODELS[name][0]}ForConditionalGeneration")
     tied = text.config.tie_word_embeddings
     config = model_class.config_class(
         text_config=text.config, vision_config=tower, tie_word_embeddings=tied
     )
     model = model_class(config).eval().requires_grad_(False)
-    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.get_decoder().load_state_dict(text.model.state_dict())
     model.lm_head.load_state_dict(text.lm_head.state_dict())
     return model
 

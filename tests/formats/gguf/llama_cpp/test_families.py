@@ -9,6 +9,10 @@ from support import adapters, families, llama_cpp, tiny
 
 # Between them: reordered rows and columns, Conv1D, a head stored twice, and each kind of experts.
 AWKWARD = ["llama3", "gpt2", "stablelm", "qwen3_5_moe", "granitemoe", "gpt_oss", "gemma4"]
+WRAPPED = [
+    *[("qwen3_5_moe", None), ("llama", "Idefics3"), ("llama3", "SmolVLM"), ("lfm2", "Lfm2Vl")],
+    *[("mistral", "Mistral3"), ("qwen2", "LlavaOnevision"), ("qwen3", "InternVL")],
+]
 
 
 def restored(make, folder):
@@ -59,9 +63,13 @@ def test_experts_that_were_saved_fused_give_the_same_tensors(name, tmp_path, mak
     assert apart == fused
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
-def test_a_multimodal_model_gives_its_text_side(name, tmp_path, make, few_windows):
-    model = families.multimodal(name)
+@pytest.mark.parametrize(
+    ("name", "wrapper"),
+    [("qwen3_5", None), ("gemma4", None)]
+    + [pytest.param(*pair, marks=pytest.mark.slow) for pair in WRAPPED],
+)
+def test_a_multimodal_model_gives_its_text_side(name, wrapper, tmp_path, make, few_windows):
+    model = families.multimodal(name, wrapper)
     model.save_pretrained(folder := tmp_path / name)
     tiny.tokenizer().save_pretrained(folder)
     out = make(folder, type="gguf_bf16", measure=True)

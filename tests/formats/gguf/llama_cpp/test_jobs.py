@@ -77,6 +77,16 @@ def test_a_lora_with_new_tokens_goes_to_gguf_in_one_step(tmp_path, make):
     assert llama_cpp.distance(out, tuned.model, "A <new39> and a <new0> token.") < 4e-3
 
 
+def test_a_gguf_is_a_source_for_another_type(tmp_path, make):
+    families.save(folder := tmp_path / "qwen", "qwen3_5_moe")
+    again = make(make(folder, type="gguf_f16"), type="q5_0", requantize=True)
+    quantized = [
+        {name: data for name, (kind, data) in llama_cpp.tensors(out).items() if kind != "F32"}
+        for out in (again, make(folder, type="q5_0"))
+    ]
+    assert quantized[0] == quantized[1]
+
+
 def test_a_kept_layer_stays_dense_with_all_that_shares_its_tensor(tmp_path, make):
     model = families.save(folder := tmp_path / "moe", "qwen3_moe", tie_word_embeddings=True)
     keep = ["lm_head", "layers.0.mlp.experts.3.down_proj", "layers.1.self_attn.q_proj"]

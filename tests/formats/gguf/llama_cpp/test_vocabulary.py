@@ -64,15 +64,20 @@ def splitting(*patterns):
 
 
 @pytest.fixture(scope="module")
-def pieces():
-    """The vocabulary and merges of a real SentencePiece BPE, as transformers derives them."""
+def sentencepiece_model():
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(awkward(1).splitlines()),
         model_writer=(written := io.BytesIO()),
         **{"model_type": "bpe", "vocab_size": 600, "byte_fallback": True, "minloglevel": 2},
         **{"normalization_rule_name": "identity", "character_coverage": 0.99, "num_threads": 1},
     )
-    model = sentencepiece.SentencePieceProcessor(model_proto=written.getvalue())
+    return written.getvalue()
+
+
+@pytest.fixture(scope="module")
+def pieces(sentencepiece_model):
+    """Its vocabulary and merges, as transformers derives them."""
+    model = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model)
     vocab = {model.id_to_piece(n): n for n in range(600)}
     return vocab, generate_merges(vocab, {text: model.get_score(n) for text, n in vocab.items()})
 
@@ -123,20 +128,26 @@ def test_each_rule_splits_as_its_patterns_do_and_is_restored(rule, source, make)
     assert restored(text).input_ids == tokenizer(text).input_ids
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma", "gemma4"])
+@pytest.mark.parametrize("kind", ["llama", "phi3", "gemma", "gemma4"])
 def test_sentencepiece_vocabularies_give_their_own_ids(kind, pieces, source, make):
     backend = Tokenizer(models.BPE(*pieces, byte_fallback=True, unk_token="<unk>"))
-    prefix = [normalizers.Prepend("▁")] * (kind == "llama")
+    prefix = [normalizers.Prepend("▁")] * (kind in ("llama", "phi3"))
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
     tokenizer = wrapped(backend, bos_token="<s>", unk_token="<unk>", add_bos_token=True)
-    tokenizer.add_tokens([AddedToken("<tool>", normalized=False)])
-    out = make(source(tokenizer, "gemma4" if kind == "gemma4" else "llama3"), type="gguf_f16")
-    assert_same_tokens(out, tokenizer, ["<s>", "</s>", "<tool>"])
+    strips = kind == "phi3"
+    tokenizer.add_tokens([AddedToken("<tool>", normalized=False, rstrip=strips)])
+    tokenizer.add_tokens(["<|endoftext|>"], special_tokens=True)
+    out = make(source(tokenizer, kind if kind[-1].isdigit() else "llama3"), type="gguf_f16")
+    assert_same_tokens(out, tokenizer, ["<s>", "<|endoftext|>", "<tool>"])
 
 
-def test_the_plan_says_where_a_space_is_added_that_the_source_leaves_out(pieces, source, make):
-    tokenizer = tf.LlamaTokenizer(*pieces, add_bos_token=True)
-    out = make(source(tokenizer), type="gguf_f16")
+def test_a_bare_tokenizer_model_works_and_the_plan_names_the_added_space(
+    pieces, sentencepiece_model, source, make
+):
+    folder = source(tf.LlamaTokenizer(*pieces, add_bos_token=True))
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model)
+    out, tokenizer = make(folder, type="gguf_f16"), tf.AutoTokenizer.from_pretrained(folder)
     assert "space before every run of text" in " ".join(make.report.notes)
     text = "Hello" + awkward(2)
     assert llama_cpp.tokenize(llama_cpp.file_in(out), text) == tokenizer(text).input_ids

@@ -133,7 +133,9 @@ def _llama3_rope(settings: _Settings, theta: float) -> Config:
     """The file holds only what each frequency is divided by. The constants must give that."""
     found, metadata = settings.file.decode(DIVISORS).float(), settings.file.metadata
     usual = {"factor": found.max().item(), **LLAMA3}
-    rope = {name: type(v)(metadata.get(f"bitkiln.rope.{name}", v)) for name, v in usual.items()}
+    rope: Config = {
+        name: type(v)(metadata.get(f"bitkiln.rope.{name}", v)) for name, v in usual.items()
+    }
     rope |= {"rope_type": "llama3", "rope_theta": theta}
     if not torch.allclose(found, tables(rope, 2 * len(found))[DIVISORS], rtol=1e-4):
         raise Unreadable("This GGUF file's rope_freqs are not those of Llama 3")

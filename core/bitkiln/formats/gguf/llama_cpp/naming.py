@@ -51,7 +51,7 @@ def sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
     return {
         f"general.sampling.{key}": kind(value)
         for name, (key, kind) in _SAMPLING.items()
-        if type(value := generation.get(name)) in (int, float) and 0 <= value < 1 << 31
+        if type(value := generation.get(name, -1)) in (int, float) and 0 <= value < 1 << 31
     }
 
 

@@ -156,7 +156,7 @@ class Vocabulary:
             generation.get("eos_token_id"),
             *(getattr(c, "eos_token_id", None) for c in configs),
         ]
-        listed = next((found for found in stated if found is not None), [])
+        listed: Any = next((found for found in stated if found is not None), [])
         numbers = [
             self._tokenizer.eos_token_id,
             *(listed if isinstance(listed, list) else [listed]),

@@ -114,7 +114,8 @@ class LlamaCpp(GgufFile[Source]):
         if not self.family.is_text(self.source.names.paths[weight.key]):
             return replace(kept(weight, "no part of the text model, so left out"), action="drop")
         rearranged = weight.key in self.source.names.converted and not weight.expert
-        if rearranged or not self._targets(weight):
+        targets = [t for t in self._targets(weight) if t.name != HEAD or self.family.takes_head]
+        if rearranged or not targets:
             raise BitkilnError(
                 f"llama.cpp's {self.architecture} has no place for {weight.key}. "
                 "Use a type that keeps the model's own layout, such as w4a16 or nf4."
@@ -141,9 +142,9 @@ class LlamaCpp(GgufFile[Source]):
             return replace(kept(weight, "llama.cpp keeps it dense"), dtype="F16")
         wanted = types[target.name]
         for codec in (CODECS[name] for name in (wanted, mixes.FALLBACKS.get(wanted, wanted))):
-            if not (reason := codec.misfit(*weight.matrix)):
+            if not (misfit := codec.misfit(*weight.matrix)):
                 return replace(weight, codec=codec.name, group=codec.group)
-        return replace(kept(weight, reason), dtype="F16")
+        return replace(kept(weight, misfit), dtype="F16")
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         notes = list(self.vocabulary.notes)
@@ -221,7 +222,9 @@ class LlamaCpp(GgufFile[Source]):
     @cached_property
     def _name(self) -> str:
         adapter = self.source.adapter
-        return naming.model_name(self.source.checkpoint.repo.name, adapter and adapter.repo.name)
+        return naming.model_name(
+            self.source.checkpoint.repo.name, adapter.repo.name if adapter else None
+        )
 
     def parts(self, groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
         return (Part(f"{self._name}-{self.label}.gguf", tuple(groups[0])),)
@@ -267,7 +270,7 @@ class LlamaCpp(GgufFile[Source]):
             for target in self._targets(weight):
                 found = file.tensors.get(target.name)
                 wanted = TensorInfo(shapes[target.name], self._kind(weight))
-                expect(target.name, found and TensorInfo(found.shape, found.kind), wanted)
+                expect(target.name, TensorInfo(found.shape, found.kind) if found else None, wanted)
         return []
 
     def config(self, plan: Plan) -> dict[str, Any]:

@@ -71,6 +71,8 @@ class Family:
     partial_rope = False
     slides = False
     """Whether llama.cpp applies the family's sliding window."""
+    takes_head = True
+    """Whether llama.cpp reads a head that is not the embedding."""
     needs_head = False
     """Whether llama.cpp wants a head even where it is the embedding."""
     splits_experts = False
@@ -86,8 +88,8 @@ class Family:
 
     @property
     def head_size(self) -> int:
-        config = self.config
-        return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        whole = self.config.hidden_size // self.config.num_attention_heads
+        return int(getattr(self.config, "head_dim", None) or whole)
 
     @property
     def rope(self) -> Mapping[str, Any]:
@@ -136,6 +138,11 @@ class Family:
 
     def feed_forward(self) -> int | list[int]:
         return int(self.config.intermediate_size)
+
+    def widths(self, ending: str) -> list[int]:
+        """The outputs of the text model's layers whose weight's path ends so."""
+        tensors = self.skeleton.tensors.items()
+        return [len(t) for path, t in tensors if self.is_text(path) and path.endswith(ending)]
 
     def kv_heads(self) -> int | list[int]:
         return int(self.config.num_key_value_heads)

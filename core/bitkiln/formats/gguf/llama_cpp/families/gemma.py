@@ -86,6 +86,7 @@ class Gemma3(_Gemma):
 class Gemma2(Gemma3):
     architecture = "gemma2"
     usual_period = 2
+    takes_head = False
 
     def fixed(self) -> dict[str, tuple[Any, ...]]:
         return super().fixed() | {"tie_word_embeddings": (True,)}
@@ -140,16 +141,14 @@ class Gemma4(_Gemma):
         return super().obstacle()
 
     def feed_forward(self) -> list[int]:
-        layers = self.skeleton.linears.items()
-        ups = (found for path, found in layers if self.is_text(path) and "mlp.up_proj" in path)
-        return [layer.weight.shape[0] for layer in ups]
+        return self.widths(".mlp.up_proj.weight")
 
     def kv_heads(self) -> list[int]:
         return [self.config.per_layer_config[n].num_key_value_heads for n in range(self.layers)]
 
     def settings(self) -> Settings:
         config, (local,) = self.config, self._head_sizes("sliding_attention")
-        settings = super().settings() | {
+        settings: Settings = super().settings() | {
             "attention.sliding_window_pattern": ["sliding" in kind for kind in config.layer_types],
             "attention.shared_kv_layers": config.num_kv_shared_layers,
             "attention.key_length_swa": local,

@@ -125,8 +125,7 @@ class Lfm2(Family):
 
     def feed_forward(self) -> int:
         """The config's width is one that the model goes on to adjust."""
-        layers = self.skeleton.linears.items()
-        return next(layer.weight.shape[0] for path, layer in layers if path.endswith(".w1"))
+        return self.widths(".w1.weight")[0]
 
     def kv_heads(self) -> list[int]:
         heads = self.config.num_key_value_heads

@@ -50,11 +50,12 @@ class _Experts(Family):
     """Whether llama.cpp makes the chosen experts' weights add up to one."""
 
     def fixed(self) -> dict[str, tuple[Any, ...]]:
-        everywhere = {"decoder_sparse_step": (1,), "mlp_only_layers": ([], None)}
+        everywhere: Settings = {"decoder_sparse_step": (1,), "mlp_only_layers": ([], None)}
         return super().fixed() | everywhere | {"norm_topk_prob": (self.normalizes,)}
 
     def feed_forward(self) -> int:
-        return getattr(self.config, "intermediate_size", None) or self.config.moe_intermediate_size
+        config = self.config
+        return int(getattr(config, "intermediate_size", None) or config.moe_intermediate_size)
 
     def settings(self) -> Settings:
         config = self.config
