@@ -71,8 +71,8 @@ def test_an_adapter_that_bf16_rounds_away_warns_and_fp32_keeps_it(tiny_folder, m
         ("gpt2", "int8", "nearest"),
         ("gpt2", "nf4", "calibrated"),
         ("llama", "nvfp4", "nearest"),
-        ("llama", "fp8", "nearest"),
-        ("llama", "mlx4", "nearest"),
+        ("llama", "q4_0", "nearest"),
+        ("llama", "q4_1", "calibrated"),
         ("llama", "mlx4", "calibrated"),
     ],
 )

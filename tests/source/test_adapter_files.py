@@ -1,11 +1,13 @@
 """What an adapter's folder carries besides its factors."""
 
+import gguf
 import pytest
 import torch
 import transformers as tf
 import yaml
 from safetensors.torch import save_file
 
+import bitkiln
 from support import adapters, stock, tiny
 from support.files import edit_json, put
 
@@ -46,6 +48,19 @@ def test_generate_stops_at_the_adapters_end_token(
     tokenizer.save_pretrained(tuned.folder)
     stops = stock.load(merged(tuned)).generation_config.eos_token_id
     assert stops == [tokenizer.convert_tokens_to_ids(token), 2]
+
+
+def test_a_gguf_file_takes_in_the_adapters_template_and_end_token(tuned, make):
+    tokenizer = tiny.tokenizer()
+    tokenizer.eos_token = "<image>"
+    tokenizer.save_pretrained(tuned.folder)
+    put_template(put(tuned.base, {"head.pt": "weights"}), PLACES[0], "base")
+    put_template(tuned.folder, PLACES[1], "tuned")
+    (file,) = make(tuned.base, adapter=tuned.folder, type="q8_0").glob("*.gguf")
+    fields = gguf.GGUFReader(file).fields
+    assert fields["tokenizer.chat_template"].contents() == "tuned"
+    assert fields["tokenizer.ggml.eos_token_id"].contents() == 3
+    assert "head.pt" in make.report.warnings[0]
 
 
 def test_the_adapters_module_replaces_the_bases_in_another_format(tuned, merged):
@@ -89,6 +104,26 @@ def test_labels_and_an_added_pad_token_come_from_the_adapters_config(source, mer
     found = stock.load(merged(tuned))
     assert (found.config.id2label, found.config.pad_token_id) == (labels, 289)
     assert tiny.distance(tiny.outputs(found), tiny.outputs(tuned.model)) < 1e-4
+
+
+@pytest.mark.parametrize("text_only", [False, True])
+def test_a_multimodal_base_takes_the_config_of_either_half(
+    text_only, tiny_folder, merged, tmp_path
+):
+    base = tiny_folder("llava")
+    config = tf.AutoConfig.from_pretrained(base)
+    config.text_config.rope_parameters = dict(ROPE)
+    tuned = adapters.save(tmp_path / "adapter", base, model=adapters.load(base, config=config))
+    (config.text_config if text_only else config).save_pretrained(tuned.folder)
+    assert tiny.distance(tiny.outputs(stock.load(merged(tuned))), tiny.outputs(tuned.model)) < 1e-4
+
+
+def test_load_applies_the_adapters_config_to_a_quantized_base(source, make, tmp_path):
+    model = adapters.load(source, rope_parameters=dict(ROPE))
+    tuned = adapters.save(tmp_path / "adapter", source, model=model)
+    model.config.save_pretrained(tuned.folder)
+    loaded, _ = bitkiln.load(make(source, type="int8"), adapter=tuned.folder)
+    assert tiny.distance(tiny.outputs(loaded), tiny.outputs(tuned.model)) < 0.05
 
 
 @pytest.mark.parametrize("config", [{"model_type": "gpt2"}, {"intermediate_size": 64}])

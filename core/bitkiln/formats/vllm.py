@@ -44,7 +44,8 @@ def dense_layers(weights: Sequence[Weight], skeleton: Skeleton) -> tuple[list[st
 def layers_in_views(weights: Sequence[Weight], skeleton: Skeleton) -> tuple[list[str], list[str]]:
     """The dense and the quantized layers, by their paths in `skeleton.views`."""
     keys = [weight.key for weight in weights if weight.action == "quantize"]
-    dense, quantized = [], []
+    dense: list[str] = []
+    quantized: list[str] = []
     for view in skeleton.views:
         names = Names(view, keys)
         if packed := {names.module_of(key): None for key in names.paths}:

@@ -95,9 +95,9 @@ def _build(
 ) -> Source:
     tensors, adapter = checkpoint.tensors, None
     if repos.adapter:
-        beside = {name.removeprefix(checkpoint.prefix) for name in repos.model.files}
+        files = {name.removeprefix(checkpoint.prefix) for name in repos.model.files}
         built_in = same_place(repos.model, repos.adapter)
-        adapter = Adapter(repos.adapter, pickles=pickles, base_files=None if built_in else beside)
+        adapter = Adapter(repos.adapter, pickles=pickles, base_files=None if built_in else files)
         config = adapter.adapt_config(config, code, tensors.infos)
     skeleton = Skeleton(config, _dtype(recipe, tensors), code)
     names = Names(skeleton, tensors.infos)
