@@ -133,7 +133,7 @@ def zeros(*shape):
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        ({"architecture": "granite"}, "architecture is granite"),
+        ({"architecture": "olmo2"}, "architecture is olmo2"),
         ({"metadata": {"llama.residual_scale": 0.2}}, "sets llama.residual_scale"),
         ({"metadata": {"llama.expert_count": 8}}, "Mixtral"),
         ({"metadata": {"llama.rope.freq_base": 1e4}}, "not those of Llama 3"),

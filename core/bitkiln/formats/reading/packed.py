@@ -112,7 +112,7 @@ class Unpacked(TensorSource):
         values = self.packed[key].decode().to(self._read_as)
         shape = self.infos[key].shape
         if key in self._transposed:
-            values = values.T
+            values = values.t()
         if shape not in (values.shape, (values.numel(),)):
             raise BitkilnError(
                 f"{key} decodes to the shape {list(values.shape)}, where {list(shape)} is "

@@ -35,7 +35,7 @@ NARROW = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 PUBLISHED = {
     "openai-community/gpt2": "gpt-2",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "smollm",
-    "ibm-granite/granite-3.1-1b-a400m-instruct": "smollm",
+    "ibm-granite/granite-3.1-1b-a400m-instruct": "gpt-2",
     "EleutherAI/pythia-160m": "gpt-2",
     "HuggingFaceTB/SmolLM3-3B": "llama-bpe",
 }

@@ -244,10 +244,9 @@ def _gemma4(settings: _Settings) -> Config:
     if settings.rotary_share() != 1 or settings.maybe("rope.dimension_count_swa", local) != local:
         raise Unreadable("This GGUF file rotates only a part of each head")
     rope = {"rope_type": "proportional", "rope_theta": settings["rope.freq_base"]}
-    rope |= {
-        "partial_rotary_factor": len(turning) / len(divisors),
-        "factor": turning.unique().item(),
-    }
+    rope["partial_rotary_factor"] = len(turning) / len(divisors)
+    if (factor := turning.unique().item()) != 1:
+        rope["factor"] = factor
     settings.maybe("attention.value_length_swa")
     experts = settings.maybe("expert_count")
     return (
