@@ -144,7 +144,7 @@ class LlamaCpp(GgufFile[Source]):
         for codec in (CODECS[name] for name in (wanted, mixes.FALLBACKS.get(wanted, wanted))):
             if not (misfit := codec.misfit(*weight.matrix)):
                 return replace(weight, codec=codec.name, group=codec.group)
-        return replace(kept(weight, misfit), dtype="F16")
+        return replace(kept(weight, misfit or ""), dtype="F16")
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         notes = list(self.vocabulary.notes)
