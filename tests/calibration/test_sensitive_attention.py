@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bitkiln.calibration import block
+from bitkiln.calibration import block, run
 from bitkiln.numerics import matmul, rounding
 from bitkiln.numerics.solver import solve
 from support import stock, tiny
@@ -107,3 +107,20 @@ def test_errors_cancel_on_the_path_that_a_gpu_takes(make, monkeypatch, decisions
     with torch.device("meta"):
         make(source, method="calibrated", measure=True)
     assert make.report.quality.kl == pytest.approx(expected, rel=0.25)
+
+
+def test_a_resumed_job_makes_the_same_choices(make, decisions, monkeypatch, tmp_path):
+    source = sensitive(tmp_path / "source", blocks=[1])
+    made = decisions()
+    expected = weights(make(source, method="calibrated"))
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(run, "_SAVE_EVERY_SECONDS", 0)
+        # Only the second block has errors to cancel.
+        patch.setattr(solve, "cancel_errors", interrupt)
+        make(source, method="calibrated")
+    assert weights(make(source, method="calibrated")) == expected
+    assert made == [True, False, True, False, False]

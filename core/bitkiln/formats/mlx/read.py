@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from bitkiln.formats.mlx import BITS, GROUP_SIZES
 from bitkiln.formats.mlx.families import (
@@ -107,6 +106,8 @@ def _text_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any] | None
             **inner,
             "tie_word_embeddings": tied,
         }
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
         text |= {"model_type": kind, "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)]}
     return text if kind in FAMILIES else None
 
