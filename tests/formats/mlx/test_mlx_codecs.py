@@ -44,14 +44,25 @@ def ours_by_mlx(packed, bits, group):
 
 @pytest.mark.parametrize("group", GROUP_SIZES)
 @pytest.mark.parametrize("bits", BITS.values())
-def test_nearest_has_less_error_than_mlxs_rounding(bits, group):
+def test_nearest_has_no_more_error_than_mlxs_rounding(bits, group):
     mx, _ = mlx.libraries()
     for name, weight in weights().items():
         weight = weight.bfloat16()
         ours = ours_by_mlx(encoded(weight, bits, group)[0], bits, group)
         given = mx.array(weight.float().numpy()).astype(mx.bfloat16)
         theirs = decoded_by_mlx(*mx.quantize(given, group, bits), bits, group)
-        assert (ours - weight).norm() < (theirs - weight).norm(), name
+        assert (ours - weight).norm() <= (theirs - weight).norm(), name
+
+
+@pytest.mark.parametrize("bits", [2, 3])
+def test_coarse_types_keep_zero_and_each_groups_peak(bits):
+    weight = weights()["heavy tails"].index_fill(1, torch.arange(0, 256, 64), 0).bfloat16()
+    found = ours_by_mlx(encoded(weight, bits, 64)[0], bits, 64).view(-1, 64)
+    groups = weight.view(-1, 64).float()
+    peaks = groups.abs().amax(1, keepdim=True)
+    # A group may have its peak with both signs, and then one of the two is kept.
+    assert ((found == groups) & (groups.abs() == peaks)).any(1).all()
+    assert (found[:, :1].abs() < peaks / 128).all()
 
 
 @pytest.mark.parametrize("bits", BITS.values())

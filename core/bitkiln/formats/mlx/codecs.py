@@ -10,30 +10,40 @@ from torch import Tensor
 from bitkiln.formats.base import Codec
 from bitkiln.numerics import rounding
 from bitkiln.numerics.dtypes import TORCH_DTYPES
-from bitkiln.numerics.grid import Grid, Rounded
+from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
 from bitkiln.numerics.jit import kernel
 from bitkiln.numerics.solver.scale_search import round_with_search
 from bitkiln.records.tensors import TensorInfo
 
 # The fewer levels there are, the more it pays to clip.
 _RATIOS = {2: (0.5, 1.0), 3: (0.7, 1.02), 4: (0.84, 1.04), 5: (0.92, 1.03), 6: (0.96, 1.02)}
-_QUICK_RATIOS = {
-    2: (0.65, 0.9),
-    3: (0.84, 0.97),
-    4: (0.93, 0.99),
-    5: (0.97, 1.0),
-    6: (0.985, 1.0),
-    8: (0.997, 1.0),
-}
+_QUICK_RATIOS = {4: (0.93, 0.99), 5: (0.97, 1.0), 6: (0.985, 1.0), 8: (0.997, 1.0)}
 
 
 class AffineGrid(Grid):
     def __init__(self, bits: int, group: int, dtype: torch.dtype) -> None:
         super().__init__(range(1 << bits), group, dtype, has_offsets=True)
-        self.ratios, self.quick_ratios = _RATIOS.get(bits, (0.995, 1.01)), _QUICK_RATIOS[bits]
+        self.ratios = _RATIOS.get(bits, (0.995, 1.01))
+        self.quick_ratios = _QUICK_RATIOS.get(bits, ())
 
     def nearest(self, weight: Tensor) -> Rounded:
-        return round_with_search(weight.float(), self, quick=True)
+        if self.quick_ratios:
+            return round_with_search(weight.float(), self, quick=True)
+        return self.round_on(weight, self._anchored(weight))
+
+    def _anchored(self, weight: Tensor) -> Scales:
+        """The better of the two scales that keep zero and each group's peak on the grid.
+
+        Below 4 bits, a free search has less squared error but gives a worse model.
+        """
+        groups, shape = weight.reshape(-1, self.group), (len(weight), -1)
+        low, high = (bound[:, None] for bound in rounding.bounds(groups))
+        peaks = torch.where(-low > high, low, high)
+        steps = peaks.abs() * reciprocal(high - low) * self.levels[-1]
+        scales = [-peaks * reciprocal(whole) for whole in (steps.floor(), steps.ceil())]
+        tried = (self.values(self.round_on(groups, self.store(s, peaks))) for s in scales)
+        wide, fine = (values.sub_(groups).square_().sum(1, keepdim=True) for values in tried)
+        return self.store(torch.where(fine < wide, *scales[::-1]).view(shape), peaks.view(shape))
 
 
 class Affine(Codec):
