@@ -1,4 +1,4 @@
-"""The files that are copied beside the weights: tokenizer, templates, processor, licence and so on."""
+"""The files that are copied beside the weights: tokenizer, templates, licence and so on."""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
