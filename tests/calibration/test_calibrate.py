@@ -108,10 +108,8 @@ def saved(model_class, folder, **settings):
 
 
 def test_an_untested_architecture_is_labelled(tmp_path):
-    plan = bitkiln.plan(
-        saved(tf.StableLmForCausalLM, tmp_path, **tiny.DECODER), method="calibrated"
-    )
-    assert any("stablelm one block at a time is untested" in note for note in plan.notes)
+    plan = bitkiln.plan(saved(tf.ArceeForCausalLM, tmp_path, **tiny.DECODER), method="calibrated")
+    assert any("arcee one block at a time is untested" in note for note in plan.notes)
 
 
 def test_what_cannot_be_walked_is_refused(tiny_folder, refusal, tmp_path):

@@ -12,6 +12,7 @@ import bitkiln
 from bitkiln import BitkilnError
 from bitkiln.commands import quantize
 from bitkiln.formats import encoder
+from bitkiln.formats.gguf.diffusers import DiffusersGguf
 from bitkiln.job.stages import advance
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
@@ -129,19 +130,18 @@ def test_a_damaged_file_is_not_restored(damage, key, tmp_path):
 
 
 @pytest.mark.parametrize(("damage", "key"), DAMAGE)
-def test_a_file_that_is_damaged_after_writing_is_not_published(
-    damage, key, pipeline_folder, tmp_path
+def test_a_file_that_is_written_wrongly_is_not_published(
+    damage, key, pipeline_folder, tmp_path, monkeypatch
 ):
-    folders = []
+    read_back = DiffusersGguf.read_back
 
-    def emit(event):
-        if event.stage == "verify":
-            (file,) = folders[0].glob("output/*.gguf")
-            file.write_bytes(damage(file.read_bytes()))
+    def damaged(self, path):
+        path.write_bytes(damage(path.read_bytes()))
+        return read_back(self, path)
 
-    request = Request(str(pipeline_folder()), Recipe(type="q4_0"), out=str(tmp_path / "out"))
+    monkeypatch.setattr(DiffusersGguf, "read_back", damaged)
     with pytest.raises(BitkilnError, match=key):
-        quantize.run(request, emit, claimed=folders.append)
+        bitkiln.quantize(pipeline_folder(), type="q4_0", out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
