@@ -166,8 +166,9 @@ def test_saved_token_is_the_variable_or_else_the_login(hub, monkeypatch):
 
 
 def test_the_hub_and_disk_side_needs_no_torch():
-    modules = ("locate", "hub_repo", "mirror", "work_folder", "folder_target", "hub_target")
-    code = f"import sys; from bitkiln.storage import {', '.join(modules)}; print(*sys.modules)"
+    modules = "locate hub.repo mirror.mirror work_folder publish.folder publish.hub"
+    imports = ", ".join(f"bitkiln.storage.{name}" for name in modules.split())
+    code = f"import sys, {imports}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "bitkiln.storage.mirror.mirror" in loaded
     assert "torch" not in loaded
