@@ -43,7 +43,9 @@ class AffineGrid(Grid):
         scales = [-peaks * reciprocal(whole) for whole in (steps.floor(), steps.ceil())]
         tried = (self.values(self.round_on(groups, self.store(s, peaks))) for s in scales)
         wide, fine = (values.sub_(groups).square_().sum(1, keepdim=True) for values in tried)
-        return self.store(torch.where(fine < wide, *scales[::-1]).view(shape), peaks.view(shape))
+        return self.store(
+            torch.where(fine < wide, scales[1], scales[0]).view(shape), peaks.view(shape)
+        )
 
 
 class Affine(Codec):
