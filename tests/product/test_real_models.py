@@ -52,7 +52,8 @@ def inputs_for(folder, config, kind):
     return {"input_ids": ids}
 
 
-@pytest.mark.parametrize("kind", ["nf4", "int8"])
+# bitsandbytes' int8 product takes minutes on a processor without VNNI.
+@pytest.mark.parametrize("kind", ["nf4", pytest.param("int8", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_outputs_are_no_further_from_the_original_than_stocks(name, kind, make):
