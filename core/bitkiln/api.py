@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from bitkiln.records.access import Access
-from bitkiln.records.comparison import Comparison
 from bitkiln.records.events import Emit, ignore
-from bitkiln.records.inspection import Inspection
 from bitkiln.records.plan import Plan
 from bitkiln.records.recipe import Recipe, RecipeOptions, clean_text, required_text
-from bitkiln.records.report import Report
 from bitkiln.records.request import Request, check_device
+from bitkiln.records.results.comparison import Comparison
+from bitkiln.records.results.inspection import Inspection
+from bitkiln.records.results.report import Report
 
 Location = str | os.PathLike[str]
 

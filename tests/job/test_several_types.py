@@ -13,8 +13,8 @@ import bitkiln
 from bitkiln import BitkilnError
 from bitkiln.calibration import block
 from bitkiln.job.stages import advance
-from bitkiln.records.quality import Quality
 from bitkiln.records.recipe import Recipe
+from bitkiln.records.results.quality import Quality
 from bitkiln.records.wording import recommended
 from bitkiln_ui import views
 from bitkiln_ui.cli.commands import app

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from bitkiln.records.comparison import Comparison
 from bitkiln.records.files import SourceFile, by_fate, missing_weights
-from bitkiln.records.inspection import Inspection
 from bitkiln.records.plan import Plan
-from bitkiln.records.report import Report
+from bitkiln.records.results.comparison import Comparison
+from bitkiln.records.results.inspection import Inspection
+from bitkiln.records.results.report import Report
 from bitkiln.records.wording import (
     code,
     fenced,

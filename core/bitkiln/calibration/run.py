@@ -17,7 +17,7 @@ from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.numerics.dtypes import DTYPE_NAMES
 from bitkiln.records.events import Event
 from bitkiln.records.plan import Weight
-from bitkiln.records.report import Calibration
+from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.tensors.safetensors import write_shard
 from bitkiln.text.windows import model_inputs

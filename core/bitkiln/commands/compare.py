@@ -14,10 +14,10 @@ from bitkiln.output.plots import plot_comparison
 from bitkiln.planning.resources import choose_device
 from bitkiln.records import types
 from bitkiln.records.access import Access
-from bitkiln.records.comparison import Compared, Comparison
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore, relay
-from bitkiln.records.quality import Quality
+from bitkiln.records.results.comparison import Compared, Comparison
+from bitkiln.records.results.quality import Quality
 from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.text import windows
 from bitkiln.text.corpus import default_corpus, open_corpus

@@ -11,10 +11,10 @@ from bitkiln.commands.load import load_temporary, working_dtype
 from bitkiln.commands.temporary_model import TemporaryModel, check_room, temporary_model
 from bitkiln.planning.resources import choose_device
 from bitkiln.records.access import Access
-from bitkiln.records.comparison import Answer
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.recipe import Recipe
+from bitkiln.records.results.comparison import Answer
 from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.text.render import chat_text
 

@@ -17,8 +17,8 @@ from bitkiln.planning.resources import AUTO_MEASURE_SECONDS, choose_device
 from bitkiln.planning.several import Output, make_plans, outputs_of
 from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.plan import Plan
-from bitkiln.records.report import Report
 from bitkiln.records.request import Request
+from bitkiln.records.results.report import Report
 from bitkiln.records.wording import human_seconds
 from bitkiln.source.locate import open_repos
 from bitkiln.storage.disk import full_disk_interrupts

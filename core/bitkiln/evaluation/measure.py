@@ -10,8 +10,8 @@ from bitkiln.evaluation.score import score_text, score_weights
 from bitkiln.evaluation.tokens import measuring_windows
 from bitkiln.formats.reading.source import Component, Source
 from bitkiln.records.events import Event
-from bitkiln.records.quality import Quality
 from bitkiln.records.recipe import Recipe
+from bitkiln.records.results.quality import Quality
 from bitkiln.source.open import Repos, open_source
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.workspace import Workspace

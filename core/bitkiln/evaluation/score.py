@@ -15,7 +15,7 @@ from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.numerics.metrics import Divergence, RelativeError
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Event
-from bitkiln.records.quality import LayerError, Quality, text_summary, weight_summary
+from bitkiln.records.results.quality import LayerError, Quality, text_summary, weight_summary
 from bitkiln.storage.tensors.source import TensorSource
 from bitkiln.text.windows import model_inputs
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from safetensors.torch import load, save
 from torch import Tensor
 
-from bitkiln.records.report import Calibration
+from bitkiln.records.results.report import Calibration
 from bitkiln.storage.disk import new_file
 from bitkiln.text import windows
 from bitkiln.text.corpus import Corpus, default_corpus

@@ -14,7 +14,7 @@ from bitkiln.numerics.grid import Grid, Rounded
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Part, Plan, Role, Weight
 from bitkiln.records.recipe import Recipe
-from bitkiln.records.report import Calibration
+from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.records.types import TYPES
 from bitkiln.storage.tensors.source import Chunked

@@ -9,8 +9,8 @@ from typing import Any
 
 from bitkiln.planning.several import Output
 from bitkiln.records.errors import BitkilnError, Interrupted
-from bitkiln.records.report import Report
 from bitkiln.records.request import Request
+from bitkiln.records.results.report import Report
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.source.fingerprint import fingerprint
 from bitkiln.source.licence import merged_card

@@ -19,7 +19,7 @@ from bitkiln.planning.estimate import Work
 from bitkiln.planning.resources import memory_budget
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.plan import Estimate
-from bitkiln.records.report import Report
+from bitkiln.records.results.report import Report
 from bitkiln.source.side_files import write_side_files
 from bitkiln.storage.text_files import write_json
 from bitkiln.text.corpus import Corpus

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from bitkiln.records.inspection import Sparsity
+from bitkiln.records.results.inspection import Sparsity
 
 _FEWEST_ZEROS = 0.1
 _FEWEST_PRUNED = 0.1

@@ -9,7 +9,7 @@ import yaml
 
 from bitkiln.records import types
 from bitkiln.records.plan import Origin
-from bitkiln.records.report import Report
+from bitkiln.records.results.report import Report
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.records.wording import (
     code,

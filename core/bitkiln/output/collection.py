@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bitkiln.output.plots import plot_layers, plot_sizes
-from bitkiln.records.report import Report
+from bitkiln.records.results.report import Report
 from bitkiln.records.wording import code, recommended, types_table
 from bitkiln.source.side_files import PLOT_FILE
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bitkiln.records.comparison import Compared
-from bitkiln.records.quality import Quality
-from bitkiln.records.report import Report
+from bitkiln.records.results.comparison import Compared
+from bitkiln.records.results.quality import Quality
+from bitkiln.records.results.report import Report
 
 _COLOUR = "#c2410c"
 

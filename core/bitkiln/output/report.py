@@ -12,7 +12,7 @@ from bitkiln.output.verify import Verified
 from bitkiln.records.command import command, shareable_recipe
 from bitkiln.records.files import missing_weights
 from bitkiln.records.plan import Plan
-from bitkiln.records.report import Calibration, Report
+from bitkiln.records.results.report import Calibration, Report
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.source.licence import merged_card
 from bitkiln.source.side_files import CARD_FILE, PLOT_FILE

@@ -15,7 +15,7 @@ from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.numerics.survival import SurvivalTally, sampled_columns
 from bitkiln.records.events import Event
 from bitkiln.records.plan import Part, Weight
-from bitkiln.records.report import Calibration
+from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.durable import synced_while_written
 from bitkiln.storage.repo import FolderRepo

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from bitkiln.records.plan import Kept
-from bitkiln.records.quality import CLOSE_KL, Quality
-from bitkiln.records.report import Report
+from bitkiln.records.results.quality import CLOSE_KL, Quality
+from bitkiln.records.results.report import Report
 
 _MARKS = re.compile(r"[\\`*_\[\]<>|&~$@]|^[#+=-]|(?<=\w):(?=//)|(?<=www)\.")
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from bitkiln.records.access import Access
-from bitkiln.records.comparison import Answer, Comparison
 from bitkiln.records.errors import BitkilnError, Interrupted
-from bitkiln.records.inspection import Inspection
 from bitkiln.records.plan import Plan
 from bitkiln.records.recipe import Recipe
-from bitkiln.records.report import Report
 from bitkiln.records.request import Request
+from bitkiln.records.results.comparison import Answer, Comparison
+from bitkiln.records.results.inspection import Inspection
+from bitkiln.records.results.report import Report
 from bitkiln_ui.jobs.messages import Line
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bitkiln.formats.reading.packed import Packed, Unpacked
-from bitkiln.records.inspection import LayerRow
+from bitkiln.records.results.inspection import LayerRow
 from bitkiln.records.tensors import FLOATS, TO_RECIPE, TensorInfo
 from bitkiln.storage.tensors.source import TensorSource
 

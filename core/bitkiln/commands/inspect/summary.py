@@ -14,8 +14,8 @@ from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore
-from bitkiln.records.inspection import GPU_SIZES_GB, Inspection, Sparsity
 from bitkiln.records.recipe import check_flag, clean_text
+from bitkiln.records.results.inspection import GPU_SIZES_GB, Inspection, Sparsity
 from bitkiln.records.types import COMPRESSED, GGUF
 from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.storage.locate import open_repo

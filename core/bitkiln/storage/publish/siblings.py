@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from bitkiln.records.errors import BitkilnError, Interrupted
-from bitkiln.records.report import Report
+from bitkiln.records.results.report import Report
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import gradio as gr
 
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Plan
-from bitkiln.records.report import Report
+from bitkiln.records.results.report import Report
 from bitkiln.records.types import TYPES
 from bitkiln_ui import views
 from bitkiln_ui.jobs.messages import Order

@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from bitkiln.records.comparison import Answer
+from bitkiln.records.results.comparison import Answer
 from bitkiln_ui import views
 from bitkiln_ui.web.forms import CompareForm, GenerateForm, InspectForm
 from bitkiln_ui.web.page.job_panel import JobPanel, Show, ordering

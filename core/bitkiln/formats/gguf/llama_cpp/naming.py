@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bitkiln.formats.reading.source import Source
-from bitkiln.records.report import Calibration
+from bitkiln.records.results.report import Calibration
 from bitkiln.records.version import VERSION
 
 # Runtimes pick a file by the type in its name, and pass over names that hold these words.

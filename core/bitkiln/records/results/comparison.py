@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from bitkiln.records.quality import LayerError
+from bitkiln.records.results.quality import LayerError
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from bitkiln.records.plan import Kept, Origin
-from bitkiln.records.quality import Quality
 from bitkiln.records.recipe import Recipe
+from bitkiln.records.results.quality import Quality
 from bitkiln.records.survival import Survival
 from bitkiln.records.version import REPORT_VERSION, VERSION
 

@@ -1,0 +1,1 @@
+"""What the public functions return, other than a plan."""
