@@ -77,7 +77,7 @@ def make(tmp_path):
 
 @pytest.fixture
 def refusal(tmp_path, work_root):
-    """The message with which a job is refused. It must leave nothing behind."""
+    """The message, with flags, with which a job is refused. It must leave nothing behind."""
     import bitkiln
 
     def message(source, **options):
@@ -85,6 +85,6 @@ def refusal(tmp_path, work_root):
             bitkiln.quantize(source, out=tmp_path / "refused", **options)
         assert not (tmp_path / "refused").exists()
         assert not list(work_root.iterdir())
-        return str(refused.value)
+        return refused.value.message
 
     return message

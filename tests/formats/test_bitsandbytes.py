@@ -144,4 +144,4 @@ def test_the_plan_says_what_other_storage_costs(tiny_folder):
 
 
 def test_experts_are_refused_with_a_type_that_works(tiny_folder, refusal):
-    assert "--type w4a16 or --type fp8" in refusal(tiny_folder("mixtral"))
+    assert "--type w4a16 or fp8" in refusal(tiny_folder("mixtral"))

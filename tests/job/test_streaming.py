@@ -100,9 +100,9 @@ def test_the_plan_says_what_the_disk_rules_out(jobs, budget, tmp_path):
     plan = preview(jobs.request(LARGE, measure=True))
     assert (plan.streamed, plan.measure, plan.can_calibrate) == (True, False, False)
     assert "Calibrating and measuring would need more disk" in " ".join(plan.notes)
-    with pytest.raises(BitkilnError, match=r"of disk.*--method nearest"):
+    with pytest.raises(BitkilnError, match=r'of disk.*method="nearest"'):
         preview(jobs.request(LARGE, method="calibrated"))
-    with pytest.raises(BitkilnError, match="With --push and no --out"):
+    with pytest.raises(BitkilnError, match="With push and no folder"):
         preview(jobs.request(LARGE, out=str(tmp_path / "out")))
     budget(20)
     plan = preview(jobs.request(LARGE))

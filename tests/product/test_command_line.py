@@ -98,7 +98,7 @@ def test_each_command_prints_for_people(command, tiny_folder, tmp_path, few_wind
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("", "--out DIR or --push REPO"),
+        ("", "--out or --push"),
         ("--out o --dtype fp8", "--type fp8"),
         ("--out o --type nf5", "type cannot be 'nf5'"),
         ("--out o --device tpu", "device cannot be"),

@@ -55,7 +55,7 @@ def test_an_empty_folder_is_filled_and_not_replaced(out, staging):
 def test_unusable_places_are_refused(tmp_path, out, monkeypatch):
     write_tree(out, MINE)
     cached = tmp_path / "models--acme--tiny" / "snapshots" / "abc" / "nf4"
-    with pytest.raises(BitkilnError, match="--overwrite"):
+    with pytest.raises(BitkilnError, match="overwrite=True"):
         target(out, overwrite=False)
     expected = {
         out / "notes.txt": "is a file",
@@ -135,7 +135,7 @@ def test_something_in_the_way_is_refused(out, name):
 def test_a_folder_filled_meanwhile_is_left_alone_and_the_work_kept(out, staging):
     folder = target(out, overwrite=False)
     write_tree(out, OLD)
-    with pytest.raises(Interrupted, match="--overwrite"):
+    with pytest.raises(Interrupted, match="overwrite=True"):
         folder.publish(staging)
     assert (read_tree(out), read_tree(staging)) == (OLD, NEW)
 

@@ -87,7 +87,7 @@ def test_an_existing_repo_needs_overwrite_and_the_right_visibility(hub, target):
     assert "is public" in refusal(target)
     target(private=False)
     hub.add_repo(OUT, {"notes.txt": "mine"})
-    assert "--overwrite" in refusal(target, private=False)
+    assert "overwrite=True" in refusal(target, private=False)
     assert "is public" in refusal(target, overwrite=True)
 
 

@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from bitkiln.formats import bitsandbytes, compressed_tensors, gguf, mlx
+from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.types import DENSE, TYPES, QuantType
@@ -68,7 +69,7 @@ def format_for(recipe: Recipe, source: "Source | Component") -> "Format[Any]":
         writer.obstacle(source) if writer else f"{recipe.type} is not for {source.kind} models"
     )
     if problem or not writer:
-        raise BitkilnError(f"{problem}. For this model use --type {', '.join(types_for(source))}.")
+        raise BitkilnError(f"{problem}. For this model ", Use("type", types_for(source)), ".")
     return writer(recipe, source)
 
 

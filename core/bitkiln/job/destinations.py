@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bitkiln.planning.several import Output
+from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.records.request import Request
 from bitkiln.records.results.report import Report
@@ -42,7 +43,9 @@ class Destinations:
         """`job` is the whole request. Its `first` destinations name the work folder."""
         request = output.request
         if request.out is None and request.push is None:
-            raise BitkilnError("Say where the output goes, with --out DIR or --push REPO.")
+            raise BitkilnError(
+                "Say where the output goes, with ", Option("out"), " or ", Option("push"), "."
+            )
         self._request, self._repos, self._job, self._first = request, repos, job or request, first
         self._cards = CardCheck(request.access.token)
         self.types = [recipe.type for recipe in request.recipes]
@@ -225,4 +228,4 @@ def _work_kept() -> Iterator[None]:
     try:
         yield
     except Refused as refusal:
-        raise Interrupted(f"{refusal} Finished work is kept.") from None
+        raise Interrupted(refusal.message, " Finished work is kept.") from None

@@ -8,6 +8,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 
 BARE = ""
@@ -103,6 +104,8 @@ def remote_auto_class(config: Mapping[str, Any]) -> str:
 
 def untrusted() -> BitkilnError:
     return BitkilnError(
-        "This model needs the Python code in its own repo. Read that code, then run bitkiln "
-        "on your own machine with --trust-remote-code. A hosted app never runs it."
+        "This model needs the Python code in its own repo. Read that code, then on your "
+        "own machine ",
+        Use("trust_remote_code", True),
+        ". The app never runs it.",
     )

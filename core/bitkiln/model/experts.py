@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.numerics.matmul import linear
+from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
 
 # Each of these is quantized, reloaded by transformers and calibrated in the tests.
@@ -20,7 +21,9 @@ def require_tested_experts(skeleton: Skeleton) -> None:
     if skeleton.model_type not in TESTED:
         raise BitkilnError(
             f"bitkiln has not tested that quantized {skeleton.model_type} experts load again, so "
-            f"it does not write them. It handles {', '.join(TESTED)}; --type none works for any."
+            f"it does not write them. It handles {', '.join(TESTED)}; ",
+            Option("type", "none"),
+            " works for any.",
         )
 
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import TO_RECIPE
 
@@ -35,12 +36,16 @@ def checked_cast(tensor: torch.Tensor, dtype: str, key: str) -> torch.Tensor:
         if not largest.to(target).isfinite():
             raise BitkilnError(
                 f"{key} holds {largest.item():.3g}, which is too large for "
-                f"{TO_RECIPE.get(dtype, dtype)}. Use --dtype bf16 or fp32."
+                f"{TO_RECIPE.get(dtype, dtype)}. ",
+                Use("dtype", ("bf16", "fp32")),
+                ".",
             )
         if largest > 0 and largest.to(target) == 0:
             raise BitkilnError(
                 f"{key} reaches only {largest.item():.3g}, so all of it would be zero in "
-                f"{TO_RECIPE.get(dtype, dtype)}. Use --dtype bf16 or fp32."
+                f"{TO_RECIPE.get(dtype, dtype)}. ",
+                Use("dtype", ("bf16", "fp32")),
+                ".",
             )
     return tensor.to(target)
 

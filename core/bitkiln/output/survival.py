@@ -1,6 +1,7 @@
 """Judging how much of a merged adapter the written weights hold."""
 
 from bitkiln.numerics.survival import SurvivalTally
+from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Plan
 from bitkiln.records.types import DENSE
@@ -8,9 +9,10 @@ from bitkiln.workspace import Workspace
 
 _WARN_BELOW = 0.75
 _REFUSE_BELOW = 0.25
-_DENSE_BASE = (
-    "Give the dense original of the base as the source, with this adapter as --adapter, "
-    "or keep the adapter apart and load it with peft."
+_DENSE_BASE = Message(
+    "Give the dense original of the base as the source, with this adapter as ",
+    Option("adapter"),
+    ", or keep the adapter apart and load it with peft.",
 )
 
 
@@ -31,7 +33,8 @@ def check_survival(workspace: Workspace) -> None:
     if found and found.is_below(_REFUSE_BELOW) and _is_requantized(workspace.plan):
         raise BitkilnError(
             f"Only {found.summary} The base is quantized, and its weights round back to their old "
-            f"values, so nothing was published. {_DENSE_BASE}"
+            f"values, so nothing was published. ",
+            _DENSE_BASE,
         )
 
 
@@ -40,6 +43,10 @@ def survival_warnings(plan: Plan, tally: SurvivalTally) -> list[str]:
         return ["The adapter changes no weight: its factors are zero."] * bool(tally.matrices)
     if _is_requantized(plan):
         doubtful = found.share - found.error < _WARN_BELOW
-        return [f"The fine-tune may be lost. {found.summary} {_DENSE_BASE}"] * doubtful
-    advice = "Add --dtype fp32, or keep the adapter apart and load it with peft."
-    return [f"The fine-tune is weakened. {found.summary} {advice}"] * found.is_below(_WARN_BELOW)
+        return [Message(f"The fine-tune may be lost. {found.summary} ", _DENSE_BASE)] * doubtful
+    warning = Message(
+        f"The fine-tune is weakened. {found.summary} ",
+        Use("dtype", "fp32"),
+        ", or keep the adapter apart and load it with peft.",
+    )
+    return [warning] * found.is_below(_WARN_BELOW)

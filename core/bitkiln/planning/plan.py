@@ -12,6 +12,7 @@ from bitkiln.planning.estimate import Estimator, Size
 from bitkiln.planning.hf_jobs import jobs_command
 from bitkiln.planning.weights import decide
 from bitkiln.records import types
+from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Origin, Plan
 from bitkiln.records.recipe import Recipe
@@ -82,7 +83,7 @@ def make_plan(
     except resources.TooLarge as error:
         on_a_space = hosted or "SPACE_ID" in os.environ
         advice = f" {jobs_command(error, request)}" if on_a_space else ""
-        raise BitkilnError(f"{error}{advice}") from None
+        raise BitkilnError(error.message, advice) from None
     notes = (*_notes(plan, repos, source, format.rounds_again), *plan.notes)
     if corpus and recipe.calibration and isinstance(source, Source):
         count = calibration_count(plan.parameters)
@@ -99,7 +100,9 @@ def _check_source(source: Source | Component, recipe: Recipe, rounds_again: bool
     if rounds_again and not recipe.requantize:
         raise BitkilnError(
             f"{checkpoint.repo.name} is already quantized ({checkpoint.format}), and rounding it "
-            "again compounds the loss. Start from its original, or add --requantize."
+            "again compounds the loss. Start from its original, or ",
+            Use("requantize", True),
+            ".",
         )
     if misfit := source.first_misfit():
         raise BitkilnError(
@@ -116,7 +119,9 @@ def _runs_text(source: Source | Component, files: tuple[str, ...], recipe: Recip
         obstacle = problem or ("" if has_tokenizer(files) else "it has no tokenizer")
     if obstacle and recipe.method == "calibrated":
         raise BitkilnError(
-            f"This {name} model cannot be calibrated, because {obstacle}. Use --method nearest."
+            f"This {name} model cannot be calibrated, because {obstacle}. ",
+            Use("method", "nearest"),
+            ".",
         )
     return not obstacle
 

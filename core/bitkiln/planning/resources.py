@@ -15,6 +15,7 @@ from bitkiln.planning import estimate
 from bitkiln.planning.estimate import Estimator, Work
 from bitkiln.planning.shards import split
 from bitkiln.planning.speed import speed_of
+from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import GB, limits
 from bitkiln.records.plan import Part, Plan
@@ -47,8 +48,8 @@ class Setting:
 class TooLarge(BitkilnError):
     """This machine cannot do the job; one with `disk` and `memory` could."""
 
-    def __init__(self, problem: str, plan: Plan, disk: int, memory: int) -> None:
-        super().__init__(problem)
+    def __init__(self, problem: str, advice: str, plan: Plan, disk: int, memory: int) -> None:
+        super().__init__(f"{problem} ", advice)
         self.plan, self.disk, self.memory = plan, disk, memory
 
 
@@ -83,22 +84,23 @@ def fit(
     # As small as parts get, since a bundle is never divided.
     least = beside + _largest(plan, split(format, plan.weights, to_fetch, 1), to_fetch)
     needs = (least if streams and not setting.measure else plan.disk_bytes, plan.memory_bytes)
-    instead = (
-        " Use --method nearest, or a larger machine." if calibrated else " Use a larger machine."
-    )
+    nearest = Message(Use("method", "nearest"), ", or use a larger machine.")
+    instead = nearest if calibrated else "Use a larger machine."
     if plan.memory_bytes > memory:
-        raise TooLarge(_short_of("memory", plan.memory_bytes, memory) + instead, plan, *needs)
+        raise TooLarge(_short_of("memory", plan.memory_bytes, memory), instead, plan, *needs)
     if plan.disk_bytes > setting.disk:
         problem = _short_of("disk", plan.disk_bytes, setting.disk)
         if calibrated:
-            raise TooLarge(problem + instead, plan, *needs)
+            raise TooLarge(problem, instead, plan, *needs)
         if streams and setting.may_stream and least > setting.disk:
             problem = _short_of("disk even part by part", least, setting.disk)
         if not (streams and setting.may_stream and least <= setting.disk):
-            tip = " With --push and no --out it needs far less." * (
-                streams and not setting.may_stream
-            )
-            raise TooLarge(f"{problem} Free some, or use a larger machine.{tip}", plan, *needs)
+            advice = "Free some, or use a larger machine."
+            if streams and not setting.may_stream:
+                advice = Message(
+                    advice, " With ", Option("push"), " and no folder it needs far less."
+                )
+            raise TooLarge(problem, advice, plan, *needs)
         plan = _streamed(plan, format, to_fetch, setting.disk, beside)
     plan = _decide_measuring(plan, size, setting, memory)
     if setting.hosted and plan.seconds() > 3600 * (limits().max_job_hours or float("inf")):
@@ -106,7 +108,7 @@ def fit(
             f"This job would take about {human_seconds(plan.seconds())}, and the limit here is "
             f"{limits().max_job_hours:g} hours."
         )
-        raise TooLarge(problem + instead, plan, *needs)
+        raise TooLarge(problem, instead, plan, *needs)
     return plan
 
 
@@ -155,7 +157,11 @@ def _decide_measuring(plan: Plan, size: estimate.Size, setting: Setting, memory:
     if needed > memory:
         note = f"Quality is not measured: that needs about {human_bytes(needed)} of memory."
     elif setting.measure is None and seconds > AUTO_MEASURE_SECONDS:
-        note = f"Quality is not measured by default: --measure adds about {human_seconds(seconds)}."
+        note = Message(
+            f"Quality is not measured, as that adds about {human_seconds(seconds)}. To have it, ",
+            Use("measure", True),
+            ".",
+        )
     else:
         return replace(plan, measure=True, memory_bytes=max(plan.memory_bytes, needed))
     return replace(plan, notes=(*plan.notes, note))
@@ -176,5 +182,10 @@ def memory_budget() -> int:
 
 def choose_device(asked: str) -> str:
     if asked == "cuda" and not torch.cuda.is_available():
-        raise BitkilnError("--device cuda was asked for, but torch finds no GPU. Use --device cpu.")
+        raise BitkilnError(
+            Option("device", "cuda"),
+            " was asked for, but torch finds no GPU. ",
+            Use("device", "cpu"),
+            ".",
+        )
     return "cuda" if asked != "cpu" and torch.cuda.is_available() else "cpu"

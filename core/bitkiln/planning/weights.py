@@ -8,7 +8,8 @@ from bitkiln.formats.base import Format, kept
 from bitkiln.formats.reading.source import Source
 from bitkiln.planning.patterns import NamePatterns
 from bitkiln.planning.roles import describe
-from bitkiln.records.errors import BitkilnError
+from bitkiln.records.advice import Option, Use
+from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.limits import limits
 from bitkiln.records.plan import Weight
 
@@ -46,7 +47,10 @@ def _apply_keep(
     weights: list[Weight], patterns: Sequence[str], layers: list[str], tied: dict[str, str]
 ) -> list[Weight]:
     """`layers` are the model's linear layers, of which a tied one has no tensor of its own."""
-    limits().check("max_keep_patterns", len(patterns), f"--keep has {len(patterns):,} patterns")
+    with concerning("keep"):
+        limits().check(
+            "max_keep_patterns", len(patterns), f"There are {len(patterns):,} patterns to keep"
+        )
     if not patterns:
         return weights
     names = NamePatterns(
@@ -56,8 +60,9 @@ def _apply_keep(
         if not names.add(pattern):
             example = next((w.module for w in weights if w.action == "quantize"), "lm_head")
             raise BitkilnError(
-                f"--keep {pattern[:200]} matches no layer. Give a path such as {example}, whole "
-                f"parts of one such as {example.rpartition('.')[2]}, or a glob."
+                Option("keep", pattern[:200]),
+                f" matches no layer. Give a path such as {example}, whole "
+                f"parts of one such as {example.rpartition('.')[2]}, or a glob.",
             )
     return [
         kept(w, f"--keep {first}")
@@ -75,5 +80,7 @@ def _require_something_quantized(weights: Sequence[Weight]) -> None:
         why = "; ".join(reasons) or "none is linear"
         raise BitkilnError(
             f"No layer of this model would be quantized ({why}). "
-            "Keep fewer layers, try another type, or use --type none to change only the dtype."
+            "Keep fewer layers, try another type, or ",
+            Use("type", "none"),
+            " to change only the dtype.",
         )

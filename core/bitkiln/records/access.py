@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
 
 
@@ -19,12 +20,13 @@ class Access:
         if self.token is None:
             return
         if not isinstance(self.token, str):
-            raise BitkilnError(f"token must be text, not {type(self.token).__name__}.")
+            raise BitkilnError(Option("token"), f" must be text, not {type(self.token).__name__}.")
         token = self.token.strip().strip("'\"").removeprefix("Bearer ").strip()
         # The HTTP library would quote a malformed token in its own error.
         if not (token.isascii() and token.isprintable()) or " " in token:
             raise BitkilnError(
                 "The token has a space or an unusual character inside it. "
-                "Copy it again from https://huggingface.co/settings/tokens."
+                "Copy it again from https://huggingface.co/settings/tokens.",
+                about="token",
             )
         object.__setattr__(self, "token", token or None)

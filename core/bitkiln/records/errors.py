@@ -1,6 +1,10 @@
 """The error that users see."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from bitkiln.records.advice import PYTHON, Message, Option
 
 _TOKEN = re.compile(r"\bhf_(?:oauth_[\w.-]{8,}|jwt_[\w.-]{8,}|[A-Za-z0-9]{20,})")
 
@@ -13,10 +17,36 @@ def redact(text: str, token: str | None = None) -> str:
 
 
 class BitkilnError(Exception):
-    """A refusal. The message says what is wrong and what to do."""
+    """A refusal. The message says what is wrong and what to do.
 
-    def __init__(self, message: str) -> None:
-        super().__init__(redact(message))
+    `message` keeps the options that it names as data, and `about` is the one to look at first.
+    """
+
+    def __init__(self, *parts: str | Option, about: str | None = None) -> None:
+        self.message = redacted(Message(*parts))
+        named = (part.name for part in self.message.parts if isinstance(part, Option))
+        self.about = about or next(named, None)
+        super().__init__(PYTHON(self.message))
+
+
+def redacted(message: Message, token: str | None = None) -> Message:
+    def clean(part: str | Option) -> str | Option:
+        if isinstance(part, str):
+            return redact(part, token)
+        value = part.value
+        return type(part)(part.name, redact(value, token)) if isinstance(value, str) else part
+
+    return Message(*map(clean, message.parts))
+
+
+@contextmanager
+def concerning(option: str) -> Iterator[None]:
+    """A refusal from within is about this option, unless it names its own."""
+    try:
+        yield
+    except BitkilnError as error:
+        error.about = error.about or option
+        raise
 
 
 class Interrupted(BitkilnError):

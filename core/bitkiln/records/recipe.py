@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
+from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.types import TYPES, QuantType, unaliased
 
@@ -113,27 +114,33 @@ class Recipe:
             offered = ", ".join(kind.name for kind in TYPES.values() if kind.calibrates)
             raise BitkilnError(
                 f"The calibrated method works for {offered}, not for {self.type}. "
-                "Choose one of those, or use --method nearest."
+                "Choose one of those, or ",
+                Use("method", "nearest"),
+                ".",
             )
         if self.calibration and self.method != "calibrated":
             raise BitkilnError(
-                "Calibration text is only read by the calibrated method. "
-                "Add --method calibrated, or leave --calibration out."
+                "Calibration text is only read by the calibrated method. ",
+                Use("method", "calibrated"),
+                ", or leave ",
+                Option("calibration"),
+                " out.",
             )
         if self.quant_storage != "uint8" and self.type not in ("nf4", "fp4"):
             raise BitkilnError(
-                f"--quant-storage applies to nf4 and fp4, not to {self.type}. Leave it out."
+                Option("quant_storage"),
+                f" applies to nf4 and fp4, not to {self.type}. Leave it out.",
             )
         sizes = TYPES[self.type].group_sizes
         if self.group_size is not None and not sizes:
             offered = ", ".join(kind.name for kind in TYPES.values() if kind.group_sizes)
             raise BitkilnError(
-                f"--group-size applies to {offered}, not to {self.type}. Leave it out."
+                Option("group_size"), f" applies to {offered}, not to {self.type}. Leave it out."
             )
         if self.group_size not in (None, *sizes):
             raise BitkilnError(
-                f"--group-size cannot be {self.group_size} for {self.type}. "
-                f"Use {', '.join(map(str, sizes))}."
+                Option("group_size"),
+                f" cannot be {self.group_size} for {self.type}. Use {', '.join(map(str, sizes))}.",
             )
 
     def arguments(self) -> list[str]:
@@ -173,7 +180,7 @@ def clean_text(name: str, value: object) -> str | None:
     if value is None:
         return None
     if not isinstance(value, str):
-        raise BitkilnError(f"{name} must be text, not {type(value).__name__}.")
+        raise BitkilnError(Option(name), f" must be text, not {type(value).__name__}.")
     text = value.strip().strip("\ufeff\u200b")
     first, last = 0, len(text) - 1
     while first < last and text[first] + text[last] in _QUOTES:
@@ -187,7 +194,7 @@ def clean_text(name: str, value: object) -> str | None:
 
 def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise BitkilnError(f"{name} must be true or false, not {type(value).__name__}.")
+        raise BitkilnError(Option(name), f" must be true or false, not {type(value).__name__}.")
     return value
 
 
@@ -196,7 +203,9 @@ def clean_dtype(value: object) -> str:
         value = str(value)
     if isinstance(value, str) and any(word in value.lower() for word in ("fp8", "float8")):
         raise BitkilnError(
-            "fp8 is a quant type, not a dtype. Use --type fp8, and leave the dtype at auto."
+            "fp8 is a quant type, not a dtype. ",
+            Use("type", "fp8"),
+            ", and leave the dtype at auto.",
         )
     return _choice("dtype", value, DTYPES)
 
@@ -207,7 +216,9 @@ def _choice(name: str, value: object, allowed: tuple[str, ...]) -> str:
     text = allowed[0] if text == "default" else _SPELLINGS.get(text, text)
     text = unaliased(text) if name == "type" else text
     if text not in allowed:
-        raise BitkilnError(f"{name} cannot be {str(value)[:80]!r}. Use {', '.join(allowed)}.")
+        raise BitkilnError(
+            Option(name), f" cannot be {str(value)[:80]!r}. Use {', '.join(allowed)}."
+        )
     return text
 
 
@@ -216,7 +227,9 @@ def _group_size(value: object) -> int | None:
     if text.lower() in ("auto", "default"):
         return None
     if not (digits := text.removesuffix(".0")).isdecimal():
-        raise BitkilnError(f"group_size cannot be {text!r}. Give a whole number, such as 64.")
+        raise BitkilnError(
+            Option("group_size"), f" cannot be {text!r}. Give a whole number, such as 64."
+        )
     return int(digits)
 
 
@@ -224,7 +237,9 @@ def _patterns(value: object) -> tuple[str, ...]:
     if value is None or isinstance(value, str):
         value = [value]
     if isinstance(value, dict | bytes) or not isinstance(value, Iterable):
-        raise BitkilnError(f"keep must be a list of patterns, not {type(value).__name__}.")
+        raise BitkilnError(
+            Option("keep"), f" must be a list of patterns, not {type(value).__name__}."
+        )
     texts = (clean_text("keep", item) or "" for item in value)
     words = (word for text in texts for word in text.replace(",", " ").split())
     return tuple(dict.fromkeys(words))
@@ -232,5 +247,5 @@ def _patterns(value: object) -> tuple[str, ...]:
 
 def required_text(name: str, value: object, advice: str) -> str:
     if not (text := clean_text(name, value)):
-        raise BitkilnError(f"{name} is empty. {advice}")
+        raise BitkilnError(Option(name), f" is empty. {advice}")
     return text

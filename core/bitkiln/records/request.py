@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bitkiln.records.access import Access
+from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe, check_flag, clean_text
 
@@ -30,7 +31,9 @@ class Request:
 
     def __post_init__(self) -> None:
         if not (source := clean_text("source", self.source)):
-            raise BitkilnError("No model was given. Give a Hub id such as openai-community/gpt2.")
+            raise BitkilnError(
+                "No model was given. Give a Hub id such as openai-community/gpt2.", about="source"
+            )
         object.__setattr__(self, "source", source)
         object.__setattr__(self, "out", clean_text("out", self.out))
         if self.push is not None:
@@ -42,8 +45,8 @@ class Request:
         check_device(self.device)
         if self.access.hosted and self.recipe.trust_remote_code:
             raise BitkilnError(
-                "A hosted app never runs a repo's code. Run bitkiln on your own machine with "
-                "--trust-remote-code."
+                "A hosted app never runs a repo's code. On your own machine, run "
+                "`bitkiln quantize --trust-remote-code`."
             )
         if self.access.hosted and self.out:
             raise BitkilnError("A hosted app saves to no folder. Give a new repo id instead.")
@@ -65,4 +68,6 @@ class Request:
 
 def check_device(device: object) -> None:
     if device not in DEVICES:
-        raise BitkilnError(f"device cannot be {str(device)[:40]!r}. Use {', '.join(DEVICES)}.")
+        raise BitkilnError(
+            Option("device"), f" cannot be {str(device)[:40]!r}. Use {', '.join(DEVICES)}."
+        )

@@ -14,6 +14,7 @@ from bitkiln.model.config import check_counts
 from bitkiln.model.diffusion import DiffusionSkeleton, is_diffusers_config
 from bitkiln.model.names import Names, missing_paths
 from bitkiln.model.skeleton import Skeleton
+from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import FROM_RECIPE, commonest_dtype
@@ -48,8 +49,10 @@ def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source | Comp
         return _transformers_source(checkpoint, repos, recipe, pickles)
     if repos.adapter:
         raise BitkilnError(
-            "bitkiln merges no adapters into diffusion models. Leave --adapter out, and call the "
-            "pipeline's load_lora_weights, or save the pipeline after its fuse_lora."
+            "bitkiln merges no adapters into diffusion models. Leave ",
+            Option("adapter"),
+            " out, and call the "
+            "pipeline's load_lora_weights, or save the pipeline after its fuse_lora.",
         )
     config, tensors = checkpoint.config, checkpoint.tensors
     dtype = _dtype(recipe, tensors)

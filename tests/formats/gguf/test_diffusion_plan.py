@@ -93,7 +93,7 @@ def test_plain_weights_win_over_a_variant(component):
 
 def test_a_gguf_without_its_config_says_what_to_do(component, tmp_path):
     bitkiln.quantize(component, out=tmp_path / "out", type="q8_0", measure=False)
-    with pytest.raises(BitkilnError, match="--requantize"):
+    with pytest.raises(BitkilnError, match="requantize=True"):
         bitkiln.plan(tmp_path / "out", type="q4_0")
     (tmp_path / "out/config.json").unlink()
     with pytest.raises(BitkilnError, match=r"Put the config\.json"):

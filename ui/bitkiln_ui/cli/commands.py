@@ -11,7 +11,8 @@ from typer.core import TyperCommand
 
 import bitkiln
 from bitkiln.api import own_access
-from bitkiln.records.errors import BitkilnError, redact
+from bitkiln.records.advice import FLAGS
+from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import DTYPES, METHODS, STORAGES, Recipe, RecipeOptions
 from bitkiln.records.request import DEVICES
 from bitkiln.records.types import TYPES
@@ -240,7 +241,7 @@ def main() -> None:
     try:
         app()
     except BitkilnError as error:
-        lines = redact(str(error)).split("\n")
+        lines = FLAGS(error.message).split("\n")
         print(
             *("".join(filter(str.isprintable, line)) for line in lines), sep="\n", file=sys.stderr
         )

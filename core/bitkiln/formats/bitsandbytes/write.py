@@ -12,6 +12,7 @@ from bitkiln.formats.bitsandbytes.codecs import STATE, FourBit, Int8
 from bitkiln.formats.hf_checkpoint import HfCheckpoint, Quantization
 from bitkiln.model import internals
 from bitkiln.model.skeleton import Skeleton
+from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Weight
 from bitkiln.records.recipe import Recipe
@@ -35,8 +36,9 @@ class Bitsandbytes(HfCheckpoint):
         if any(weight.expert for weight in weights):
             raise BitkilnError(
                 f"{skeleton.architecture} is a mixture of experts, and transformers cannot load "
-                "experts in a bitsandbytes format, so they would not shrink. "
-                "Use --type w4a16 or --type fp8."
+                "experts in a bitsandbytes format, so they would not shrink. ",
+                Use("type", ("w4a16", "fp8")),
+                ".",
             )
         weights = [
             kept(weight, "a custom linear layer, which bitsandbytes does not replace")

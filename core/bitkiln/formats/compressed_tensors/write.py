@@ -12,6 +12,7 @@ from bitkiln.formats.hf_checkpoint import HfCheckpoint, Quantization
 from bitkiln.model import internals
 from bitkiln.model.experts import require_tested_experts
 from bitkiln.model.skeleton import Skeleton
+from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Weight
 
@@ -40,7 +41,9 @@ class CompressedTensors(HfCheckpoint):
         if any(weight.transposed for weight in chosen):
             raise BitkilnError(
                 f"{skeleton.architecture} is built of GPT-2-style Conv1D layers, which "
-                "compressed-tensors cannot load. Use --type nf4 or --type int8."
+                "compressed-tensors cannot load. ",
+                Use("type", ("nf4", "int8")),
+                ".",
             )
         codecs = self._offered()
         shapes = {weight.matrix for weight in chosen if not codecs[-1].misfit(*weight.matrix)}
@@ -62,7 +65,9 @@ class CompressedTensors(HfCheckpoint):
         if packed and not internals.initializes_without(skeleton.module, packed):
             raise BitkilnError(
                 f"transformers cannot load {skeleton.architecture} with packed weights, as "
-                f"{self.recipe.type} has them. Use --type fp8, nf4 or int8."
+                f"{self.recipe.type} has them. ",
+                Use("type", ("fp8", "nf4", "int8")),
+                ".",
             )
 
     def _check_experts(self, experts: list[Weight], skeleton: Skeleton) -> None:
@@ -72,13 +77,18 @@ class CompressedTensors(HfCheckpoint):
         if self.recipe.type == "nvfp4":
             raise BitkilnError(
                 "transformers cannot load a mixture of experts in nvfp4: it drops the experts' "
-                "global scales. Use --type w4a16 or --type fp8."
+                "global scales. ",
+                Use("type", ("w4a16", "fp8")),
+                ".",
             )
         if dense := next((weight for weight in experts if weight.action != "quantize"), None):
             raise BitkilnError(
                 f"{dense.module} would stay dense ({dense.reason}), but loaders need every expert "
-                "in one format. Keep no expert with --keep; for a width that no group size "
-                "divides, use --type fp8."
+                "in one format. Keep no expert with ",
+                Option("keep"),
+                "; for a width that no group size divides, ",
+                Use("type", "fp8"),
+                ".",
             )
 
     def quantization_config(self, weights: Sequence[Weight]) -> dict[str, Any]:
@@ -117,7 +127,13 @@ class CompressedTensors(HfCheckpoint):
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         if self.source.dtype != "F32":
             return []
-        return ["vLLM's kernels for this format need 16 bits. Add --dtype bf16 to serve it."]
+        return [
+            Message(
+                "vLLM's kernels for this format need 16 bits. ",
+                Use("dtype", "bf16"),
+                " to serve it.",
+            )
+        ]
 
 
 def _codecs(kind: str, dtype: str, groups: Sequence[int]) -> list[Codec]:

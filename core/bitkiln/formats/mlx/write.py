@@ -22,6 +22,7 @@ from bitkiln.formats.shards import Shards
 from bitkiln.model import experts
 from bitkiln.model.names import Names, first_misfit
 from bitkiln.model.skeleton import Skeleton, within
+from bitkiln.records.advice import Message, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Plan, Weight
 from bitkiln.records.recipe import Recipe
@@ -96,7 +97,13 @@ class Mlx(Shards[Source]):
                 f"{finer[0].module} among them. Those have smaller groups."
             )
         if self.source.dtype == "F32":
-            notes.append("The scales are in fp32. Add --dtype bf16 for a smaller, faster model.")
+            notes.append(
+                Message(
+                    "The scales are in fp32. ",
+                    Use("dtype", "bf16"),
+                    " for a smaller, faster model.",
+                )
+            )
         return notes
 
     def outputs(self, weight: Weight, tensors: Mapping[str, Chunked]) -> Mapping[str, Chunked]:

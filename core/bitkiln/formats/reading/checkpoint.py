@@ -10,6 +10,7 @@ from bitkiln.formats.bitsandbytes import read as bitsandbytes
 from bitkiln.formats.reading import detect
 from bitkiln.formats.reading.packed import Packed, Reader, Unpacked, Unreadable, View
 from bitkiln.formats.registry import readers
+from bitkiln.records.advice import Message, Option
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import CONFIG_NAMES, Span, commonest_dtype
 from bitkiln.records.types import BITSANDBYTES, DENSE, GGUF
@@ -123,7 +124,9 @@ def _model_prefix(repo: Repo) -> str:
 def _no_config(repo: Repo) -> BitkilnError:
     folders = [name.rpartition("/")[0] for name in repo.files if name.endswith("/config.json")]
     if "adapter_config.json" in repo.files:
-        advice = "It is an adapter: give its base model, and name this one with --adapter."
+        advice: str = Message(
+            "It is an adapter: give its base model, and name this one with ", Option("adapter"), "."
+        )
     elif folders and "modules.json" in repo.files:
         advice = (
             "Its sentence-transformers modules each have a folder. Quantize the one with the "
@@ -133,7 +136,7 @@ def _no_config(repo: Repo) -> BitkilnError:
         advice = f"Give one of its folders that has one: {', '.join(sorted(folders)[:8])}."
     else:
         advice = "Give the repo or folder that holds the model's config and weights."
-    return BitkilnError(f"{repo.name} has no config.json. {advice}")
+    return BitkilnError(f"{repo.name} has no config.json. ", advice, about="source")
 
 
 def _stem(repo: Repo, prefix: str) -> str:

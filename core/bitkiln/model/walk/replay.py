@@ -19,6 +19,7 @@ from bitkiln.model.roles import Roles
 from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.numerics.dtypes import checked_cast
 from bitkiln.numerics.matmul import linear
+from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.storage.tensors.source import TensorSource
 
@@ -153,7 +154,9 @@ class Replay:
         block = self.blocks[min(index, len(self.blocks) - 1)]
         return BitkilnError(
             f"{self.skeleton.architecture} does not run {block} exactly once and in turn on text, "
-            "so it cannot be run one block at a time. Use --method nearest."
+            "so it cannot be run one block at a time. ",
+            Use("method", "nearest"),
+            ".",
         )
 
     def _load(self, wanted: Callable[[str], bool]) -> None:

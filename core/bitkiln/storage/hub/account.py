@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from bitkiln.records.errors import BitkilnError
+from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.storage.hub.calls import TOKENS_PAGE, call, client, new_token
 
 
 class Account:
+    @concerning("token")
     def __init__(self, token: str | None) -> None:
         if not token:
             raise BitkilnError(
@@ -23,6 +24,7 @@ class Account:
             return self.name
         return str(self._orgs.get(owner.lower(), {}).get("name", owner))
 
+    @concerning("token")
     def check_may_write(self, repo_id: str) -> None:
         owner, _, name = repo_id.partition("/")
         token = (self._details.get("auth") or {}).get("accessToken") or {}
@@ -35,7 +37,8 @@ class Account:
         if outsider or (org or {}).get("roleInOrg") in ("read", "no_access"):
             raise BitkilnError(
                 f"{self.name} cannot write to {owner}. If that is an organisation, ask its admin "
-                f"for the write role, and allow it when you sign in. Or use {self.name}/{name}."
+                f"for the write role, and allow it when you sign in. Or use {self.name}/{name}.",
+                about="push",
             )
         if token.get("fineGrained") and not granted:
             raise BitkilnError(

@@ -78,7 +78,8 @@ def new_token() -> Iterator[None]:
     except TokenRefused:
         raise BitkilnError(
             "The Hub does not accept the token: it is mistyped, expired or revoked. "
-            f"Sign in again, or make a new one at {TOKENS_PAGE}."
+            f"Sign in again, or make a new one at {TOKENS_PAGE}.",
+            about="token",
         ) from None
 
 
@@ -146,7 +147,8 @@ class Attempts:
         if status == 401 and self._token:
             raise TokenRefused(
                 f"Could not {self._action}: the token has expired or was revoked. Sign in again "
-                "or give a new token, then run it again: finished work is kept."
+                "or give a new token, then run it again: finished work is kept.",
+                about="token",
             )
         reason = self._clean(_reason(response))
         step = "Correct that" if status in (400, 413, 422) else "Check the repo and the token"

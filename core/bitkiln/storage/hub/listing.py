@@ -110,7 +110,8 @@ def _explain(
         return BitkilnError(f"{repo_id} is gated. Accept its terms at {page} {then}.")
     if refusal.code == "RevisionNotFound":
         return BitkilnError(
-            f"{repo_id} has no revision {revision}. Give a branch, tag or commit from {page}."
+            f"{repo_id} has no revision {revision}. Give a branch, tag or commit from {page}.",
+            about="revision",
         )
     if "disabled" in refusal.reason:
         return _disabled(repo_id)
@@ -124,6 +125,7 @@ def _explain(
     if refusal.status == 403 and access.token:
         return BitkilnError(
             f"The token may not read {repo_id} ({refusal.reason}). A fine-grained token needs "
-            f"read access to that repo, or to public gated repos: see {TOKENS_PAGE}."
+            f"read access to that repo, or to public gated repos: see {TOKENS_PAGE}.",
+            about="token",
         )
     return refusal

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from posixpath import dirname
 
+from bitkiln.records.advice import Message, Use
 from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.records.recipe import clean_text
 from bitkiln.records.version import REPORT_FILE
@@ -17,7 +18,7 @@ from bitkiln.storage.publish.siblings import Contents, Siblings
 from bitkiln.storage.repo import Repo
 
 _SCRATCH = ".bitkiln-publish-"
-_ANOTHER = "Choose another output folder."
+_ANOTHER = Message(Use("out"), ".")
 
 
 class FolderTarget:
@@ -42,7 +43,7 @@ class FolderTarget:
             self._real = self.path.resolve()
             self.check()
         except (OSError, RuntimeError, ValueError) as error:
-            raise BitkilnError(f"{text} cannot be used: {error}. {_ANOTHER}") from None
+            raise BitkilnError(f"{text} cannot be used: {error}. ", _ANOTHER) from None
 
     def contents(self) -> Contents:
         return Contents(str(self.path), self._report(), self._written_before())
@@ -59,17 +60,19 @@ class FolderTarget:
             path = self._real / name
             if self._is_blocked(path):
                 raise BitkilnError(
-                    f"{self.path} has a folder, file or link in the way of {name}. {_ANOTHER}"
+                    f"{self.path} has a folder, file or link in the way of {name}. ", _ANOTHER
                 )
             if (path in theirs and name not in ours) or self._is_source(path.parent):
-                raise BitkilnError(f"{self.path / name} is part of the source. {_ANOTHER}")
+                raise BitkilnError(f"{self.path / name} is part of the source. ", _ANOTHER)
         for folder in sorted({dirname(name) for name in names if is_loaded(name)}):
             found = {p.relative_to(self._real).as_posix() for p in (self._real / folder).glob("*")}
             if foreign := sorted(filter(is_loaded, found - ours - set(names))):
                 raise BitkilnError(
                     f"{self.path} holds {foreign[0]}, which bitkiln did not write and will not "
                     "delete, and which a loader could take for the new model's. "
-                    "Move it away, or choose another output folder."
+                    "Move it away, or ",
+                    Use("out"),
+                    ".",
                 )
 
     def publish(self, staging: Path) -> None:
@@ -80,7 +83,7 @@ class FolderTarget:
             self.check()
             self.check_names(names)
         except BitkilnError as error:
-            raise Interrupted(str(error)) from None
+            raise Interrupted(error.message) from None
         try:
             with full_disk_interrupts():
                 self._move_in(staging, names)
@@ -94,24 +97,28 @@ class FolderTarget:
     def check(self) -> None:
         real = self._real
         if self._is_source(real):
-            raise BitkilnError(f"{self.path} is the source, which is never overwritten. {_ANOTHER}")
+            raise BitkilnError(f"{self.path} is the source, which is never overwritten. ", _ANOTHER)
         for place in (real, *real.parents):
             if place.name == "snapshots" and place.parent.name.startswith(
                 ("models--", "datasets--")
             ):
-                raise BitkilnError(f"{self.path} is inside the Hugging Face cache. {_ANOTHER}")
+                raise BitkilnError(f"{self.path} is inside the Hugging Face cache. ", _ANOTHER)
         existing = nearest_existing(real)
         if not existing.is_dir():
-            raise BitkilnError(f"{existing} is a file, not a folder. {_ANOTHER}")
+            raise BitkilnError(f"{existing} is a file, not a folder. ", _ANOTHER)
         if not is_writable(existing):
-            raise BitkilnError(f"{existing} cannot be written to. {_ANOTHER}")
+            raise BitkilnError(f"{existing} cannot be written to. ", _ANOTHER)
         entries = real.iterdir() if existing == real else ()
         filled = any(not entry.name.startswith(_SCRATCH) for entry in entries)
         taken = filled and not self._overwrite and self._report() != self._own_report()
         if taken and not (self._siblings and self._siblings.admit(self.contents())):
             raise BitkilnError(
-                f"{self.path} already exists and is not empty. "
-                "Choose another output folder, or add --overwrite."
+                f"{self.path} already exists and is not empty. ",
+                Use("out"),
+                ", or ",
+                Use("overwrite", True),
+                ".",
+                about="overwrite",
             )
 
     def _is_source(self, folder: Path) -> bool:

@@ -17,7 +17,8 @@ from huggingface_hub import (
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from bitkiln.records.access import Access
-from bitkiln.records.errors import BitkilnError, Interrupted
+from bitkiln.records.advice import Use
+from bitkiln.records.errors import BitkilnError, Interrupted, concerning
 from bitkiln.records.recipe import clean_text
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.storage.hub.account import Account
@@ -157,7 +158,7 @@ class HubTarget:
         try:
             self._check_head(head)
         except BitkilnError as error:
-            raise Interrupted(str(error)) from None
+            raise Interrupted(error.message) from None
         stale |= (listed_in(self._contents(head).report) & head.files.keys()) - names - kept
         parents.append(head.commit)
         try:
@@ -225,13 +226,14 @@ class HubTarget:
             return refusal
         return BitkilnError(
             f"The token may not write to {self.repo_id} ({refusal.reason}). "
-            f"Choose another repo, or give a token with write access from {TOKENS_PAGE}."
+            f"Choose another repo, or give a token with write access from {TOKENS_PAGE}.",
+            about="token",
         )
 
     def _refuse_source(self) -> None:
         if self.repo_id.lower() in self._sources:
             raise BitkilnError(
-                f"{self.repo_id} is the source, which is never overwritten. Choose another repo id."
+                f"{self.repo_id} is the source, which is never overwritten. ", Use("push"), "."
             )
 
     def _is_ours(self, head: _Head) -> bool:
@@ -247,12 +249,22 @@ class HubTarget:
     def _check_head(self, head: _Head, *, ours: bool = False) -> None:
         if not (head.empty or self._overwrite or ours or self._adds_to(head)):
             raise BitkilnError(
-                f"{self.repo_id} already exists. Choose another repo id, or add --overwrite."
+                f"{self.repo_id} already exists. ",
+                Use("push"),
+                ", or ",
+                Use("overwrite", True),
+                ".",
+                about="overwrite",
             )
         if self._private and not head.private:
             raise BitkilnError(
                 f"{self.repo_id} exists and is public, but a private repo was asked for. "
-                "Make it private in its settings, choose another repo id, or add --public."
+                "Make it private in its settings, ",
+                Use("push"),
+                ", or ",
+                Use("private", False),
+                ".",
+                about="private",
             )
 
     def _head(self) -> _Head:
@@ -278,8 +290,9 @@ def default_repo_name(source_name: str, quant_type: str) -> str:
     return f"{model[: _LONGEST_NAME - len(quant_type) - 1].rstrip('-.') or 'model'}-{quant_type}"
 
 
+@concerning("push")
 def _clean_id(typed: str) -> str:
-    text = clean_text("The new repo id", typed) or ""
+    text = clean_text("push", typed) or ""
     address = parse_address(text)
     if address.kind not in (None, "model"):
         raise BitkilnError(f"The target is a {address.kind}. Give a model id such as owner/name.")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from bitkiln.records.advice import Message, Use
 from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.records.results.report import Report
 
@@ -32,16 +33,23 @@ class Siblings:
             return False
         if stored[0].fingerprint != self.fingerprint:
             commit = stored[0].source.commit
-            pin = f" To add a type to it, use the same source, with --revision {commit}."
+            pin = Message(
+                " To add a type to it, give the same source, and ", Use("revision", commit), "."
+            )
             raise BitkilnError(
                 f"{contents.place} already exists, and was made from another source or adapter, or "
-                f"another version of it.{pin * bool(commit)} Choose another place, or add "
-                "--overwrite to replace all of its weights."
+                f"another version of it.",
+                pin if commit else "",
+                " Choose another place, or ",
+                Use("overwrite", True),
+                " to replace all of its weights.",
+                about="overwrite",
             )
         if there := [r.recipe.type for r in stored if r.recipe.type in self.types]:
             raise BitkilnError(
-                f"{contents.place} already has {', '.join(there)}. Leave that out, or add "
-                "--overwrite to replace it. Its other types stay."
+                f"{contents.place} already has {', '.join(there)}. Leave that out, or ",
+                Use("overwrite", True),
+                " to replace it. Its other types stay.",
             )
         return True
 

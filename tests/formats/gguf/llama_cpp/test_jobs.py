@@ -114,7 +114,7 @@ def test_values_past_fp16_are_refused_with_advice_that_works(tmp_path, make):
     with adapters.editing_tensors(folder, "model.safetensors") as tensors:
         tensors["model.layers.0.mlp.up_proj.weight"][0, 0] = 1e6
     for kind in ("gguf_f16", "q4_0"):
-        with pytest.raises(bitkiln.BitkilnError, match=r"up_proj.*--type gguf_bf16"):
+        with pytest.raises(bitkiln.BitkilnError, match=r'up_proj.*type="gguf_bf16"'):
             make(folder, type=kind)
     assert llama_cpp.tensors(make(folder, type="gguf_bf16"))["blk.0.ffn_up.weight"][0] == "BF16"
 

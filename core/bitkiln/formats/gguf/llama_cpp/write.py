@@ -24,6 +24,7 @@ from bitkiln.formats.gguf.read import dense_view
 from bitkiln.formats.gguf.write import GgufFile, kind_of
 from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.formats.reading.source import Source
+from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Part, Plan, Weight
 from bitkiln.records.tensors import TensorInfo
@@ -171,7 +172,9 @@ class LlamaCpp(GgufFile[Source]):
         if (weight.codec or weight.dtype == "F16") and peak() > torch.finfo(torch.float16).max:
             raise BitkilnError(
                 f"{weight.key} holds {peak():.3g}, which is too large for the fp16 numbers of "
-                f"{kind_of(weight)}. Use --type gguf_bf16."
+                f"{kind_of(weight)}. ",
+                Use("type", "gguf_bf16"),
+                ".",
             )
         return weight
 
