@@ -3,7 +3,7 @@ import torch
 import transformers as tf
 
 import bitkiln
-from bitkiln.calibration import block
+from bitkiln.calibration import experts
 from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.text import windows
 from bitkiln.text.corpus import default_corpus
@@ -54,7 +54,7 @@ def test_an_encoder_calibrates_too(tiny_folder, make):
 
 
 def test_experts_with_too_few_tokens_are_counted(tiny_folder, make, monkeypatch):
-    monkeypatch.setattr(block, "FEWEST_EXPERT_TOKENS", 10**6)
+    monkeypatch.setattr(experts, "FEWEST_EXPERT_TOKENS", 10**6)
     out = make(tiny_folder("mixtral"), type="w4a16", method="calibrated")
     assert make.report.calibration.starved_experts == 8
     assert "8 experts saw too few" in (out / "README.md").read_text()

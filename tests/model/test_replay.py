@@ -6,7 +6,7 @@ from bitkiln import BitkilnError
 from bitkiln.model import experts
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.walk import supported
-from bitkiln.model.walk.capture import find_groups
+from bitkiln.model.walk.capture import find_groups, watch_all
 from bitkiln.model.walk.gradients import attention_gradients
 from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.storage.repo import FolderRepo
@@ -25,6 +25,10 @@ FOR_LLAMA_CPP = {
 def replay_of(folder):
     tensors = open_weights(FolderRepo(folder), pickles=False)
     return Replay(Skeleton(stock.config_of(folder)), tensors, torch.device("cpu"))
+
+
+def groups_of(replay, state, layers):
+    return find_groups(replay, 0, watch_all(replay, 0, state, layers), layers)
 
 
 def walk(replay, state):
@@ -92,9 +96,7 @@ def test_stages_group_layers_by_input_and_find_those_that_add_to_the_stream(
     replay = replay_of(tiny_folder(name))
     layers = [path for path in replay.skeleton.linears if ".layers.0." in path]
     with replay.loaded(0):
-        stages = find_groups(
-            replay, 0, BatchState({"input_ids": torch.tensor([[4, 5, 6]])}), layers
-        )
+        stages = groups_of(replay, BatchState({"input_ids": torch.tensor([[4, 5, 6]])}), layers)
     found = [[layer.rpartition(".")[2][:-5] for layer in stage.layers] for stage in stages]
     assert found == [["q", "k", "v"], ["o"], ["gate", "up"], ["down"]]
     assert [len(stage.stream) for stage in stages] == adds
@@ -106,9 +108,7 @@ def test_attention_and_mlp_side_by_side_add_to_the_stream_together(name, bf16, t
     replay = replay_of(tiny_folder(name))
     layers = [path for path in replay.skeleton.linears if ".layers.0." in path]
     with replay.loaded(0), torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-        groups = find_groups(
-            replay, 0, BatchState({"input_ids": torch.tensor([[4, 5, 6]])}), layers
-        )
+        groups = groups_of(replay, BatchState({"input_ids": torch.tensor([[4, 5, 6]])}), layers)
     (attention, mlp), *others = [group.stream for group in groups if group.stream]
     assert attention.endswith(("dense", "o_proj"))
     assert (mlp,) == groups[-1].layers
@@ -121,7 +121,7 @@ def test_what_feeds_an_attention_has_gradients(name, tiny_folder):
     state = BatchState(tiny.inputs(replay.skeleton.module))
     layers = [path for path in replay.skeleton.linears if path.startswith(replay.blocks[0] + ".")]
     with replay.loaded(0):
-        first = find_groups(replay, 0, state, layers)[0].layers
+        first = groups_of(replay, state, layers)[0].layers
         gradients = attention_gradients(replay, state, first)
     for layer, gradient in zip(first, gradients, strict=True):
         assert gradient is None if ".mlp." in layer else len(gradient) == 48 and gradient.any()

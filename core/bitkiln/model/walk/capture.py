@@ -1,5 +1,6 @@
 """Capturing the inputs and outputs of one block's layers while it runs."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ class Captured:
 
     arguments: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
+    calls: Counter[str] = field(default_factory=Counter)
     state: BatchState | None = None
     """The batch's state after the pass."""
 
@@ -46,6 +48,7 @@ def watch(
 
     def enter(path: str, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
         captured.arguments.setdefault(path, (*args, *kwargs.values()))
+        captured.calls[path] += 1
         if path == before:
             raise StopPass
 
@@ -67,14 +70,19 @@ def watch(
     return captured
 
 
-def find_groups(
-    replay: Replay, index: int, state: BatchState, layers: Iterable[str]
-) -> list[LayerGroup]:
-    """Group a block's layers by watching one pass. Layers that never ran are left out."""
-    block, wanted = replay.blocks[index], set(layers)
+def watch_all(replay: Replay, index: int, state: BatchState, layers: Iterable[str]) -> Captured:
+    """One pass that watches the block, `layers`, and every module that has none inside it."""
+    block = replay.blocks[index]
     modules = replay.skeleton.module.get_submodule(block).named_modules(prefix=block)
     leaves = [path for path, module in modules if not list(module.children())]
-    captured = watch(replay, state, [block, *leaves, *wanted])
+    return watch(replay, state, [block, *leaves, *layers])
+
+
+def find_groups(
+    replay: Replay, index: int, captured: Captured, layers: Iterable[str]
+) -> list[LayerGroup]:
+    """Group a block's layers by what `watch_all` saw. Layers that never ran are left out."""
+    block, wanted = replay.blocks[index], set(layers)
     assert captured.state
     inputs = {
         path: args[0]

@@ -1,0 +1,72 @@
+"""A loaded block's weights: as they were, and as far as they have been rounded."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from bitkiln.calibration.matrices import Solved, round_matrices
+from bitkiln.formats.encoder import Encoder
+from bitkiln.model import experts
+from bitkiln.model.walk.replay import Replay
+from bitkiln.numerics.solver.statistics import Statistics
+from bitkiln.records.plan import Weight
+
+
+class BlockWeights:
+    def __init__(self, replay: Replay, encoder: Encoder) -> None:
+        self.replay, self.encoder = replay, encoder
+        self.solved = Solved()
+        self._rounded: dict[nn.Parameter, Tensor] = {}
+
+    def solve(
+        self,
+        weights: Sequence[Weight],
+        statistics: Statistics | None,
+        expert: int = 0,
+        gradients: Sequence[Tensor | None] = (),
+    ) -> None:
+        """Round the weights, or that expert's share of a stack, and put the result in place."""
+        matrices = [self.matrix(weight, expert) for weight in weights]
+        results = round_matrices(
+            self.encoder, weights, matrices, statistics, self.solved, gradients
+        )
+        for weight, (packed, values) in zip(weights, results, strict=True):
+            self.solved.add_rows(packed)
+            for parameter in self.owner(weight).parameters():
+                if parameter.ndim > 1 and parameter not in self._rounded:
+                    self._rounded[parameter] = parameter.data.clone()
+            with self.quantized():
+                self.matrix(weight, expert).copy_(values)
+
+    def owner(self, weight: Weight) -> nn.Module:
+        owner: nn.Module = self.replay.skeleton.module.get_submodule(owner_of(weight))
+        return owner
+
+    def projection(self, weight: Weight) -> str:
+        path = self.replay.path_of(weight.key) if weight.role == "stack" else weight.module
+        return path.rpartition(".")[2]
+
+    def matrix(self, weight: Weight, expert: int = 0) -> Tensor:
+        """A view of the loaded weight as [outputs, inputs]."""
+        if weight.expert:
+            return experts.matrix_of(self.owner(weight), expert, self.projection(weight))
+        matrix = self.owner(weight).get_parameter("weight").data
+        return matrix.T if weight.transposed else matrix
+
+    @contextmanager
+    def quantized(self) -> Iterator[None]:
+        """Put the weights that have been rounded so far in the originals' place."""
+        originals = {parameter: parameter.data for parameter in self._rounded}
+        for parameter, values in self._rounded.items():
+            parameter.data = values
+        try:
+            yield
+        finally:
+            for parameter, values in originals.items():
+                parameter.data = values
+
+
+def owner_of(weight: Weight) -> str:
+    """The module that is called. One expert's matrix is part of the module that holds them all."""
+    return weight.module.rsplit(".", 2)[0] if weight.role == "expert" else weight.module
