@@ -2,7 +2,7 @@
 
 from bitkiln.api import compare, inspect, load, plan, quantize
 from bitkiln.formats import registry as _registry  # noqa: F401 (it lists the quant types)
-from bitkiln.records.errors import BitkilnError
+from bitkiln.records.errors import BitkilnError, PastLimit
 from bitkiln.records.events import Event
 from bitkiln.records.plan import Plan, Weight
 from bitkiln.records.recipe import Recipe
@@ -18,6 +18,7 @@ __all__ = [
     "Comparison",
     "Event",
     "Inspection",
+    "PastLimit",
     "Plan",
     "Quality",
     "Recipe",

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from bitkiln.records.access import Access
+from bitkiln.records.advice import PYTHON
+from bitkiln.records.choosing.goal import JobOptions
 from bitkiln.records.events import Emit, ignore
 from bitkiln.records.plan import Plan
-from bitkiln.records.recipe import Recipe, RecipeOptions, clean_text, required_text
+from bitkiln.records.recipe import Recipe, clean_text, required_text
 from bitkiln.records.request import Request, check_device
 from bitkiln.records.results.comparison import Comparison
 from bitkiln.records.results.inspection import Inspection
@@ -26,23 +28,25 @@ def plan(
     device: str = "auto",
     push: str | None = None,
     private: bool = True,
-    **options: Unpack[RecipeOptions],
+    out: Location | None = None,
+    overwrite: bool = False,
+    **options: Unpack[JobOptions],
 ) -> Plan:
     """What `quantize` would do, from the config and the file headers alone."""
-    recipe, *others = Recipe.each(**options)
-    request = Request(
+    request = Request.of(
         _text("source", source),
-        recipe,
-        own_access(token),
+        options,
+        access=own_access(token),
+        out=clean_text("out", out),
         push=push,
         private=private,
+        overwrite=overwrite,
         measure=measure,
         device=device,
-        others=tuple(others),
     )
     from bitkiln.commands.quantize import preview
 
-    return preview(request)
+    return PYTHON.record(preview(request))
 
 
 def quantize(
@@ -56,30 +60,29 @@ def quantize(
     measure: bool | None = None,
     device: str = "auto",
     on_event: Emit = ignore,
-    **options: Unpack[RecipeOptions],
+    **options: Unpack[JobOptions],
 ) -> Report:
     """Quantize `source` into the folder `out`, the Hub repo `push`, or both.
 
-    `options` are the fields of `Recipe`. `on_event` gets progress, possibly from other threads.
+    `options` are the fields of `Recipe`, and `runtime`, `fit`, `context` and `max_kl`.
+    `on_event` gets progress, possibly from other threads.
     Calling it again after an interruption goes on from the last finished part.
     With a list of types, the result is the first one's report, and holds the rest as `others`.
     """
-    recipe, *others = Recipe.each(**options)
-    request = Request(
+    request = Request.of(
         _text("source", source),
-        recipe,
-        own_access(token),
+        options,
+        access=own_access(token),
         out=clean_text("out", out),
         push=push,
         private=private,
         overwrite=overwrite,
         measure=measure,
         device=device,
-        others=tuple(others),
     )
     from bitkiln.commands.quantize import run
 
-    return run(request, on_event)
+    return PYTHON.record(run(request, on_event))
 
 
 def inspect(

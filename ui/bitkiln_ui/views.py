@@ -14,6 +14,7 @@ from bitkiln.records.wording import (
     human_bytes,
     human_seconds,
     kept_table,
+    memory_sum,
     plain,
     quality_table,
     recommended,
@@ -35,6 +36,7 @@ def plan_view(plan: Plan) -> str:
         "Model": f"{code(plan.source.name)}, {plan.kind}, {plan.parameters:,} parameters",
         "Output": f"{plan.recipe.type} with {plan.dtype}"
         + f", in groups of {groups}" * bool(groups),
+        "Method": plan.quantized and plan.recipe.method,
         "Size": size_change(plan.source_bytes, plan.output_bytes),
         "Bits per weight": _bits(plan.bits_per_weight),
         "Loads in": plan.loads_in,
@@ -43,7 +45,11 @@ def plan_view(plan: Plan) -> str:
     }
     kept = kept_table(plan.kept) if plan.quantized else ""
     return _join(
-        _facts(facts), _notes((*missing_weights(plan.files), *plan.notes)), kept, _files(plan.files)
+        _choice(plan),
+        _facts(facts),
+        _notes((*missing_weights(plan.files), *plan.notes)),
+        kept,
+        _files(plan.files),
     )
 
 
@@ -71,7 +77,14 @@ def made_view(report: Report) -> str:
 
 
 def snippet_view(report: Report) -> str:
-    return _join(*(fenced(r.snippet, r.snippet_language) for r in one_for_each_place(report)))
+    return _join(
+        *(
+            fenced(own.run_line, "sh")
+            if own.run_line
+            else fenced(own.snippet, own.snippet_language)
+            for own in one_for_each_place(report)
+        )
+    )
 
 
 def one_for_each_place(report: Report) -> list[Report]:
@@ -136,6 +149,27 @@ def comparison_view(comparison: Comparison) -> str:
     )
 
 
+def _choice(plan: Plan) -> str:
+    if not (choice := plan.choice):
+        return ""
+    fits = bool(choice.memory)
+    rows = [
+        (
+            f"**{row.type}** (chosen)" if row.type == plan.recipe.type else row.type,
+            human_bytes(row.output_bytes),
+            *["yes" if row.fits else "no"] * fits,
+            human_seconds(row.seconds),
+            row.loads_in,
+        )
+        for row in choice.candidates
+    ]
+    return _join(
+        f"**{plain(choice.why)}**",
+        f"Memory: {memory_sum(choice.memory, choice.context)}." if choice.memory else "",
+        table(("Type", "Size", *["Fits"] * fits, "Time", "Loads in"), rows) if rows else "",
+    )
+
+
 def _files(files: tuple[SourceFile, ...]) -> str:
     rows = []
     for (action, reason), same in by_fate(files).items():
@@ -180,6 +214,7 @@ def _several_plans(plan: Plan) -> str:
         "Time": f"about {human_seconds(plan.seconds())} on {_DEVICES[plan.device]}",
     }
     return _join(
+        _choice(plan),
         _facts(facts),
         table(("Type", "Method", "Size", "Bits", "Measured", "Loads in"), rows),
         _notes(

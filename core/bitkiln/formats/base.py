@@ -1,5 +1,6 @@
 """What the pipeline needs to know of a tensor type, and of an output format."""
 
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from bitkiln.formats.reading.source import Component, Source
 from bitkiln.numerics.grid import Grid, Rounded
+from bitkiln.records.choosing.runtimes import RUNTIMES
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Part, Plan, Role, Weight
 from bitkiln.records.recipe import Recipe
@@ -166,6 +168,10 @@ class Format(ABC, Generic[S]):
     @abstractmethod
     def snippet(self, plan: Plan, location: str) -> str:
         """Code that loads the output from `location`, its Hub id or folder."""
+
+    def run_line(self, plan: Plan, location: str, runtime: str) -> str | None:
+        """The command that runs the output in a runtime. None for one that takes the snippet."""
+        return RUNTIMES[runtime].line.format(shlex.quote(location)) or None
 
 
 def first_fit(weight: Weight, codecs: Sequence[Codec]) -> Weight:

@@ -1,15 +1,17 @@
 """Where a job's output goes: a folder, a Hub repo, or both."""
 
+import hashlib
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bitkiln.planning.several import Output
+from bitkiln.records.access import Access
 from bitkiln.records.advice import Option
-from bitkiln.records.errors import BitkilnError, Interrupted
+from bitkiln.records.errors import BitkilnError, Interrupted, PastLimit
 from bitkiln.records.request import Request
 from bitkiln.records.results.report import Report
 from bitkiln.records.version import REPORT_FILE
@@ -28,6 +30,8 @@ from bitkiln.workspace import Workspace, upload_mark, variant_folder
 
 # A copy of the report, by which a rerun knows a target that this very job has filled.
 PUBLISHING = "publishing.json"
+# Starts the name of a file that holds the id of a repo which this job created.
+_CREATED = "created-"
 
 
 class Destinations:
@@ -48,6 +52,7 @@ class Destinations:
             )
         self._request, self._repos, self._job, self._first = request, repos, job or request, first
         self._cards = CardCheck(request.access.token)
+        self._label = output.label
         self.types = [recipe.type for recipe in request.recipes]
         self.siblings: Siblings | None = None
         if output.shared:
@@ -63,6 +68,7 @@ class Destinations:
                 sources=repos.all,
                 own_report=self._own_report,
                 siblings=self.siblings,
+                created_earlier=lambda on_hub: self._created_mark(on_hub).exists(),
             )
         if request.out:
             self.folder = FolderTarget(
@@ -95,6 +101,11 @@ class Destinations:
         assert target
         return target.repo_id if isinstance(target, HubTarget) else f"./{target.path.name}"
 
+    @property
+    def state(self) -> tuple[str | None, str | None]:
+        """For `stamp_of`."""
+        return self.hub and self.hub.found_commit, self.folder and str(self.folder.path)
+
     def card_notes(self) -> tuple[str, ...]:
         """What the Hub will not take from the source's card, found out before any work."""
         return _card_notes(self._cards, self._repos) if self.hub else ()
@@ -111,11 +122,17 @@ class Destinations:
         if self.folder:
             self.folder.check()
         if self.hub:
+            # Written first, since the job may be killed while the Hub creates the repo.
+            mark = self._created_mark(self.hub.identity)
+            if self.hub.created or not self.hub.existed:
+                mark.write_text(self.hub.repo_id, encoding="utf-8")
             self.hub.create()
+            if not self.hub.created:
+                mark.unlink(missing_ok=True)
         try:
             yield
         except BitkilnError as error:
-            if self.hub and not isinstance(error, Interrupted):
+            if self.hub and (isinstance(error, PastLimit) or not isinstance(error, Interrupted)):
                 self.hub.abandon()
             raise
 
@@ -151,6 +168,9 @@ class Destinations:
         for workspace, report in zip(workspaces, reports, strict=True):
             if not self.hub:
                 where["snippet"] = workspace.format.snippet(workspace.plan, where["path"])
+            if runtime := self._job.goal.runtime:
+                place = self.hub.repo_id if self.hub else where["path"]
+                where["run_line"] = workspace.format.run_line(workspace.plan, place, runtime)
             where["notes"] = tuple(dict.fromkeys([*report.notes, *notes]))
             where["warnings"] = report.warnings + self.visibility_warnings()
             published.append(replace(report, **where))
@@ -164,12 +184,45 @@ class Destinations:
         names = [name for name in (on_hub, out and str(out)) if name]
         return next((name for name in names if place_of(name, near).exists()), names[0])
 
+    def _created_mark(self, on_hub: str) -> Path:
+        return place_of(self._identity(on_hub), self._job.output_path) / (_CREATED + self._label)
+
     def _own_report(self, on_hub: str | None) -> bytes | None:
         root = place_of(self._identity(on_hub), self._job.output_path)
         folder = variant_folder(root, self.types[0], bool(self._job.others))
         with suppress(OSError):
             return (folder / PUBLISHING).read_bytes()
         return None
+
+
+def stamp_of(states: Iterable[tuple[str | None, str | None]]) -> str:
+    """Of each destination's commit and folder. It changes when what they hold does."""
+    seen = set()
+    for commit, folder in states:
+        files = []
+        with suppress(OSError):
+            stats = (
+                ((name, Path(folder, name).stat()) for name in files_under(Path(folder)))
+                if folder
+                else ()
+            )
+            files = sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats)
+        seen.add(ascii((commit, files)))
+    return hashlib.sha256("".join(sorted(seen)).encode()).hexdigest()
+
+
+def take_back(folder: Path, access: Access) -> None:
+    """Delete the repos that the job of this work folder created, if they are still empty."""
+    for mark in folder.glob(f"{_CREATED}*"):
+        with suppress(BitkilnError, OSError):
+            HubTarget(
+                mark.read_text(encoding="utf-8"),
+                access,
+                private=False,
+                overwrite=True,
+                sources=(),
+                created_earlier=lambda identity: True,
+            ).abandon()
 
 
 def _staged(workspaces: Sequence[Workspace]) -> Path:

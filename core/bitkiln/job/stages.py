@@ -12,6 +12,7 @@ from bitkiln.evaluation.measure import measure
 from bitkiln.evaluation.tokens import save_calibration_windows
 from bitkiln.job import transfers
 from bitkiln.job.destinations import Destinations
+from bitkiln.output.gate import check_kl
 from bitkiln.output.report import write_reports
 from bitkiln.output.verify import verify
 from bitkiln.output.weights import PartWriter
@@ -55,6 +56,7 @@ class Job:
     gpu: Gpu | None = None
     on_refusal: Callable[[str], None] = lambda reason: None
     """Told why the CPU takes over from `gpu`."""
+    max_kl: float | None = None
 
     def __post_init__(self) -> None:
         self.workspaces = [variant.workspace for variant in self.variants]
@@ -241,6 +243,12 @@ def _measure(job: Job, variants: Variants) -> Iterator[Event]:
         yield from measure(workspaces, job.device)
 
 
+def _gate(job: Job, variants: Variants) -> None:
+    for variant in variants:
+        if job.max_kl:
+            check_kl(variant.workspace, job.max_kl)
+
+
 def _card(job: Job, variants: Variants) -> Iterator[Event]:
     workspaces, place = [variant.workspace for variant in variants], variants[0].destinations
     assert place
@@ -254,7 +262,7 @@ def _card(job: Job, variants: Variants) -> Iterator[Event]:
 def _commit(job: Job, variants: Variants) -> Iterator[Event]:
     workspaces, place = [variant.workspace for variant in variants], variants[0].destinations
     assert place
-    yield Event("publish", "committing" if place.hub else "saving", 1, 1)
+    yield Event("publish", "committing" if place.hub else "saving", 1, 1, final=True)
     _check(workspaces)
     for workspace in workspaces:
         workspace.marks.unwatch()
@@ -284,6 +292,7 @@ STAGES = (
     Stage(
         "measure", _measure, Work.measure_seconds, _marked("measure"), together=_as_memory_allows
     ),
+    Stage("gate", _gate),
     Stage("card", _card, together=_by_destination),
     Stage("commit", _commit, together=_by_destination),
 )

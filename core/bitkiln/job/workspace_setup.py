@@ -13,7 +13,7 @@ from bitkiln.records.plan import Plan
 from bitkiln.records.request import Request
 from bitkiln.source.open import Repos
 from bitkiln.storage.mirror.mirror import Mirror
-from bitkiln.storage.work_folder import claim, disk_budget, held_bytes
+from bitkiln.storage.work_folder import claim, disk_budget, held_bytes, place_of
 from bitkiln.text.corpus import Corpus
 from bitkiln.workspace import Workspace, variant_folder
 
@@ -27,6 +27,13 @@ def usable_disk(request: Request, destinations: Destinations | None) -> int:
     return disk_budget(request.output_path, held=held)
 
 
+def interrupted_method(request: Request, destinations: Destinations) -> str | None:
+    """The method of the run that left work for this job's first type."""
+    root, name = place_of(destinations.identity, request.output_path), request.recipe.type
+    saved = Workspace.saved_plan(variant_folder(root, name, bool(request.others)))
+    return saved.recipe.method if saved and saved.recipe.type == name else None
+
+
 @contextmanager
 def open_variants(
     request: Request,
@@ -38,7 +45,7 @@ def open_variants(
     claimed: Callable[[Path], None],
 ) -> Iterator[list[Variant]]:
     identity = destinations[0].identity
-    with claim(identity, _settings(plan, repos, corpus), request.output_path) as work:
+    with claim(identity, settings_of(plan, repos, corpus), request.output_path) as work:
         claimed(work.path)
         if work.notice:
             emit(Event("plan", work.notice, notice=True))
@@ -61,7 +68,7 @@ def open_variants(
         yield variants
 
 
-def _settings(plan: Plan, repos: Repos, corpus: Corpus | None) -> dict[str, str]:
+def settings_of(plan: Plan, repos: Repos, corpus: Corpus | None) -> dict[str, str]:
     """All that decides the weights' bytes. Text and adapter count by content, not by path."""
     recipes = sorted((own.recipe for own in plan.variants), key=lambda recipe: recipe.type)
     options: dict[str, dict[str, None]] = {}

@@ -69,6 +69,7 @@ def jobs_command(refusal: TooLarge, request: Request) -> str:
         "--private" if request.private else "--public",
         *["--overwrite"] * request.overwrite,
         *{True: ["--measure"], False: ["--no-measure"], None: []}[request.measure],
+        *["--max-kl", str(request.goal.max_kl)] * bool(request.goal.max_kl),
     ]
     own_text = " It uses the default text, not your upload." * request.calibration_uploaded
     return (

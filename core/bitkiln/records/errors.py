@@ -51,3 +51,7 @@ def concerning(option: str) -> Iterator[None]:
 
 class Interrupted(BitkilnError):
     """A failure that may pass (network, disk, token). Finished work is kept for the next try."""
+
+
+class PastLimit(Interrupted):
+    """The output measured worse than `max_kl` allows, and was not published."""

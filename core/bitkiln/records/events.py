@@ -20,6 +20,8 @@ class Event:
     total: float = 0
     seconds_left: float | None = None
     notice: bool = False
+    final: bool = False
+    """The job is about to publish, and to stop it from here on may not undo that."""
 
 
 Emit = Callable[[Event], None]

@@ -33,6 +33,8 @@ class Limits:
     max_old_pickle_gb: float = 16
     max_calibration_rows: float = 2_000_000
     max_keep_patterns: float = 10_000
+    # The method `auto` calibrates if the job then takes no longer. With zero it never does.
+    auto_method_minutes: float = 10
 
     def check(self, name: str, value: float, what: str) -> None:
         """Refuse `value` above the limit `name`. `what` states the fact, value included."""

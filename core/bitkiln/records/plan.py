@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+from bitkiln.records.choosing.choice import Choice
+from bitkiln.records.errors import BitkilnError
 from bitkiln.records.files import SourceFile
 from bitkiln.records.recipe import Recipe
 
@@ -156,6 +158,8 @@ class Plan:
     """Every file of the source and of the adapter, and what becomes of it."""
     others: tuple["Plan", ...] = ()
     """Those of the job's further types. Of the members, only the times include them."""
+    choice: Choice | None = None
+    """Why this type and method, where they were left to the plan or held against a goal."""
 
     @staticmethod
     def of_all(plans: Sequence["Plan"]) -> "Plan":
@@ -215,6 +219,20 @@ class Plan:
             "estimated_seconds": self.seconds(),
             "others": [other.to_dict() for other in self.others],
         }
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """A plan, and what its job would meet at its destinations."""
+
+    plan: Plan
+    problem: BitkilnError | None = None
+    """Why they would refuse it."""
+    key: str | None = None
+    """Equal for requests that put the same output in the same place for the same account."""
+    stamp: str = ""
+    """Changes with what they hold."""
+    account: str | None = None
 
 
 def summarize_kept(weights: Iterable[Weight]) -> tuple[Kept, ...]:

@@ -1,10 +1,13 @@
 """Everything that a caller asks of one job."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from bitkiln.records.access import Access
-from bitkiln.records.advice import Option
+from bitkiln.records.advice import Option, Use
+from bitkiln.records.choosing.goal import Goal, read_options
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe, check_flag, clean_text
 
@@ -28,6 +31,15 @@ class Request:
     """The app vouches that `recipe.calibration` is a file that this visitor uploaded."""
     others: tuple[Recipe, ...] = ()
     """Further types to make of the same source."""
+    goal: Goal = field(default_factory=Goal)
+    out_under: Path | None = None
+    """In place of `out`: the plan names a folder in this one."""
+
+    @classmethod
+    def of(cls, source: str, options: Mapping[str, Any], **fields: Any) -> "Request":
+        """`options` are `JobOptions`."""
+        (recipe, *others), goal = read_options(**options)
+        return cls(source, recipe, others=tuple(others), goal=goal, **fields)
 
     def __post_init__(self) -> None:
         if not (source := clean_text("source", self.source)):
@@ -42,6 +54,15 @@ class Request:
         check_flag("overwrite", self.overwrite)
         if self.measure is not None:
             check_flag("measure", self.measure)
+        if self.goal.max_kl:
+            if self.measure is False:
+                raise BitkilnError(
+                    Option("max_kl"),
+                    " needs the output measured. ",
+                    Use("measure", True),
+                    ", or leave the limit out.",
+                )
+            object.__setattr__(self, "measure", True)
         check_device(self.device)
         if self.access.hosted and self.recipe.trust_remote_code:
             raise BitkilnError(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from bitkiln.records.choosing.choice import Memory
 from bitkiln.records.plan import Kept
 from bitkiln.records.results.quality import CLOSE_KL, Quality
 from bitkiln.records.results.report import Report
@@ -63,6 +64,15 @@ def size_change(before: int, after: int) -> str:
     words = f"{abs(change):.0%} {'smaller' if change > 0 else 'larger'}"
     return f"{human_bytes(before)} \u2192 {human_bytes(after)}" + (
         f" ({words})" if abs(change) >= 0.005 else ""
+    )
+
+
+def memory_sum(memory: Memory, context: int) -> str:
+    cache = f" + {human_bytes(memory.kv_cache)} of KV cache for {context:,} tokens"
+    return (
+        f"{human_bytes(memory.weights)} of weights{cache * bool(memory.kv_cache)} + "
+        f"{human_bytes(memory.runtime)} for the runtime and the system = "
+        f"{human_bytes(memory.needed)}, of {human_bytes(memory.device)}"
     )
 
 

@@ -7,16 +7,23 @@ from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
-from typer.core import TyperCommand
 
 import bitkiln
 from bitkiln.api import own_access
 from bitkiln.records.advice import FLAGS
-from bitkiln.records.errors import BitkilnError
-from bitkiln.records.recipe import DTYPES, METHODS, STORAGES, Recipe, RecipeOptions
-from bitkiln.records.request import DEVICES
-from bitkiln.records.types import TYPES
+from bitkiln.records.errors import BitkilnError, PastLimit
+from bitkiln.records.recipe import Recipe
 from bitkiln_ui import views
+from bitkiln_ui.cli.options import (
+    Adapter,
+    Device,
+    Dtype,
+    Json,
+    Revision,
+    Source,
+    Trust,
+    job_command,
+)
 from bitkiln_ui.cli.terminal import progress, show_json, show_markdown
 from bitkiln_ui.process_settings import configure_process
 
@@ -27,52 +34,6 @@ app = typer.Typer(
     # Its tracebacks could show a token among the local variables.
     pretty_exceptions_enable=False,
 )
-
-
-def _recipe(text: str, *flags: str, **more: Any) -> Any:
-    return Option(*flags, help=text, rich_help_panel="Recipe", **more)
-
-
-Source = Annotated[str, Argument(help="A Hub id or URL, a folder, or a .gguf file.")]
-Type = Annotated[str, _recipe(f"{', '.join(TYPES)}. Several: a,b,c.", "--type")]
-Dtype = Annotated[str, _recipe(", ".join(DTYPES))]
-Method = Annotated[str, _recipe(" or ".join(METHODS))]
-Keep = Annotated[
-    list[str] | None, _recipe("Layers to keep dense: a path, a part of one or a glob.")
-]
-Adapter = Annotated[str | None, _recipe("A LoRA adapter to merge.")]
-Revision = Annotated[str | None, _recipe("A branch, tag or commit of the source.")]
-Calibration = Annotated[str | None, _recipe("A txt, jsonl, csv or parquet file, or a Hub dataset.")]
-Requantize = Annotated[bool, _recipe("Accept a source that is already quantized.", "--requantize")]
-DoubleQuant = Annotated[bool, _recipe("Quantize the scales of nf4 and fp4 too.")]
-Storage = Annotated[str, _recipe(f"{', '.join(STORAGES)}. All but the first are for FSDP.")]
-Trust = Annotated[bool, _recipe("Run the Python code in the source's repo.", "--trust-remote-code")]
-GroupSize = Annotated[
-    int | None, _recipe("Weights per scale, for MLX, w4a16 and w8a16: 32, 64 or 128.")
-]
-Measure = Annotated[
-    bool | None, Option("--measure/--no-measure", help="Default: when it takes under a minute.")
-]
-Device = Annotated[str, Option(help=", ".join(DEVICES))]
-Push = Annotated[str | None, Option(help="The Hub repo to create.")]
-Private = Annotated[bool, Option("--private/--public", help="For a new repo.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-
-
-class _TakesTypes(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        values, _, given = self.make_parser(ctx).parse_args(list(args))
-        if sum(option.name == "type" for option in given) > 1:
-            print(
-                f"--type was given more than once, so only the last counts: {values['type']!r}. "
-                "For several types, give one list, as in --type q4_k_m,q8_0.",
-                file=sys.stderr,
-            )
-        return super().parse_args(ctx, args)
-
-
-def _recipe_options(context: typer.Context) -> Any:
-    return {name: context.params[name] for name in RecipeOptions.__annotations__}
 
 
 @app.command()
@@ -87,80 +48,25 @@ def serve(
     start(host, port, open_browser=browser)
 
 
-@app.command(cls=_TakesTypes)
-def plan(
-    context: typer.Context,
-    source: Source,
-    type: Type = "nf4",
-    dtype: Dtype = "auto",
-    method: Method = "nearest",
-    keep: Keep = None,
-    adapter: Adapter = None,
-    revision: Revision = None,
-    calibration: Calibration = None,
-    requantize: Requantize = False,
-    double_quant: DoubleQuant = True,
-    quant_storage: Storage = "uint8",
-    trust_remote_code: Trust = False,
-    group_size: GroupSize = None,
-    measure: Measure = None,
-    device: Device = "auto",
-    push: Push = None,
-    private: Private = True,
-    as_json: Json = False,
-) -> None:
+@job_command(app)
+def plan(source: str, as_json: bool = False, **options: Any) -> None:
     """Show what quantize would do, without downloading the weights."""
     with progress():
-        options = _recipe_options(context)
-        found = bitkiln.plan(
-            source, measure=measure, device=device, push=push, private=private, **options
-        )
+        found = FLAGS.record(bitkiln.plan(source, **options))
     show_json(found.to_dict()) if as_json else show_markdown(views.plan_view(found))
 
 
-@app.command(cls=_TakesTypes)
-def quantize(
-    context: typer.Context,
-    source: Source,
-    out: Annotated[str | None, Option(help="The folder to save to.")] = None,
-    push: Push = None,
-    type: Type = "nf4",
-    dtype: Dtype = "auto",
-    method: Method = "nearest",
-    keep: Keep = None,
-    adapter: Adapter = None,
-    revision: Revision = None,
-    calibration: Calibration = None,
-    requantize: Requantize = False,
-    double_quant: DoubleQuant = True,
-    quant_storage: Storage = "uint8",
-    trust_remote_code: Trust = False,
-    group_size: GroupSize = None,
-    private: Private = True,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
-    measure: Measure = None,
-    device: Device = "auto",
-    as_json: Json = False,
-) -> None:
+@job_command(app)
+def quantize(source: str, as_json: bool = False, **options: Any) -> None:
     """Quantize a model into a folder, a Hub repo or both. Run it again to resume."""
     with progress() as emit:
-        report = bitkiln.quantize(
-            source,
-            out=out,
-            push=push,
-            private=private,
-            overwrite=overwrite,
-            measure=measure,
-            device=device,
-            on_event=emit,
-            **_recipe_options(context),
-        )
+        report = FLAGS.record(bitkiln.quantize(source, on_event=emit, **options))
     if as_json:
         show_json(report.to_dict())
     else:
         show_markdown(views.report_view(report))
         for shown in views.one_for_each_place(report):
-            print(f"\n{shown.snippet}")
+            print(f"\n{shown.run_line or shown.snippet}")
 
 
 @app.command()
@@ -245,6 +151,6 @@ def main() -> None:
         print(
             *("".join(filter(str.isprintable, line)) for line in lines), sep="\n", file=sys.stderr
         )
-        sys.exit(2)
+        sys.exit(3 if isinstance(error, PastLimit) else 2)
     finally:
         gc.freeze()

@@ -99,9 +99,7 @@ def _placed(request: Request) -> Request:
     """A request that pushes nothing gets a folder, named like the repo that it would have made."""
     if request.push is not None:
         return request
-    from bitkiln.commands.quantize import default_folder
-
-    return replace(request, out=str(Path(OUTPUT_FOLDER, default_folder(request)).absolute()))
+    return replace(request, out_under=Path(OUTPUT_FOLDER).absolute())
 
 
 def _png(draw: Callable[[T, Path], None], figures: T) -> bytes | None:

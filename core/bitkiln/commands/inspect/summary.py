@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bitkiln.commands.inspect.kv_cache import Cache, cache_of_config, cache_of_gguf
 from bitkiln.commands.inspect.layers import LINEAR, Inventory
 from bitkiln.formats.gguf import read as gguf
 from bitkiln.formats.reading.checkpoint import open_checkpoint
 from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.numerics.sparsity import SparsityTally
+from bitkiln.planning.budget import Budget
+from bitkiln.planning.kv_cache import Cache, cache_of_config, cache_of_gguf
 from bitkiln.records.access import Access
+from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.recipe import check_flag, clean_text
@@ -25,8 +27,6 @@ from bitkiln.storage.tensors.source import TensorSource
 
 _LONGEST_CONTEXT = 10**9
 _GIB = 2**30
-# Activations and the allocator's waste, then the driver and its kernels.
-_WORKING_SHARE, _RUNTIME_BYTES = 0.1, _GIB
 _CONV1D = re.compile(r".*\.h\.\d+\.\w+\.(c_attn|c_proj|c_fc)\.weight")
 
 
@@ -47,14 +47,14 @@ def inspect_repo(
     check_flag("weights", weights)
     if type(context) is not int or not 0 < context <= _LONGEST_CONTEXT:
         raise BitkilnError(
-            f"context must be a count, not {str(context)[:40]!r}. "
-            "Give a number of tokens, such as 4096."
+            Option("context"),
+            f" must be a count, not {str(context)[:40]!r}. Give a number of tokens, such as 4096.",
         )
     file = find_gguf(repo)
     subject = _gguf(repo, file, weights) if file else _safetensors(repo, pickles)
     inventory = subject.inventory
     cache = subject.cache.bytes_for(context) if subject.cache else None
-    memory = round((inventory.bytes + (cache or 0)) * (1 + _WORKING_SHARE)) + _RUNTIME_BYTES
+    memory = Budget(0, cache or 0).memory(inventory.bytes).needed
     return Inspection(
         source=f"{repo.name}/{repo.focus}" if repo.focus else repo.name,
         format=subject.format,

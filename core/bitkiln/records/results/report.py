@@ -57,8 +57,10 @@ class Report:
     """Of the source and the adapter, by which a later job knows that it may add a type."""
     others: tuple["Report", ...] = ()
     """The job's further types. In a stored report, the other types of that repo or folder."""
+    run_line: str | None = None
+    """The command that runs it in the runtime that the job named. It is not stored."""
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self) | {"others": [other.to_dict() for other in self.others] or None}
-        optional = ("url", "path", "commit", "private", "file", "fingerprint", "others")
+        optional = ("url", "path", "commit", "private", "file", "fingerprint", "others", "run_line")
         return {k: value for k, value in fields.items() if value is not None or k not in optional}

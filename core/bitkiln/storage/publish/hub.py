@@ -54,6 +54,7 @@ class HubTarget:
     """The constructor makes every check that needs no write.
 
     `own_report` gives, for an `identity`, the report that an interrupted run was committing.
+    `created_earlier` says whether such a run created the repo. If that is empty, it binds nothing.
     """
 
     def __init__(
@@ -66,20 +67,24 @@ class HubTarget:
         sources: Sequence[Repo],
         own_report: Callable[[str], bytes | None] = lambda identity: None,
         siblings: Siblings | None = None,
+        created_earlier: Callable[[str], bool] = lambda identity: False,
     ) -> None:
         self._siblings = siblings
         owner, _, name = _clean_id(repo_id).rpartition("/")
         self._token, self._api = access.token, client(access.token)
         self._private, self._overwrite, self._own_report = private, overwrite, own_report
         self._sources = {repo.name.lower() for repo in sources if repo.folder is None}
-        self._created = self._ready = False
+        self._ready = False
         account = Account(access.token)
         self.user = account.name
         self.repo_id = f"{account.spelling_of(owner or self.user)}/{name}"
         self._refuse_source()
         account.check_may_write(self.repo_id)
         head = self._call("look up", self._find, quick=True)
-        self.existed = head is not None
+        self.created = bool(head and head.empty and created_earlier(self.identity))
+        if head and self.created and head.private != private:
+            head = None
+        self.existed, self.found_commit = head is not None, head and head.commit
         self.private = head.private if head else private
         """What the repo is or will be. An existing repo's visibility is never changed."""
         if head:
@@ -101,6 +106,7 @@ class HubTarget:
         if self._ready:
             return
         if not self.existed:
+            self.abandon()
             self._create_repo()
         self._prove_write_access()
         head = self._call("look up", self._head)
@@ -113,7 +119,7 @@ class HubTarget:
                 self._api.delete_repo(self.repo_id, missing_ok=True)
                 self._ready = False
 
-        if self._created:
+        if self.created:
             with suppress(BitkilnError):
                 self._call("delete", delete, quick=True)
 
@@ -186,14 +192,14 @@ class HubTarget:
     def _create_repo(self) -> None:
         def create() -> None:
             # After a lost reply, the 409 of the next try is about our own repo.
-            ours, self._created = self._created, True
+            ours, self.created = self.created, True
             try:
                 self._api.create_repo(self.repo_id, private=self._private)
             except HfHubHTTPError as error:
                 taken = (
                     error.response.status_code == 409 and "conflicting" not in error.response.text
                 )
-                self._created = ours or error.response.status_code >= 500
+                self.created = ours or error.response.status_code >= 500
                 if not taken:
                     raise
 
@@ -249,7 +255,7 @@ class HubTarget:
     def _check_head(self, head: _Head, *, ours: bool = False) -> None:
         if not (head.empty or self._overwrite or ours or self._adds_to(head)):
             raise BitkilnError(
-                f"{self.repo_id} already exists. ",
+                f"{self.repo_id} already exists, at {hub_url(self.repo_id)}. ",
                 Use("push"),
                 ", or ",
                 Use("overwrite", True),

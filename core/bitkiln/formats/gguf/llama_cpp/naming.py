@@ -76,17 +76,19 @@ def history(source: Source, method: str, calibration: Calibration | None) -> dic
     return entries
 
 
-def commands(location: str, file: str, label: str, chats: bool) -> str:
-    """`location` is a Hub id or a folder."""
+def commands(location: str, file: str, label: str, chats: bool) -> dict[str, str]:
+    """By runtime, and for `all`. `location` is a Hub id or a folder."""
     if Path(location).is_absolute() or location.startswith("./"):
         path, name = f"{location}/{file}", file.removesuffix(".gguf").lower()[-80:].lstrip("-._")
-        model = f"-m {shlex.quote(path)}"
+        model, studio = f"-m {shlex.quote(path)}", f"lms import --copy {shlex.quote(path)}"
         lines = [
             f"""echo {shlex.quote(f'FROM "{path}"')} > Modelfile""",
             f"ollama create {name} && ollama run {name}",
         ]
     else:
         model = f"-hf {shlex.quote(f'{location}:{label}')}"
+        download = shlex.join(["hf", "download", location, file, "--local-dir", "."])
+        studio = f"{download} && lms import {shlex.quote(file)}"
         lines = [
             f"ollama run {shlex.quote(f'hf.co/{location}:{label}')}",
             "# For a private repo, llama-cli needs HF_TOKEN in its environment, and Ollama needs",
@@ -96,4 +98,9 @@ def commands(location: str, file: str, label: str, chats: bool) -> str:
         "# This model has no chat template. To continue a text:",
         f'llama-completion {model} -p "The capital of France is" -n 20',
     ]
-    return "\n".join([f"llama-cli {model}", *lines, *([] if chats else plain)])
+    return {
+        "all": "\n".join([f"llama-cli {model}", *lines, *([] if chats else plain)]),
+        "llama.cpp": f"llama-cli {model}" if chats else "\n".join(plain),
+        "ollama": "\n".join(lines),
+        "lmstudio": f"{studio}\nlms chat",
+    }

@@ -280,6 +280,12 @@ class LlamaCpp(GgufFile[Source]):
         return self.family.settings()
 
     def snippet(self, plan: Plan, location: str) -> str:
+        return self._commands(plan, location)["all"]
+
+    def run_line(self, plan: Plan, location: str, runtime: str) -> str:
+        return self._commands(plan, location)[runtime]
+
+    def _commands(self, plan: Plan, location: str) -> dict[str, str]:
         chats = "tokenizer.chat_template" in self.vocabulary.metadata
         return naming.commands(location, plan.parts[0].file, self.label, chats)
 

@@ -1,0 +1,77 @@
+"""Holding back an output that measured too far from its original."""
+
+import math
+from dataclasses import replace
+
+from bitkiln.evaluation.measure import Measured
+from bitkiln.formats.reading.source import Component
+from bitkiln.planning.candidates import Candidates
+from bitkiln.records.advice import Message, Option, Use
+from bitkiln.records.choosing.runtimes import home_of
+from bitkiln.records.errors import BitkilnError, PastLimit
+from bitkiln.records.plan import Plan
+from bitkiln.records.types import GGUF, TYPES
+from bitkiln.records.wording import human_bytes
+from bitkiln.workspace import Workspace
+
+# Each further bit halves the rounding error and so quarters the KL. Real types gain a little less.
+_KL_PER_BIT = 3.3
+# Calibration has measured between a quarter and a half of rounding's KL.
+_CALIBRATED_SHARE = 0.5
+
+
+def check_measurable(plan: Plan) -> None:
+    """Refuse a gate that could not be applied, before any work."""
+    for own in plan.variants:
+        if not (own.measure and own.measures_text):
+            why = "this machine is too small to measure it"
+            raise BitkilnError(
+                Option("max_kl"),
+                f" needs the KL, and {why if own.measures_text else 'this model has none'}. "
+                "Leave it out.",
+            )
+
+
+def check_kl(workspace: Workspace, max_kl: float) -> None:
+    measured = workspace.load_mark("measure", Measured) or Measured(None)
+    kl, name = measured.quality and measured.quality.kl, workspace.plan.recipe.type
+    if kl is None:
+        raise PastLimit(
+            f"The KL of {name} could not be measured, so nothing was published. Leave ",
+            Option("max_kl"),
+            " out to publish it anyway: finished work is kept.",
+        )
+    if not kl <= max_kl:
+        raise PastLimit(
+            f"{name} measured a KL of {kl:.3g}, past the limit of {max_kl:g}, so nothing was "
+            "published. ",
+            _likely_to_pass(workspace, kl, max_kl),
+            " Or raise ",
+            Option("max_kl"),
+            " to publish this one: finished work is kept.",
+            about="max_kl",
+        )
+
+
+def _likely_to_pass(workspace: Workspace, kl: float, max_kl: float) -> str:
+    plan, source = workspace.plan, workspace.source
+    family, rounded = TYPES[plan.recipe.type].family, replace(plan.recipe, calibration=None)
+    candidates = Candidates(source, replace(rounded, method="nearest", quant_storage="uint8"))
+    calibrated = plan.recipe.method == "calibrated"
+    ladder = home_of(family, diffusion=isinstance(source, Component)).ladder
+    for draft in filter(None, map(candidates.draft, reversed(ladder))):
+        more = (replace(plan, weights=draft.weights).bits_per_weight or 0) - (
+            plan.bits_per_weight or 0
+        )
+        expected = kl / _KL_PER_BIT**more if math.isfinite(kl) else math.inf
+        keeps_method = not calibrated or TYPES[draft.name].calibrates
+        if more > 0 and expected / (1 if keeps_method else _CALIBRATED_SHARE**2) <= max_kl:
+            return Message(
+                Use("type", draft.name),
+                *(() if keeps_method else (" and ", Use("method", "nearest"))),
+                f" ({human_bytes(draft.output_bytes)}), which would probably pass.",
+            )
+    dense = "gguf_bf16" if family == GGUF else "none"
+    return Message(
+        "No quantized type is likely to pass; ", Option("type", dense), " does not round at all."
+    )

@@ -1,0 +1,69 @@
+"""What each type would make of one source, without a whole plan for each."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bitkiln.formats.base import Format
+from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.registry import format_for
+from bitkiln.planning.estimate import Estimator, Size, Work
+from bitkiln.planning.speed import speed_of
+from bitkiln.planning.weights import decide
+from bitkiln.records.errors import BitkilnError, Interrupted
+from bitkiln.records.plan import Plan, Weight
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.tensors import TensorInfo
+from bitkiln.records.types import TYPES
+
+
+@dataclass(frozen=True)
+class Draft:
+    format: Format[Any]
+    weights: tuple[Weight, ...]
+
+    @property
+    def name(self) -> str:
+        return self.format.recipe.type
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(weight.output_bytes for weight in self.weights)
+
+    @property
+    def dense_bytes(self) -> int:
+        stored = (weight for weight in self.weights if weight.output_bytes)
+        return sum(TensorInfo(weight.shape, weight.dtype).nbytes for weight in stored)
+
+    def seconds(self, plan: Plan, estimate: Estimator) -> float:
+        """What `plan` would take with this type in place of its own."""
+        size, speed = Size.of(self.weights, self.format), speed_of(plan.device)
+        own, stages = estimate(Work(size, speed, plan.measures_text, 0, 0)), plan.stages()
+        calibrates = "calibrate" in stages and TYPES[self.name].calibrates
+        return (
+            stages["fetch"]
+            + stages["publish"] * self.output_bytes / max(plan.output_bytes, 1)
+            + own.quantize
+            + own.calibrate * calibrates
+            + own.measure * plan.measure
+        )
+
+
+class Candidates:
+    """`refusals` says why a type gave no draft."""
+
+    def __init__(self, source: Source | Component, recipe: Recipe) -> None:
+        self._source, self._recipe = source, recipe
+        self._drafts: dict[str, Draft] = {}
+        self.refusals: dict[str, BitkilnError] = {}
+
+    def draft(self, name: str) -> Draft | None:
+        """None if the model or the other options rule the type out."""
+        if name not in self._drafts and name not in self.refusals:
+            try:
+                format = format_for(replace(self._recipe, type=name), self._source)
+                self._drafts[name] = Draft(format, decide(format))
+            except Interrupted:
+                raise
+            except BitkilnError as error:
+                self.refusals[name] = error
+        return self._drafts.get(name)

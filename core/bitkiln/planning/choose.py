@@ -1,0 +1,190 @@
+"""Choosing the type from where the output will run, and the method from the time it takes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+
+from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.registry import types_for
+from bitkiln.planning.budget import Budget
+from bitkiln.planning.candidates import Candidates, Draft
+from bitkiln.planning.estimate import Estimator
+from bitkiln.planning.kv_cache import cache_of_config
+from bitkiln.records.advice import Message, Option, Use
+from bitkiln.records.choosing.choice import Candidate, Choice, Memory
+from bitkiln.records.choosing.runtimes import RUNTIMES, Runtime, home_of
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.limits import limits
+from bitkiln.records.plan import Plan
+from bitkiln.records.request import Request
+from bitkiln.records.types import TYPES
+from bitkiln.records.wording import human_bytes, human_seconds, memory_sum
+from bitkiln.source.open import Repos, open_source
+
+_ANYWHERE = ("nf4", "w4a16", "fp8", "q8_0")
+_NEIGHBOURS = 2
+# What a free ZeroGPU account can ask for in a day, with room for the estimate to be wrong.
+_QUOTA_SECONDS = 100
+
+
+class Chooser:
+    def __init__(self, request: Request, repos: Repos) -> None:
+        self._request, self._repos, self._goal = request, repos, request.goal
+
+    def request(self) -> Request:
+        """With its type chosen. Refuses one that the runtime cannot load or the memory hold."""
+        request, goal = self._request, self._goal
+        if goal.runtime:
+            self._check_kind(RUNTIMES[goal.runtime])
+        if goal.open_type:
+            return replace(request, recipe=self._best().format.recipe)
+        for recipe in request.recipes if goal.fit else ():
+            draft = Candidates(self._source, recipe).draft(recipe.type)
+            if draft and not self._fits(draft):
+                smaller = next(filter(self._fits, self._drafts(self._runtime.ladder)), None)
+                raise self._too_large(draft, f"{draft.name} does not fit", smaller)
+        return request
+
+    def choice(self, plan: Plan, estimate: Estimator, method_why: str) -> Choice | None:
+        goal, name = self._goal, plan.recipe.type
+        if not (goal.open_type or goal.runtime or goal.fit or method_why):
+            return None
+        why = "; ".join(filter(None, [self._why(name), method_why])) + "."
+        own = None if plan.others or not (goal.runtime or goal.fit) else self._all.draft(name)
+        if not own:
+            return Choice(why)
+        ladder = self._runtime.ladder
+        place = ladder.index(name if name in ladder else self._runtime.usual[0])
+        others = [
+            *islice(self._drafts(ladder[:place][::-1]), _NEIGHBOURS),
+            *islice(self._drafts([n for n in ladder[place:] if n != name]), _NEIGHBOURS),
+        ]
+        rows = [
+            Candidate(
+                draft.name,
+                draft.output_bytes,
+                plan.seconds() if draft is own else draft.seconds(plan, estimate),
+                self._runtime.label,
+                self._fits(draft) if goal.fit else None,
+            )
+            for draft in sorted([own, *others], key=lambda draft: -draft.output_bytes)
+        ]
+        return Choice(why, self._memory(own), goal.context, tuple(rows))
+
+    @cached_property
+    def _source(self) -> Source | Component:
+        request = self._request
+        return open_source(self._repos, request.recipe, pickles=not request.access.hosted)
+
+    @cached_property
+    def _all(self) -> Candidates:
+        return Candidates(self._source, self._request.recipe)
+
+    @cached_property
+    def _runtime(self) -> Runtime:
+        if self._goal.runtime:
+            return RUNTIMES[self._goal.runtime]
+        family = TYPES[self._request.recipe.type].family
+        return home_of(family, diffusion=isinstance(self._source, Component))
+
+    @cached_property
+    def _kv_cache(self) -> int:
+        cache = cache_of_config(self._source.config)
+        return cache.bytes_for(self._goal.context) if cache else 0
+
+    def _drafts(self, names: Sequence[str]) -> Iterator[Draft]:
+        return filter(None, map(self._all.draft, names))
+
+    def _memory(self, draft: Draft) -> Memory | None:
+        if not self._goal.fit:
+            return None
+        unpacked = TYPES[draft.name].family in self._runtime.unpacks
+        budget = Budget(self._goal.fit, self._kv_cache, self._runtime.system_share)
+        return budget.memory(draft.dense_bytes if unpacked else draft.output_bytes)
+
+    def _fits(self, draft: Draft) -> bool:
+        memory = self._memory(draft)
+        return not memory or memory.fits
+
+    def _check_kind(self, runtime: Runtime) -> None:
+        if runtime.diffusion != isinstance(self._source, Component):
+            raise BitkilnError(
+                f"{runtime.label} does not run {self._source.kind} models. ", self._elsewhere(), "."
+            )
+
+    def _elsewhere(self) -> Option:
+        diffusion, offered = isinstance(self._source, Component), types_for(self._source)
+        able = tuple(
+            name
+            for name, runtime in RUNTIMES.items()
+            if runtime.diffusion == diffusion
+            and any(self._drafts([kind for kind in runtime.usual if kind in offered]))
+        )
+        return Use("runtime", able) if able else Use("type", "none")
+
+    def _best(self) -> Draft:
+        goal, runtime = self._goal, self._runtime
+        names = runtime.ladder if goal.fit else runtime.usual if goal.runtime else _ANYWHERE
+        drafts = []
+        for draft in self._drafts(names):
+            if self._fits(draft):
+                return draft
+            drafts.append(draft)
+        if drafts:
+            least = min(drafts, key=lambda draft: draft.output_bytes)
+            raise self._too_large(least, f"Not even {least.name} fits", None)
+        usual = next((name for name in runtime.usual if name in names), names[0])
+        refusal = self._all.refusals[usual]
+        if not goal.runtime or refusal.about != "type":
+            raise refusal
+        # Its advice names types, which this runtime would not load.
+        problem = next(part for part in refusal.message.parts if isinstance(part, str))
+        problem = problem[: problem.rfind(". ") + 1]
+        raise BitkilnError(
+            f"This model cannot be made for {runtime.label}. {problem} ", self._elsewhere(), "."
+        )
+
+    def _too_large(self, draft: Draft, lead: str, smaller: Draft | None) -> BitkilnError:
+        memory = self._memory(draft)
+        assert memory
+        advice: str = "Choose a smaller model or a device with more memory."
+        if smaller:
+            advice = Message(Use("type", smaller.name), ", which does.")
+        elif Budget(memory.device, 0, self._runtime.system_share).weights > memory.weights:
+            advice = Message("Give a shorter ", Option("context"), ", or choose a smaller model.")
+        return BitkilnError(
+            f"{lead}: {memory_sum(memory, self._goal.context)}. ",
+            advice,
+            about="type" if smaller else "fit",
+        )
+
+    def _why(self, name: str) -> str:
+        goal = self._goal
+        if not goal.open_type:
+            return "The type is as you chose it"
+        if goal.fit:
+            room = human_bytes(goal.fit)
+            return (
+                f"{name} is the closest to the original that {self._runtime.label} can run "
+                f"in {room}"
+            )
+        if goal.runtime:
+            return f"{name} is the usual choice for {self._runtime.label}"
+        return f"With no runtime given, {name} is the usual choice for this model"
+
+
+def choose_method(plan: Plan, hosted: bool) -> tuple[str, str]:
+    """The method for `auto`, and a clause that says why. `plan` rounds to nearest."""
+    if not any(own.can_calibrate for own in plan.variants):
+        return "nearest", ""
+    seconds, bounds = plan.seconds(method="calibrated"), limits()
+    allowed = 60 * bounds.auto_method_minutes
+    if hosted and bounds.max_job_hours:
+        allowed = min(allowed, 3600 * bounds.max_job_hours / 2)
+    if hosted and plan.device == "cuda":
+        allowed = min(allowed, _QUOTA_SECONDS)
+    time = human_seconds(seconds)
+    if seconds > allowed:
+        return "nearest", f"it is not calibrated, as that would take about {time}"
+    return "calibrated", "it is calibrated, as there is time for that"

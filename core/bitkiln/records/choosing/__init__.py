@@ -1,0 +1,1 @@
+"""Choosing a type from where the output will run."""
