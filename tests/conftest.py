@@ -28,6 +28,12 @@ def work_root(tmp_path_factory, monkeypatch):
     return root
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _rehearsals_of_this_run(tmp_path_factory):
+    """A verdict from an earlier run would hide a change in the code."""
+    os.environ["BITKILN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """A saved tiny model by architecture name. Shared between tests, so never change it."""

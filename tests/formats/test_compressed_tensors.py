@@ -2,7 +2,6 @@ import re
 
 import pytest
 import torch
-import transformers as tf
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
@@ -123,11 +122,3 @@ def test_a_model_that_transformers_cannot_load_packed_is_refused(tiny_folder, re
 def test_experts_that_transformers_could_not_reload_are_refused(tiny_folder, refusal):
     assert "nvfp4" in refusal(tiny_folder("qwen3_moe"), type="nvfp4")
     assert "every expert" in refusal(tiny_folder("qwen3_moe"), type="w4a16", keep="experts.0")
-
-
-@pytest.mark.parametrize("model_class", ["GptOssForCausalLM", "GraniteMoeForCausalLM"])
-def test_an_untested_layout_of_experts_is_refused_by_name(model_class, refusal, tmp_path):
-    model_class = getattr(tf, model_class)
-    config = model_class.config_class(**tiny.DECODER, num_local_experts=4)
-    model_class(config).save_pretrained(tmp_path / "source")
-    assert f"quantized {config.model_type} experts" in refusal(tmp_path / "source", type="w4a16")

@@ -3,12 +3,11 @@ import torch
 import transformers as tf
 
 from bitkiln import BitkilnError
-from bitkiln.model import experts
 from bitkiln.model.skeleton import Skeleton
-from bitkiln.model.walk import supported
 from bitkiln.model.walk.capture import find_groups, watch_all
 from bitkiln.model.walk.gradients import attention_gradients
 from bitkiln.model.walk.replay import BatchState, Replay
+from bitkiln.planning.rehearsal.verdicts import PROVEN
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.find import open_weights
 from support import families, stock, tiny
@@ -57,12 +56,9 @@ def test_the_walk_is_right_for_the_other_families_of_llama_cpp(model_type, tmp_p
     assert tiny.distance(logits, tiny.outputs(model)) < 1e-5
 
 
-def test_exactly_the_tested_architectures_are_called_tested(tiny_folder):
-    def model_types(names):
-        return {stock.config_of(tiny_folder(name))["model_type"] for name in names}
-
-    assert model_types(TEXT) | FOR_LLAMA_CPP.keys() == supported.TESTED
-    assert model_types(tiny.MIXTURES) == set(experts.TESTED)
+def test_only_what_the_suite_proves_skips_the_rehearsal(tiny_folder):
+    proven = {stock.config_of(tiny_folder(name))["model_type"] for name in tiny.ARCHITECTURES}
+    assert proven == PROVEN
 
 
 def test_only_one_block_is_in_memory_and_no_tower(tiny_folder):
@@ -115,7 +111,7 @@ def test_attention_and_mlp_side_by_side_add_to_the_stream_together(name, bf16, t
     assert not others
 
 
-@pytest.mark.parametrize("name", sorted(supported.TESTED & set(tiny.ARCHITECTURES)))
+@pytest.mark.parametrize("name", sorted(PROVEN & set(TEXT)))
 def test_what_feeds_an_attention_has_gradients(name, tiny_folder):
     replay = replay_of(tiny_folder(name))
     state = BatchState(tiny.inputs(replay.skeleton.module))

@@ -24,8 +24,11 @@ def solve_experts(
     owner, module = owner_of(weights[0]), block.owner(weights[0])
     batches = []
     for mine, original in passes:
-        routing = mine.arguments[owner][1:3]
-        batches.append((mine.input(owner), *routing, original.input(owner)))
+        ours, theirs = mine.input(owner), original.input(owner)
+        if routing := mine.arguments[owner][1:3]:
+            batches.append((ours, *routing, theirs))
+        else:
+            batches.append(_unrouted(ours, theirs, len(module.get_parameter(experts.DOWN[0]))))
         yield
     inputs, routes, shares, originals = map(torch.cat, zip(*batches, strict=True))
     del batches
@@ -50,6 +53,15 @@ def solve_experts(
             ours = experts.activate(module, number, ours)
         block.solve(down, _statistics(ours * share, theirs * share, bf16), number)
         yield
+
+
+def _unrouted(ours: Tensor, theirs: Tensor, count: int) -> tuple[Tensor, ...]:
+    """Llama 4 gives each expert every token, times its share, which is mostly zero."""
+    rows = ours.any(1).nonzero()[:, 0]
+    routes = rows[:, None] // (len(ours) // count)
+    ours, theirs = ours[rows], theirs[rows]
+    theirs = torch.where(theirs.any(1, keepdim=True), theirs, ours)
+    return ours, routes, torch.ones_like(ours[:, :1]), theirs
 
 
 def _statistics(inputs: Tensor, originals: Tensor, bf16: bool) -> Statistics:

@@ -10,6 +10,7 @@ import transformers
 from bitkiln.commands.temporary_model import TemporaryModel, temporary_model
 from bitkiln.model.adapter.adapter import Adapter
 from bitkiln.model.config import without_redirects
+from bitkiln.model.experts import has_experts
 from bitkiln.model.skeleton import CAUSAL, VISION_LANGUAGE
 from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
 from bitkiln.numerics.dtypes import TORCH_DTYPES
@@ -99,7 +100,10 @@ def _peft_reads(adapter: Adapter | None) -> bool:
 def _stock_loader_reads(temporary: TemporaryModel, on_cpu: bool) -> bool:
     """If not, the loader is handed the dense tensors instead of the files."""
     checkpoint = temporary.source.checkpoint
-    if temporary.source.adapter or not _plain_files(temporary):
+    if temporary.source.tensors is not checkpoint.tensors or not _plain_files(temporary):
+        return False
+    # transformers misreads some layouts of quantized experts, and says nothing.
+    if checkpoint.quantized and has_experts(temporary.source.skeleton):
         return False
     sparse = (checkpoint.quantization.get("sparsity_config") or {}).get(
         "format", "dense"

@@ -10,9 +10,9 @@ from torch import Tensor
 from bitkiln.formats.reading.source import Source
 from bitkiln.model.names import natural_order
 from bitkiln.model.skeleton import Skeleton
-from bitkiln.model.walk import supported
 from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.numerics.metrics import Divergence, RelativeError
+from bitkiln.planning.rehearsal.verdicts import walk_notes
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Event
 from bitkiln.records.results.quality import LayerError, Quality, text_summary, weight_summary
@@ -65,7 +65,7 @@ def _quality(divergence: Divergence, layers: list[LayerError], other: Source) ->
     kl, top1 = per_token.mean().item(), divergence.agreed / len(per_token)
     if not math.isfinite(kl):
         raise BitkilnError(f"{other.checkpoint.repo.name} or its original gives NaN on this text.")
-    notes = supported.untested_note(other.skeleton)
+    notes = walk_notes(other.skeleton)
     if other.checkpoint.rounds_activations:
         notes.append(
             "The figures cover the rounding of weights. They do not include the rounding of "

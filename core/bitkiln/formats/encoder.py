@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bitkiln.formats.base import Codec, Format, stored_key
 from bitkiln.model.adapter.merge import Merged
+from bitkiln.model.stacks import unsplit
 from bitkiln.numerics.dtypes import DTYPE_NAMES, TORCH_DTYPES, checked_cast, require_finite
 from bitkiln.numerics.grid import Grid, Rounded, Scales
 from bitkiln.numerics.sparsity import SparsityTally
@@ -69,7 +70,8 @@ class Encoder:
         return {stored_key(weight.key, name): packed[name].cpu() for name in sorted(packed)}
 
     def is_adapted(self, weight: Weight) -> bool:
-        return isinstance(self._tensors, Merged) and self._tensors.has_factors(weight.key)
+        tensors = unsplit(self._tensors)
+        return isinstance(tensors, Merged) and tensors.has_factors(weight.key)
 
     def sample(self, weight: Weight, values: Tensor) -> dict[str, Tensor]:
         """Of an adapted weight's rounded rows, what shows how much of the adapter is left."""

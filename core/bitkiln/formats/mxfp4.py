@@ -24,14 +24,15 @@ def _stack(layer: Layer, name: str) -> Packed:
     layer.expect(codes, (experts, outputs, blocks, 16))
     layer.expect(scales, (experts, outputs, blocks), "U8")
 
-    def decode() -> torch.Tensor:
+    def decode(expert: int) -> torch.Tensor:
         table = torch.tensor([*E2M1, *(-size for size in E2M1)], dtype=torch.float32, device="cpu")
-        values = look_up_nibbles(layer.read(codes), table, high_first=False).view(-1, 32)
-        values *= (layer.read(scales).float() - 127).exp2().view(-1, 1)
-        return values.view(experts, outputs, -1).mT
+        values = look_up_nibbles(layer.read_slice(codes, expert), table, high_first=False)
+        values = values.view(-1, 32)
+        values *= (layer.read_slice(scales, expert).float() - 127).exp2().view(-1, 1)
+        return values.view(outputs, -1).T
 
     shape = (experts, 32 * blocks, outputs)
-    return Packed(f"{layer.name}.{name}", shape, layer.keys(*parts), SCHEME, decode)
+    return Packed.stack(f"{layer.name}.{name}", shape, layer.keys(*parts), SCHEME, decode)
 
 
 READER = Reader(SCHEME, find)

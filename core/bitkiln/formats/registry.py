@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from bitkiln.formats import bitsandbytes, compressed_tensors, gguf, mlx
+from bitkiln.formats import bitsandbytes, compressed_tensors, fp8, gguf, mlx
 from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
@@ -43,12 +43,13 @@ register(
     "compressed_tensors.write:CompressedTensors",
     "compressed_tensors.read:READER",
 )
+register(fp8.TYPES, "fp8.write:Fp8Block", "fp8.read:READER")
 register(gguf.TYPES, "gguf.llama_cpp.write:LlamaCpp")
 register(gguf.SHARED_TYPES, "gguf.diffusers:DiffusersGguf")
 register(mlx.TYPES, "mlx.write:Mlx", "mlx.read:READER")
 register([_NONE], "dense:Dense")
 register([_NONE], "dense:DiffusersDense")
-for _name in ("fp8", "mxfp4", "awq", "gptq", "aqlm", "vptq"):
+for _name in ("mxfp4", "awq", "gptq", "aqlm", "vptq"):
     register([], reader=f"{_name}:READER")
 
 

@@ -6,25 +6,11 @@ from torch import Tensor, nn
 
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.numerics.matmul import linear
-from bitkiln.records.advice import Option
-from bitkiln.records.errors import BitkilnError
-
-# Each of these is quantized, reloaded by transformers and calibrated in the tests.
-TESTED = ("deepseek_v3", "glm4_moe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
 
 GATE = ("gate_proj", "w1")
 UP = ("up_proj", "w3")
 DOWN = ("down_proj", "w2")
-
-
-def require_tested_experts(skeleton: Skeleton) -> None:
-    if skeleton.model_type not in TESTED:
-        raise BitkilnError(
-            f"bitkiln has not tested that quantized {skeleton.model_type} experts load again, so "
-            f"it does not write them. It handles {', '.join(TESTED)}; ",
-            Option("type", "none"),
-            " works for any.",
-        )
+GATE_UP = "gate_up_proj"
 
 
 def holds_experts(path: str, tensor: Tensor) -> bool:
@@ -32,23 +18,64 @@ def holds_experts(path: str, tensor: Tensor) -> bool:
     return tensor.ndim == 3 and ("expert" in path or "moe" in path.lower())
 
 
+def has_experts(skeleton: Skeleton) -> bool:
+    return any(holds_experts(*named) for named in skeleton.tensors.items())
+
+
+def stack_name(experts: nn.Module, projection: str) -> str:
+    """The parameter that holds this projection. Experts without a gate have only `up_proj`."""
+    if projection in DOWN:
+        return DOWN[0]
+    return GATE_UP if hasattr(experts, GATE_UP) else UP[0]
+
+
+def projections(experts: nn.Module, stack: str) -> tuple[str, ...]:
+    """One expert's matrices in that parameter; none if its layout is not known."""
+    if stack == GATE_UP:
+        return (GATE_UP,) if is_interleaved(experts) else (GATE[0], UP[0])
+    return (stack,) if stack == stack_name(experts, stack) else ()
+
+
+def is_interleaved(experts: nn.Module) -> bool:
+    """Whether the rows of gate and up take turns, as in gpt-oss."""
+    return not getattr(experts, "is_concatenated", True)
+
+
+def is_transposed(experts: nn.Module) -> bool:
+    """Whether the model holds its stacks as [experts, inputs, outputs]."""
+    fused: Any = experts
+    if hasattr(fused, "is_transposed") or not hasattr(fused, GATE_UP):
+        return bool(getattr(fused, "is_transposed", False))
+    _, inner, hidden = fused.down_proj.shape
+    return tuple(fused.gate_up_proj.shape[1:]) == (hidden, 2 * inner)
+
+
+def stack_is_transposed(skeleton: Skeleton, path: str) -> bool:
+    return is_transposed(skeleton.module.get_submodule(path.rpartition(".")[0]))
+
+
 def matrix_of(experts: nn.Module, number: int, projection: str) -> Tensor:
     """A view [outputs, inputs] of one expert's gate, up, down or fused gate and up matrix."""
-    matrix: Tensor = getattr(experts, "down_proj" if projection in DOWN else "gate_up_proj").data[
-        number
-    ]
-    matrix = matrix.T if getattr(experts, "is_transposed", False) else matrix
-    return matrix.chunk(2)[projection in UP] if projection in GATE + UP else matrix
+    stack = stack_name(experts, projection)
+    matrix: Tensor = getattr(experts, stack).data[number]
+    matrix = matrix.T if is_transposed(experts) else matrix
+    halved = stack == GATE_UP and projection in GATE + UP
+    return matrix.chunk(2)[projection in UP] if halved else matrix
 
 
 def activate(experts: nn.Module, number: int, inputs: Tensor) -> Tensor:
     """The input of an expert's down projection."""
     fused: Any = experts
-    bias = fused.gate_up_proj_bias[number] if getattr(experts, "has_bias", False) else None
-    activated: Tensor = fused._apply_gate(linear(inputs, matrix_of(experts, number, ""), bias))
+    stack = stack_name(experts, "")
+    biases = getattr(experts, f"{stack}_bias", None)
+    inner = linear(
+        inputs, matrix_of(experts, number, ""), None if biases is None else biases[number]
+    )
+    if stack != GATE_UP:
+        activated: Tensor = fused.act_fn(inner)
+    elif hasattr(fused, "_apply_gate"):
+        activated = fused._apply_gate(inner)
+    else:
+        gate, up = inner.chunk(2, dim=-1)
+        activated = fused.act_fn(gate) * up
     return activated
-
-
-def stack_is_transposed(skeleton: Skeleton, path: str) -> bool:
-    """Whether the model holds this stack as [experts, inputs, outputs]."""
-    return bool(getattr(skeleton.module.get_submodule(path.rpartition(".")[0]), "is_transposed", 0))

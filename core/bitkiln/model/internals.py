@@ -1,10 +1,12 @@
 """Everything that leans on private parts of transformers, and so on its narrow version range."""
 
 import inspect
+import io
 import re
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from transformers.core_model_loading import (
     WeightRenaming,
     convert_and_load_state_dict_in_model,
     rename_source_key,
+    revert_weight_conversion,
 )
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.quantizers.quantizers_utils import should_convert_module
@@ -22,7 +25,7 @@ from transformers.utils import logging
 from bitkiln.records.errors import BitkilnError
 
 # Building a model sets torch's default dtype for the whole process.
-_BUILDING = threading.Lock()
+_BUILDING = threading.RLock()
 _MOST_MODULES = 200_000
 
 
@@ -46,6 +49,23 @@ def building_empty() -> Iterator[None]:
             yield
     finally:
         hook.remove()
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """For building and loading real models unseen, and with no trace on the caller's seed."""
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    with _BUILDING, torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+        logging.set_verbosity(logging.CRITICAL)
+        logging.disable_progress_bar()
+        try:
+            # compressed-tensors draws progress bars that nothing turns off.
+            with torch.device("cpu"), redirect_stderr(io.StringIO()):
+                yield
+        finally:
+            logging.set_verbosity(verbosity)
+            if bars:
+                logging.enable_progress_bar()
 
 
 def build_empty(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
@@ -114,6 +134,20 @@ def key_converter(
         return path, pattern is not None
 
     return convert
+
+
+def saved_key(model: Any, path: str) -> str:
+    """The key under which `save_pretrained` writes a parameter, if it writes it whole."""
+    keys = list(revert_weight_conversion(model, {path: model.get_parameter(path)}))
+    return keys[0] if len(keys) == 1 else path
+
+
+def unstacks_when_quantized(experts: torch.nn.Module, method: str) -> bool:
+    """Whether the loader replaces these experts with linear layers, as it does Llama 4's."""
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(experts).__name__, {})
+    return method in patch.get("quantization_methods", ())
 
 
 def load_into(model: Any, state: Mapping[str, torch.Tensor], device: torch.device) -> set[str]:

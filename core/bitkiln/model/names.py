@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from bitkiln.model import internals
+from bitkiln.model import experts, internals
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.tensors import FLOATS, TensorInfo
 
@@ -13,11 +13,15 @@ _EXPERT = re.compile(r"\.experts\.(\d+)\.(\w+)\.weight$")
 class Names:
     def __init__(self, skeleton: Skeleton, keys: Iterable[str]) -> None:
         self.skeleton = skeleton
-        self._convert = internals.key_converter(skeleton.module, skeleton.tensors)
+        self._stock = internals.key_converter(skeleton.module, skeleton.tensors)
+        self._stacks: dict[tuple[str, str], tuple[str, bool]] = {}
+        self._experts: dict[str, tuple[int, str]] = {}
         self.paths: dict[str, str] = {}
         """The path of each key that the model takes. Fused experts' keys share one path."""
         self.converted: set[str] = set()
         """Keys that the loader stacks, splits or permutes, so that their shapes may differ."""
+        self.loose: set[str] = set()
+        """Experts' matrices that belong in a stack, and that the loader does not put there."""
         self.keys: dict[str, list[str]] = {}
         """The keys behind each path."""
         # Some renamings keep state, and expect the order in which the stock loader meets keys.
@@ -28,6 +32,43 @@ class Names:
                 self.keys.setdefault(path, []).append(key)
                 if converted:
                     self.converted.add(key)
+                    if found := _EXPERT.search(key):
+                        self._experts[key] = (int(found[1]), found[2])
+                        if self.is_loose(key):
+                            self.loose.add(key)
+
+    def _convert(self, key: str) -> tuple[str, bool]:
+        path, _ = self._stack_of(key)
+        return (path, True) if path else self._stock(key)
+
+    def is_loose(self, key: str) -> bool:
+        return self._stack_of(key)[1]
+
+    def _stack_of(self, key: str) -> tuple[str, bool]:
+        """The stack that an expert's matrix belongs in, if any, and whether it is loose."""
+        if not (found := _EXPERT.search(key)):
+            return "", False
+        # All experts of a layer are alike, and a large model has tens of thousands.
+        prefix, projection = alike = key[: found.start()], found[2]
+        if alike not in self._stacks:
+            path, converted = self._stock(key)
+            if path in self.skeleton.tensors:
+                self._stacks[alike] = (path if converted else "", False)
+            else:
+                path = self._loose_stack(prefix, projection)
+                self._stacks[alike] = (path, bool(path))
+        return self._stacks[alike]
+
+    def _loose_stack(self, prefix: str, projection: str) -> str:
+        down = self._stock(f"{prefix}.experts.down_proj")[0]
+        known = (*experts.GATE, *experts.UP, *experts.DOWN, experts.GATE_UP)
+        if down not in self.skeleton.tensors or projection not in known:
+            return ""
+        owner = down.rpartition(".")[0]
+        module = self.skeleton.module.get_submodule(owner)
+        if experts.is_interleaved(module) and projection in experts.GATE + experts.UP:
+            return ""
+        return f"{owner}.{experts.stack_name(module, projection)}"
 
     def path_of(self, name: str) -> str | None:
         """The parameter path for any file key or path, in this checkpoint or not."""
@@ -40,8 +81,7 @@ class Names:
 
     def expert_of(self, key: str) -> tuple[int, str] | None:
         """The number and projection of a matrix that the loader fuses with other experts'."""
-        found = _EXPERT.search(key) if key in self.converted else None
-        return (int(found[1]), found[2]) if found else None
+        return self._experts.get(key)
 
     def module_of(self, key: str) -> str:
         """The path of the layer that owns `key`. One expert's matrix counts as a layer."""

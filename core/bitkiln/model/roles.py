@@ -14,6 +14,11 @@ _ROUTER_NAMES = ("gate", "router", "shared_expert_gate", "wg")
 _DIRECT_READ = re.compile(
     r"(?<!isinstance\()self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape|is_cuda|requires_grad))"
 )
+_FRAGILE = {
+    r"\.(in_proj_(a|b|ba)|dt_proj|x_proj)$": "it sets a recurrence's decay, where errors add up",
+    r"\.indexer\.(\w+\.)?weights_proj$": "it chooses the tokens that attention sees",
+    r"\.altup\.": "it mixes the residual streams",
+}
 
 
 class Roles:
@@ -80,7 +85,7 @@ class Roles:
         owner: type = type(self._modules[parent])
         if name in _read_directly(owner):
             return "the model's code reads this weight directly"
-        return None
+        return next((why for name, why in _FRAGILE.items() if re.search(name, module)), None)
 
     def _in_stack(self, module: str) -> bool:
         return any(within(module, stack) for stack in self._skeleton.stacks)

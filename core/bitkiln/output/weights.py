@@ -10,6 +10,7 @@ import torch
 from bitkiln.formats.base import stored_key
 from bitkiln.formats.encoder import Encoder, sample_key
 from bitkiln.model.adapter.merge import Merged
+from bitkiln.model.stacks import unsplit
 from bitkiln.numerics.dtypes import TORCH_DTYPES, checked_cast
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.numerics.survival import SurvivalTally, sampled_columns
@@ -107,8 +108,9 @@ class PartWriter:
             matrix = (values.mT if weight.transposed else values).reshape(weight.matrix)
             return matrix[:, sampled_columns(weight.matrix[1])]
 
-        assert isinstance(self._tensors, Merged)
-        base, merged = self._tensors.before_and_after(weight.key, pick)
+        tensors = unsplit(self._tensors)
+        assert isinstance(tensors, Merged)
+        base, merged = tensors.before_and_after(weight.key, pick)
         written = next(iter(sample.chunks)) if sample else merged.to(TORCH_DTYPES[weight.dtype])
         survival.add(base, merged, written)
 

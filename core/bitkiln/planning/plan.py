@@ -10,6 +10,7 @@ from bitkiln.model.walk import supported
 from bitkiln.planning import resources
 from bitkiln.planning.estimate import Estimator, Size
 from bitkiln.planning.hf_jobs import jobs_command
+from bitkiln.planning.rehearsal.apply import rehearsed
 from bitkiln.planning.weights import decide
 from bitkiln.records import types
 from bitkiln.records.advice import Use
@@ -20,6 +21,7 @@ from bitkiln.records.request import Request
 from bitkiln.records.tensors import TO_RECIPE
 from bitkiln.source.licence import merged_card
 from bitkiln.source.open import Repos, open_source
+from bitkiln.source.release import is_first_release
 from bitkiln.source.side_files import is_for_readers, side_files
 from bitkiln.storage.mirror.mirror import bytes_to_fetch
 from bitkiln.storage.repo import Repo
@@ -84,6 +86,7 @@ def make_plan(
         on_a_space = hosted or "SPACE_ID" in os.environ
         advice = f" {jobs_command(error, request)}" if on_a_space else ""
         raise BitkilnError(error.message, advice) from None
+    plan = rehearsed(plan, format)
     notes = (*_notes(plan, repos, source, format.rounds_again), *plan.notes)
     if corpus and recipe.calibration and isinstance(source, Source):
         count = calibration_count(plan.parameters)
@@ -98,9 +101,12 @@ def origin_of(repo: Repo) -> Origin:
 def _check_source(source: Source | Component, recipe: Recipe, rounds_again: bool) -> None:
     checkpoint = source.checkpoint
     if rounds_again and not recipe.requantize:
+        instead = "Start from its original"
+        if is_first_release(checkpoint):
+            instead = "Its maker lists no dense original. Serve it as it is"
         raise BitkilnError(
             f"{checkpoint.repo.name} is already quantized ({checkpoint.format}), and rounding it "
-            "again compounds the loss. Start from its original, or ",
+            f"again compounds the loss. {instead}, or ",
             Use("requantize", True),
             ".",
         )
@@ -171,8 +177,5 @@ def _notes(plan: Plan, repos: Repos, source: Source | Component, rounds_again: b
             f"With this config, {plan.architecture} does not use {len(extras)} of the tensors, "
             f"{extras[0]} among them. They are copied unchanged."
         )
-    walks = plan.recipe.method == "calibrated" or (plan.measure and plan.measures_text)
-    if walks and isinstance(source, Source):
-        notes += supported.untested_note(source.skeleton)
     card, licences = merged_card(repos)
     return notes + [note for note in (card.problem, licences) if note]

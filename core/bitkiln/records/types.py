@@ -18,6 +18,8 @@ class QuantType:
     """For the card, beside the snippet: a command that runs the output at `{}`."""
     pipeline_tag: str = ""
     """For the card, where an output serves only this task whatever its source did."""
+    splits_experts: bool = False
+    """Whether its files hold each expert's matrices apart, however the source holds them."""
 
 
 BITSANDBYTES = "bitsandbytes"

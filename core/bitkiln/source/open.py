@@ -14,10 +14,12 @@ from bitkiln.model.config import check_counts
 from bitkiln.model.diffusion import DiffusionSkeleton, is_diffusers_config
 from bitkiln.model.names import Names, missing_paths
 from bitkiln.model.skeleton import Skeleton
+from bitkiln.model.stacks import OneByOne, Stacked
 from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import FROM_RECIPE, commonest_dtype
+from bitkiln.records.types import TYPES
 from bitkiln.source.beside import SideContent
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.source import TensorSource
@@ -106,6 +108,9 @@ def _build(
     names = Names(skeleton, tensors.infos)
     if isinstance(tensors, Unpacked):
         _give_shapes(tensors, names)
+    if names.loose:
+        tensors = Stacked(tensors, names)
+        names = Names(skeleton, tensors.infos)
     notes = []
     if checkpoint.stale_method:
         notes.append(
@@ -116,6 +121,8 @@ def _build(
         notes += _built_in_notes(skeleton) if adapter.built_in else []
         tensors = adapter.merge(tensors, names)
         names, notes = Names(skeleton, tensors.infos), notes + adapter.notes
+    if TYPES[recipe.type].splits_experts and (split := OneByOne(tensors, names)).differs:
+        tensors, names = split, Names(skeleton, split.infos)
     beside = SideContent(repos, lambda: source)
     source: Source = Source(
         checkpoint, adapter, config, code, tensors, skeleton, names, beside, tuple(notes)

@@ -1,6 +1,5 @@
 """Writing a bitsandbytes checkpoint."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,8 @@ from torch import nn
 from bitkiln.formats import vllm
 from bitkiln.formats.base import Codec, kept
 from bitkiln.formats.bitsandbytes.codecs import STATE, FourBit, Int8
-from bitkiln.formats.hf_checkpoint import HfCheckpoint, Quantization
+from bitkiln.formats.hf_checkpoint import Quantization
+from bitkiln.formats.vllm.served import Served
 from bitkiln.model import internals
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.advice import Use
@@ -17,9 +17,12 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Weight
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import CONFIG_NAMES, FROM_RECIPE
+from bitkiln.records.types import BITSANDBYTES
 
 
-class Bitsandbytes(HfCheckpoint):
+class Bitsandbytes(Served):
+    method = BITSANDBYTES
+    in_transformers = "transformers with bitsandbytes"
     text_tensor = STATE
 
     @property
@@ -60,7 +63,7 @@ class Bitsandbytes(HfCheckpoint):
             "bnb_4bit_use_double_quant": four and self.recipe.double_quant,
             "bnb_4bit_quant_storage": CONFIG_NAMES[FROM_RECIPE[self.recipe.quant_storage]],
             "bnb_4bit_compute_dtype": "float16" if self.source.dtype == "F16" else "bfloat16",
-            "llm_int8_skip_modules": _skip_list(weights, self.source.skeleton),
+            "llm_int8_skip_modules": vllm.skip_list(weights, self.source.skeleton),
             "llm_int8_threshold": 6.0,
             "llm_int8_has_fp16_weight": False,
             "llm_int8_enable_fp32_cpu_offload": False,
@@ -83,7 +86,7 @@ class Bitsandbytes(HfCheckpoint):
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         if self.recipe.quant_storage == "uint8":
-            return []
+            return super().notes(weights)
         return [
             f"Storage as {self.recipe.quant_storage} is for FSDP training. The size is the same, "
             "but vLLM loads only uint8 storage, so this output will not load there."
@@ -98,25 +101,3 @@ def _codecs(recipe: Recipe, dtype: str) -> list[Codec]:
 
 def _convertible(skeleton: Skeleton, module: str) -> bool:
     return type(skeleton.linears.get(module)) is nn.Linear or skeleton.is_transposed(module)
-
-
-def _skip_list(weights: Sequence[Weight], skeleton: Skeleton) -> list[str]:
-    """Any list replaces transformers' defaults, so this one has to be whole.
-
-    transformers also skips every path that merely ends in an entry. vLLM takes whole components
-    and dotted prefixes of its own names, in which q/k/v and gate/up are one layer each.
-    """
-    quantized = [weight.module for weight in weights if weight.action == "quantize"]
-    paths, others = vllm.dense_layers(weights, skeleton)
-    others += [vllm.fused_name(name) for name in paths + others]
-    others += vllm.dense_parts(weights, paths)
-    dense_in_views, quantized_in_views = vllm.layers_in_views(weights, skeleton)
-    paths, quantized = paths + dense_in_views, quantized + quantized_in_views
-
-    def shadows(entry: str) -> bool:
-        return any(module.endswith(entry) or module.startswith(entry + ".") for module in quantized)
-
-    entries = [f"{re.escape(path)}$" if shadows(path) else path for path in paths]
-    # Entries are read as regular expressions, and these names come from the source's files.
-    entries += [name for name in others if re.fullmatch(r"[\w.]+", name) and not shadows(name)]
-    return list(dict.fromkeys(entries))

@@ -17,6 +17,7 @@ from bitkiln.records.tensors import TensorInfo
 _E4M3_MAX = 448.0
 # Sign and magnitude, from the lowest level to the highest.
 _E2M1_NIBBLES = (*range(15, 7, -1), *range(8))
+_E4M3_BYTES = (*range(254, 128, -1), *range(127))
 
 
 class ScaledGrid(Grid):
@@ -38,7 +39,7 @@ class IntegerGrid(ScaledGrid):
 
 
 class Fp8Grid(ScaledGrid):
-    """Its codes are fp8's own bytes, whose values do not ascend, so the solver refuses it."""
+    """For plain rounding. Its codes are fp8's own bytes, whose values do not ascend."""
 
     def __init__(self, group: int, dtype: torch.dtype) -> None:
         levels = torch.arange(256, device="cpu").byte().view(torch.float8_e4m3fn).float()
@@ -47,6 +48,16 @@ class Fp8Grid(ScaledGrid):
 
     def round_on(self, weight: Tensor, scales: Scales) -> Rounded:
         return Rounded(rounding.e4m3_codes(weight, reciprocal(scales.values).view(-1)), scales)
+
+
+class AscendingFp8Grid(ScaledGrid):
+    """For the solver."""
+
+    ratios = (1.0, 1.1)
+
+    def __init__(self, group: int, dtype: torch.dtype) -> None:
+        stored = torch.tensor(_E4M3_BYTES, dtype=torch.uint8, device="cpu")
+        super().__init__(stored.view(torch.float8_e4m3fn).float().tolist(), group, dtype)
 
 
 class Nvfp4Grid(Grid):
@@ -94,8 +105,8 @@ class Integer(Codec):
 class Fp8(Codec):
     name = "fp8"
 
-    def __init__(self, dtype: str) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: str, solved: bool = False) -> None:
+        self._dtype, self._solved = dtype, solved
 
     def shapes(self, rows: int, columns: int) -> dict[str, TensorInfo]:
         return {
@@ -104,10 +115,12 @@ class Fp8(Codec):
         }
 
     def grid(self, values: Tensor, peak: Callable[[], float]) -> Grid:
-        return Fp8Grid(values.shape[1], values.dtype)
+        return (AscendingFp8Grid if self._solved else Fp8Grid)(values.shape[1], values.dtype)
 
     def pack(self, rounded: Rounded) -> dict[str, Tensor]:
-        return {"weight": rounded.codes.view(torch.float8_e4m3fn), **rounded.scales.stored}
+        codes = rounded.codes
+        codes = codes.new_tensor(_E4M3_BYTES)[codes.int()] if self._solved else codes
+        return {"weight": codes.view(torch.float8_e4m3fn), **rounded.scales.stored}
 
 
 class Nvfp4(Codec):

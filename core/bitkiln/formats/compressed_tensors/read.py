@@ -10,9 +10,10 @@ import torch
 
 from bitkiln.formats.compressed_tensors.bitmask import Expanded
 from bitkiln.formats.compressed_tensors.groups import Group, choose, weight_groups
+from bitkiln.formats.compressed_tensors.interleaved import from_vllm
 from bitkiln.formats.reading import bits as codes
 from bitkiln.formats.reading.layer import Layer, layers_with, section
-from bitkiln.formats.reading.packed import Packed, Reader, Unreadable
+from bitkiln.formats.reading.packed import Packed, Reader, Unreadable, View
 from bitkiln.formats.reading.runtime_scales import with_runtime_scales
 from bitkiln.records.tensors import FLOATS
 from bitkiln.records.types import COMPRESSED
@@ -45,6 +46,11 @@ def find(config: Mapping[str, Any], stored: TensorSource) -> list[Packed]:
         if found[key] is sparse and expanded.infos[key].dtype not in FLOATS:
             raise Unreadable(f"{key} is quantized but has no weight_scale")
     return with_runtime_scales(list(found.values()), stored)
+
+
+def view(config: Mapping[str, Any], quantization: Mapping[str, Any], stored: TensorSource) -> View:
+    named = from_vllm(stored)
+    return View(dict(config), named, find(quantization, named))
 
 
 def rounds_activations(config: Mapping[str, Any]) -> bool:
@@ -119,7 +125,8 @@ def _plain(layer: Layer, groups: list[Group]) -> Packed:
 
 def _packed(layer: Layer, groups: list[Group]) -> Packed:
     rows, words = layer.shape("weight_packed", 2, "I32")
-    layer.expect("weight_shape", (2,), "I64", "I32")
+    if layer.has("weight_shape"):
+        layer.expect("weight_shape", (2,), "I64", "I32")
     across = (1, *layer.info("weight_scale").shape)[-1]
 
     def width(group: Group) -> int:
@@ -135,12 +142,12 @@ def _packed(layer: Layer, groups: list[Group]) -> Packed:
     group = choose(layer, groups, fits)
     shape = (rows, width(group))
     padding = max(shape[1] - (words - 1) * (32 // group.bits) - 1, 0)
-    decode = partial(_decode_packed, layer, group)
+    decode = partial(_decode_packed, layer, group, shape)
     return layer.weight(shape, _PARTS, _scheme(group), decode, padding)
 
 
-def _decode_packed(layer: Layer, group: Group) -> torch.Tensor:
-    rows, columns = layer.read("weight_shape").tolist()
+def _decode_packed(layer: Layer, group: Group, shape: tuple[int, int]) -> torch.Tensor:
+    rows, columns = layer.read("weight_shape").tolist() if layer.has("weight_shape") else shape
     layer.require(
         rows == layer.info("weight_packed").shape[0] and columns > 0, "has a wrong weight_shape"
     )
@@ -208,5 +215,10 @@ def _scaled(
 
 
 READER = Reader(
-    COMPRESSED, find, ("compressed_tensors", "sparseml"), rounds_activations, packs_weights
+    COMPRESSED,
+    find,
+    ("compressed_tensors", "sparseml"),
+    rounds_activations,
+    packs_weights,
+    view=view,
 )

@@ -1,20 +1,24 @@
 """Writing a compressed-tensors checkpoint, as vLLM takes it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from bitkiln.formats import vllm
 from bitkiln.formats.base import Codec, first_fit, kept
-from bitkiln.formats.compressed_tensors import GROUP_SIZES
+from bitkiln.formats.compressed_tensors import GROUP_SIZES, interleaved
 from bitkiln.formats.compressed_tensors.codecs import Fp8, Integer, Nvfp4
-from bitkiln.formats.hf_checkpoint import HfCheckpoint, Quantization
+from bitkiln.formats.hf_checkpoint import Quantization
+from bitkiln.formats.vllm.served import Served
 from bitkiln.model import internals
-from bitkiln.model.experts import require_tested_experts
+from bitkiln.model.experts import is_interleaved
 from bitkiln.model.skeleton import Skeleton
-from bitkiln.records.advice import Message, Option, Use
+from bitkiln.records.advice import Message, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Weight
+from bitkiln.records.types import COMPRESSED
+from bitkiln.storage.tensors.source import Chunked
 
 _PRESETS = {"w4a16": "W4A16", "w8a16": "W8A16", "fp8": "FP8_DYNAMIC", "nvfp4": "NVFP4A16"}
 _PACKINGS = {
@@ -26,11 +30,18 @@ _PACKINGS = {
 _BITS = {"w4a16": 4, "w8a16": 8, "fp8": 8, "nvfp4": 4}
 
 
-class CompressedTensors(HfCheckpoint):
-    def codecs(self, weight: Weight) -> Sequence[Codec]:
-        return self._offered()
+class CompressedTensors(Served):
+    method = COMPRESSED
+    in_transformers = "transformers, which unpacks it to full size"
+    interleaved_types = ("w4a16", "w8a16")
 
+    def codecs(self, weight: Weight) -> Sequence[Codec]:
+        return self._offered
+
+    @cached_property
     def _offered(self) -> list[Codec]:
+        if self.recipe.type == "fp8":
+            return [Fp8(self.source.dtype, solved=self.recipe.method != "nearest")]
         chosen = self.recipe.group_size
         return _codecs(self.recipe.type, self.source.dtype, [chosen] if chosen else GROUP_SIZES)
 
@@ -38,14 +49,7 @@ class CompressedTensors(HfCheckpoint):
         """One codec serves the whole model: the first that fits wherever the last does."""
         weights, skeleton = vllm.keep_fused_whole(weights), self.source.skeleton
         chosen = [weight for weight in weights if weight.action == "quantize"]
-        if any(weight.transposed for weight in chosen):
-            raise BitkilnError(
-                f"{skeleton.architecture} is built of GPT-2-style Conv1D layers, which "
-                "compressed-tensors cannot load. ",
-                Use("type", ("nf4", "int8")),
-                ".",
-            )
-        codecs = self._offered()
+        codecs = self._offered
         shapes = {weight.matrix for weight in chosen if not codecs[-1].misfit(*weight.matrix)}
         codec = next(c for c in codecs if not any(c.misfit(*shape) for shape in shapes))
         listed = ", ".join(str(codec.group) for codec in reversed(codecs))
@@ -56,7 +60,7 @@ class CompressedTensors(HfCheckpoint):
             return kept(weight, f"{weight.matrix[1]} wide, which no group size ({listed}) divides")
 
         assigned = [assign(w) if w.action == "quantize" else w for w in weights]
-        self._check_experts([weight for weight in assigned if weight.expert], skeleton)
+        self.check_layers(assigned)
         self._check_loadable(assigned, skeleton)
         return vllm.keep_fused_whole(assigned)
 
@@ -70,26 +74,15 @@ class CompressedTensors(HfCheckpoint):
                 ".",
             )
 
-    def _check_experts(self, experts: list[Weight], skeleton: Skeleton) -> None:
-        if not experts:
-            return
-        require_tested_experts(skeleton)
-        if self.recipe.type == "nvfp4":
-            raise BitkilnError(
-                "transformers cannot load a mixture of experts in nvfp4: it drops the experts' "
-                "global scales. ",
-                Use("type", ("w4a16", "fp8")),
-                ".",
-            )
-        if dense := next((weight for weight in experts if weight.action != "quantize"), None):
-            raise BitkilnError(
-                f"{dense.module} would stay dense ({dense.reason}), but loaders need every expert "
-                "in one format. Keep no expert with ",
-                Option("keep"),
-                "; for a width that no group size divides, ",
-                Use("type", "fp8"),
-                ".",
-            )
+    def outputs(self, weight: Weight, tensors: Mapping[str, Chunked]) -> Mapping[str, Chunked]:
+        if weight.role != "expert" or not self._interleaved:
+            return tensors
+        named = ((interleaved.to_vllm(key), tensor) for key, tensor in tensors.items())
+        return {key: tensor for key, tensor in named if key}
+
+    @cached_property
+    def _interleaved(self) -> bool:
+        return any(map(is_interleaved, self.experts))
 
     def quantization_config(self, weights: Sequence[Weight]) -> dict[str, Any]:
         import compressed_tensors
@@ -126,13 +119,14 @@ class CompressedTensors(HfCheckpoint):
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         if self.source.dtype != "F32":
-            return []
+            return super().notes(weights)
         return [
+            *super().notes(weights),
             Message(
                 "vLLM's kernels for this format need 16 bits. ",
                 Use("dtype", "bf16"),
                 " to serve it.",
-            )
+            ),
         ]
 
 

@@ -39,6 +39,10 @@ class Layer:
     def read(self, part: str) -> torch.Tensor:
         return self.stored.read(f"{self.name}.{part}")
 
+    def read_slice(self, part: str, index: int) -> torch.Tensor:
+        found = self.stored.read_slice(f"{self.name}.{part}", index)
+        return self.read(part)[index] if found is None else found
+
     def keys(self, *parts: str) -> tuple[str, ...]:
         """The full keys of those parts that are there."""
         return tuple(f"{self.name}.{part}" for part in parts if self.has(part))

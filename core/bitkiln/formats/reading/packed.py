@@ -31,6 +31,25 @@ class Packed:
     """By how much `shape` may overstate its last dimension, where rows are padded to words."""
     decode_chunks: Callable[[], Iterator[torch.Tensor]] | None = None
     """The values flat and piece by piece, where the format allows that."""
+    decode_slice: Callable[[int], torch.Tensor] | None = None
+    """One expert of a stack."""
+
+    @classmethod
+    def stack(
+        cls,
+        key: str,
+        shape: tuple[int, ...],
+        parts: tuple[str, ...],
+        scheme: str,
+        decode_slice: Callable[[int], torch.Tensor],
+    ) -> "Packed":
+        def decode() -> torch.Tensor:
+            whole = torch.empty(shape, dtype=torch.float32, device="cpu")
+            for index in range(len(whole)):
+                whole[index] = decode_slice(index)
+            return whole
+
+        return cls(key, shape, parts, scheme, decode, decode_slice=decode_slice)
 
 
 class Unreadable(BitkilnError):
@@ -119,6 +138,12 @@ class Unpacked(TensorSource):
                 "expected. Download the model again, or use its dense original."
             )
         return values.reshape(shape).contiguous()
+
+    def read_slice(self, key: str, index: int) -> torch.Tensor | None:
+        if key not in self.packed:
+            return self._stored.read_slice(key, index)
+        decode = self.packed[key].decode_slice
+        return decode(index).to(self._read_as) if decode else None
 
     def spans(self, key: str) -> list[Span]:
         parts = self.packed[key].parts if key in self.packed else (key,)

@@ -17,6 +17,7 @@ from bitkiln.model import internals
 from bitkiln.model.names import Names
 from bitkiln.model.roles import Roles
 from bitkiln.model.skeleton import Skeleton, within
+from bitkiln.model.stacks import unsplit
 from bitkiln.numerics.dtypes import checked_cast
 from bitkiln.numerics.matmul import linear
 from bitkiln.records.advice import Use
@@ -54,9 +55,9 @@ class Replay:
         self.skeleton = skeleton
         self.device = device
         self.blocks = text_blocks(skeleton)
-        self._tensors = tensors
+        self._tensors = unsplit(tensors)
         self._model = skeleton.module
-        self._names = Names(skeleton, tensors.infos)
+        self._names = Names(skeleton, self._tensors.infos)
         self._current = len(self.blocks)
         self._visited = 0
         self._state = BatchState({})
@@ -112,6 +113,10 @@ class Replay:
         """The model's output for a state that has passed every block."""
         logits: Tensor = self._forward(state).logits
         return logits
+
+    def first_output(self, state: BatchState) -> Tensor:
+        """The same for any model: its logits, or its last hidden states."""
+        return first_tensor(self._forward(state))
 
     def hidden(self, state: BatchState, index: int) -> Tensor:
         """The hidden states that block `index` has just left in `state`."""

@@ -2,17 +2,6 @@
 
 from bitkiln.model.skeleton import CAUSAL, ENCODER_DECODER, SPEECH, VISION_LANGUAGE, Skeleton
 
-# For each of these a test holds the walk equal to the stock forward pass.
-TESTED = frozenset(
-    {
-        *("bart", "bert", "bloom", "cohere", "deepseek_v3", "gemma", "gemma2", "gemma3"),
-        *("gemma3_text", "gemma3n_text", "glm4_moe", "gpt2", "gpt_neox", "granite", "idefics3"),
-        *("llama", "llava", "mistral", "mixtral", "olmo2", "olmo3", "olmoe", "opt", "phi", "phi3"),
-        *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2", "t5"),
-        *("gemma4", "gemma4_text", "gpt_oss", "granitemoe", "lfm2", "qwen3_5", "qwen3_5_moe_text"),
-        *("qwen3_5_text", "stablelm"),
-    }
-)
 PREDICT_TEXT = (CAUSAL, ENCODER_DECODER, VISION_LANGUAGE)
 _WRONG = {
     "rwkv": "it rescales all its blocks' weights as it starts",
@@ -35,12 +24,3 @@ def obstacle(skeleton: Skeleton) -> str | None:
 
 def predicts_text(skeleton: Skeleton) -> bool:
     return skeleton.kind in PREDICT_TEXT
-
-
-def untested_note(skeleton: Skeleton) -> list[str]:
-    if skeleton.model_type in TESTED and not skeleton.remote:
-        return []
-    return [
-        f"Running {skeleton.model_type} one block at a time is untested, so treat its calibration "
-        "and its figures with care."
-    ]

@@ -47,6 +47,16 @@ class Safetensors(TensorSource):
     def spans(self, key: str) -> list[Span]:
         return [self.entries[key].span]
 
+    def read_slice(self, key: str, index: int) -> torch.Tensor:
+        entry = self.entries[key]
+        size = entry.span.size // entry.info.shape[0]
+        return self._read(entry, index * size, size).view(entry.info.shape[1:])
+
+    def slice_spans(self, key: str, index: int) -> list[Span]:
+        entry = self.entries[key]
+        size = entry.span.size // entry.info.shape[0]
+        return [Span(entry.span.file, entry.span.start + index * size, size)]
+
     def chunks(self, key: str) -> Iterator[torch.Tensor]:
         entry = self.entries[key]
         for offset in range(0, max(entry.span.size, 1), _CHUNK_BYTES):

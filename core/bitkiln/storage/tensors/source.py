@@ -27,6 +27,13 @@ class TensorSource(ABC):
         """The flattened tensor in order, in small pieces where the source can manage that."""
         yield self.read(key).reshape(-1)
 
+    def read_slice(self, key: str, index: int) -> torch.Tensor | None:
+        """`read(key)[index]`, where that can be had without the rest."""
+        return None
+
+    def slice_spans(self, key: str, index: int) -> list[Span]:
+        return self.spans(key)
+
     def is_edited(self, key: str) -> bool:
         """Whether its values are others than the checkpoint's, as after an adapter's merge."""
         return False

@@ -1,5 +1,6 @@
 """How vLLM names and fuses layers, which every skip list has to respect."""
 
+import re
 from collections.abc import Sequence
 
 from bitkiln.formats.base import kept
@@ -72,3 +73,25 @@ def keep_fused_whole(weights: Sequence[Weight]) -> list[Weight]:
         else weight
         for weight in weights
     ]
+
+
+def skip_list(weights: Sequence[Weight], skeleton: Skeleton) -> list[str]:
+    """Any list replaces transformers' defaults, so this one has to be whole.
+
+    transformers also skips every path that merely ends in an entry. vLLM takes whole components
+    and dotted prefixes of its own names, in which q/k/v and gate/up are one layer each.
+    """
+    quantized = [weight.module for weight in weights if weight.action == "quantize"]
+    paths, others = dense_layers(weights, skeleton)
+    others += [fused_name(name) for name in paths + others]
+    others += dense_parts(weights, paths)
+    dense_in_views, quantized_in_views = layers_in_views(weights, skeleton)
+    paths, quantized = paths + dense_in_views, quantized + quantized_in_views
+
+    def shadows(entry: str) -> bool:
+        return any(module.endswith(entry) or module.startswith(entry + ".") for module in quantized)
+
+    entries = [f"{re.escape(path)}$" if shadows(path) else path for path in paths]
+    # Entries are read as regular expressions, and these names come from the source's files.
+    entries += [name for name in others if re.fullmatch(r"[\w.]+", name) and not shadows(name)]
+    return list(dict.fromkeys(entries))

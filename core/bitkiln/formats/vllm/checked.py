@@ -1,0 +1,33 @@
+"""What vLLM's own loader made of each family's outputs, as `benchmarks/families.py` recorded it."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from bitkiln.model.experts import has_experts
+from bitkiln.model.skeleton import Skeleton
+
+RECORD = Path(__file__).with_name("checked.json")
+# These differ from the type that is checked only in their levels.
+_LOADS_LIKE = {"fp4": "nf4"}
+
+
+def family_of(skeleton: Skeleton) -> str:
+    """vLLM picks its class by the architecture, and has other code for experts."""
+    return skeleton.architecture + " with experts" * has_experts(skeleton)
+
+
+def verdict(skeleton: Skeleton, quant_type: str) -> bool | None:
+    """Whether the output loaded; None if no such output was tried."""
+    tried = {} if skeleton.remote else _record()["families"].get(family_of(skeleton), {})
+    return tried.get(_LOADS_LIKE.get(quant_type, quant_type))
+
+
+def version() -> str:
+    return str(_record()["vllm"])
+
+
+@cache
+def _record() -> Any:
+    return json.loads(RECORD.read_bytes())

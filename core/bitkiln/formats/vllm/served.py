@@ -1,0 +1,135 @@
+"""What the quantized checkpoints for vLLM and transformers share: which of the two loads one."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+
+from torch import nn
+
+from bitkiln.formats.hf_checkpoint import HfCheckpoint
+from bitkiln.formats.reading.source import Source
+from bitkiln.formats.vllm import checked
+from bitkiln.model import experts, internals
+from bitkiln.records.advice import Message, Option, Use
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.plan import Plan, Weight
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.types import TYPES
+
+
+class Served(HfCheckpoint):
+    method: str
+    """The config's `quant_method`."""
+    in_transformers = "transformers"
+    """For `loads_in`, where vLLM is not named."""
+    interleaved_types: tuple[str, ...] = ()
+    """Those in which vLLM takes experts whose gate and up rows take turns."""
+
+    def __init__(self, recipe: Recipe, source: Source) -> None:
+        super().__init__(recipe, source)
+        if self.transformers_obstacle:
+            self.library = "vllm"
+
+    @cached_property
+    def experts(self) -> list[nn.Module]:
+        """The module of each layer's routed experts."""
+        skeleton = self.source.skeleton
+        stacks = (path for path, t in skeleton.tensors.items() if experts.holds_experts(path, t))
+        owners = dict.fromkeys(path.rpartition(".")[0] for path in stacks)
+        return [skeleton.module.get_submodule(o) for o in owners if o.endswith(".experts")]
+
+    @cached_property
+    def transformers_obstacle(self) -> str | None:
+        """Why transformers cannot load the output, as a clause."""
+        if all(internals.unstacks_when_quantized(one, self.method) for one in self.experts):
+            return None
+        if self.source.names.loose:
+            return "it takes this family's experts only as one dense tensor"
+        return "it drops the experts' global scales" if self.recipe.type == "nvfp4" else None
+
+    @property
+    def in_vllm(self) -> bool | None:
+        return checked.verdict(self.source.skeleton, self.recipe.type)
+
+    @property
+    def loads_in(self) -> str:
+        if self.transformers_obstacle:
+            return "vLLM"
+        return super().loads_in if self.in_vllm else self.in_transformers
+
+    def check_layers(self, weights: Sequence[Weight]) -> None:
+        """Refuse what no runtime is known to load."""
+        name = self.source.skeleton.architecture
+        if any(weight.transposed for weight in weights if weight.action == "quantize"):
+            raise BitkilnError(
+                f"{name} is built of GPT-2-style Conv1D layers, which {self.method} cannot load. ",
+                Use("type", ("nf4", "int8")),
+                ".",
+            )
+        routed = [weight for weight in weights if weight.role == "expert"]
+        if not routed and (stack := next((w for w in weights if w.role == "stack"), None)):
+            raise BitkilnError(
+                f"{stack.key} holds experts in a layout that no loader takes quantized, so the "
+                "model would not shrink. ",
+                Use("type", "none"),
+                " to change only the dtype.",
+            )
+        if any(map(experts.is_interleaved, self.experts)):
+            self._check_interleaved()
+        if dense := next((weight for weight in routed if weight.action != "quantize"), None):
+            raise BitkilnError(
+                f"{dense.module} would stay dense ({dense.reason}), but loaders need every expert "
+                "in one format. Keep no expert with ",
+                Option("keep"),
+                "; for a shape that does not fit, ",
+                Use("type", "fp8"),
+                ".",
+            )
+        if self.transformers_obstacle and not self.in_vllm:
+            self._refuse_unloadable()
+
+    def _check_interleaved(self) -> None:
+        if self.recipe.type not in self.interleaved_types:
+            raise BitkilnError(
+                f"The gate and up rows of {self.source.skeleton.architecture}'s experts take "
+                f"turns, and no loader takes such experts in {self.recipe.type}. ",
+                Use("type", ("w4a16", "w8a16")),
+                ".",
+            )
+
+    def _refuse_unloadable(self) -> None:
+        skeleton = self.source.skeleton
+        served = tuple(name for name in TYPES if checked.verdict(skeleton, name))
+        others = served or (("none",) if self.source.names.loose else ("w4a16", "fp8"))
+        raise BitkilnError(
+            f"transformers cannot load {skeleton.architecture} in {self.recipe.type}, because "
+            f"{self.transformers_obstacle}. {self._about_vllm()} ",
+            Use("type", others),
+            ".",
+        )
+
+    def _about_vllm(self) -> str:
+        if self.in_vllm is None:
+            return "Whether vLLM loads this family has not been checked."
+        return f"vLLM {checked.version()} fails to load this family in {self.recipe.type}."
+
+    def notes(self, weights: Sequence[Weight]) -> list[str]:
+        if not self.transformers_obstacle:
+            return [] if self.in_vllm else [self._about_vllm()]
+        return [
+            Message(
+                f"Do not load this output with transformers: {self.transformers_obstacle}, and "
+                "would run with wrong ones. bitkiln.load reads it, and ",
+                Option("type", "none"),
+                " restores a copy that transformers loads.",
+            )
+        ]
+
+    def snippet(self, plan: Plan, location: str) -> str:
+        if not self.transformers_obstacle:
+            return super().snippet(plan, location)
+        return (
+            "from vllm import LLM\n\n"
+            f"model = LLM({json.dumps(location, ensure_ascii=False)})\n"
+            'print(model.generate("The capital of France is")[0].outputs[0].text)'
+        )

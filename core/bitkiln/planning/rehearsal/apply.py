@@ -1,0 +1,53 @@
+"""Refusing, or qualifying, a plan by its rehearsals."""
+
+from dataclasses import replace
+from typing import Any
+
+from bitkiln.formats.base import Format
+from bitkiln.formats.reading.source import Source
+from bitkiln.formats.vllm.served import Served
+from bitkiln.model.skeleton import Skeleton
+from bitkiln.planning.rehearsal import verdicts
+from bitkiln.records.advice import Use
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.plan import Plan
+from bitkiln.records.recipe import Recipe
+
+_ALTERNATIVES = ("w4a16", "fp8", "nf4")
+
+
+def rehearsed(plan: Plan, format: Format[Any]) -> Plan:
+    if not isinstance(format.source, Source):
+        return plan
+    skeleton = format.source.skeleton
+    if isinstance(format, Served) and not format.transformers_obstacle:
+        plan = replace(plan, notes=(*plan.notes, *_check_output(skeleton, plan.recipe)))
+    if plan.recipe.method == "nearest" and not (plan.measure and plan.measures_text):
+        return plan
+    if not (problem := verdicts.of_walk(skeleton).problem):
+        return replace(plan, notes=(*plan.notes, *verdicts.walk_notes(skeleton)))
+    finding = f"a tiny {skeleton.model_type} model fails when run one block at a time: {problem}"
+    if plan.recipe.method != "nearest":
+        raise BitkilnError(
+            f"This model cannot be calibrated, because {finding}. ", Use("method", "nearest"), "."
+        )
+    note = f"Only the weights' error is measured, because {finding}."
+    return replace(plan, can_calibrate=False, measures_text=False, notes=(*plan.notes, note))
+
+
+def _check_output(skeleton: Skeleton, recipe: Recipe) -> list[str]:
+    verdict = verdicts.of_output(skeleton, recipe)
+    if verdict.problem:
+        others = (name for name in _ALTERNATIVES if name != recipe.type)
+        works = (n for n in others if verdicts.of_output(skeleton, Recipe(n)) == verdicts.Verdict())
+        raise BitkilnError(
+            f"transformers fails on a tiny {skeleton.architecture} in {recipe.type}, so it would "
+            f"fail on this one: {verdict.problem}. ",
+            Use("type", next(works, "none")),
+            ".",
+        )
+    untested = (
+        f"Loading {skeleton.architecture} in {recipe.type} is untested: no tiny model of it could "
+        "be rehearsed."
+    )
+    return [] if verdict.tested else [untested]

@@ -1,0 +1,137 @@
+"""What rehearsals say of a model. Each is run once for a config and a set of libraries."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bitkiln.model import internals
+from bitkiln.model.skeleton import Skeleton
+from bitkiln.planning.rehearsal.shrink import kinds_of_block, shrink
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.version import VERSION
+from bitkiln.storage.durable import read_record, write_record
+
+if TYPE_CHECKING:
+    from bitkiln.planning.rehearsal.trials import TinyModel
+
+# The test suite takes each of these through every type and the walk, so a plan need not.
+PROVEN = frozenset(
+    {
+        *("bart", "bert", "bloom", "cohere", "deepseek_v3", "gemma", "gemma2", "gemma3"),
+        *("gemma3_text", "gemma3n_text", "glm4_moe", "gpt2", "gpt_neox", "granite", "idefics3"),
+        *("llama", "llava", "mistral", "mixtral", "olmo2", "olmo3", "olmoe", "opt", "phi", "phi3"),
+        *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2", "t5", "whisper"),
+    }
+)
+_LIBRARIES = ("torch", "transformers", "compressed-tensors", "bitsandbytes")
+_MOST_WEIGHTS = 60_000_000
+_MOST_KEPT = 2000
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tested: bool = True
+    problem: str = ""
+    """A clause."""
+
+
+def of_walk(skeleton: Skeleton) -> Verdict:
+    """Whether running one block at a time gives what the whole model gives."""
+    return _verdict(skeleton, "walk", lambda tiny: tiny.try_walk())
+
+
+def of_output(skeleton: Skeleton, recipe: Recipe) -> Verdict:
+    """Whether transformers loads the type's output, and computes with the weights written."""
+    plain = Recipe(recipe.type, group_size=recipe.group_size)
+    return _verdict(skeleton, " ".join(plain.arguments()), lambda tiny: tiny.try_output(plain))
+
+
+def walk_notes(skeleton: Skeleton) -> list[str]:
+    verdict = of_walk(skeleton)
+    if verdict.tested and not verdict.problem:
+        return []
+    finding = f"failed a rehearsal ({verdict.problem})" if verdict.problem else "is untested"
+    return [
+        f"Running {skeleton.model_type} one block at a time {finding}, so treat its calibration "
+        "and its figures with care."
+    ]
+
+
+def _verdict(skeleton: Skeleton, trial: str, run: Callable[["TinyModel"], None]) -> Verdict:
+    if skeleton.remote:
+        return Verdict(tested=False)
+    text_type = skeleton.config.get_text_config(decoder=True).model_type
+    if {skeleton.model_type, text_type} <= PROVEN:
+        return Verdict()
+    try:
+        config = shrink(skeleton)
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return Verdict(tested=False)
+    config.pop("_name_or_path", None)
+    key = json.dumps([config, skeleton.dtype, trial, _versions()], sort_keys=True)
+    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    with suppress(OSError, TypeError):
+        if found := read_record(path):
+            return Verdict(**found)
+    try:
+        verdict = _rehearse(skeleton, config, run)
+    except (OSError, MemoryError):
+        return Verdict(tested=False)
+    with suppress(OSError):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        for old in sorted(path.parent.glob("*.json"), key=os.path.getmtime)[:-_MOST_KEPT]:
+            old.unlink()
+        write_record(path, asdict(verdict))
+    return verdict
+
+
+def _rehearse(
+    skeleton: Skeleton, config: Mapping[str, Any], run: Callable[["TinyModel"], None]
+) -> Verdict:
+    from bitkiln.planning.rehearsal.trials import Inconclusive, Mismatch, TinyModel
+
+    with tempfile.TemporaryDirectory(prefix="bitkiln-") as folder, internals.aside():
+        try:
+            if not _stands_for(config, skeleton):
+                raise Inconclusive
+            run(TinyModel(config, skeleton.dtype, Path(folder)))
+        except Inconclusive as error:
+            if isinstance(error.__cause__, OSError | MemoryError):
+                raise error.__cause__ from None
+            return Verdict(tested=False)
+        except (OSError, MemoryError):
+            raise
+        except Mismatch as error:
+            return Verdict(problem=str(error))
+        except Exception as error:
+            cause = " ".join(str(error).replace(folder, "").split())[:200].rstrip(".")
+            return Verdict(problem=f"it raises {type(error).__name__}: {cause}")
+    return Verdict()
+
+
+def _stands_for(config: Mapping[str, Any], skeleton: Skeleton) -> bool:
+    """Whether the shrunk config builds, is small, and has lost no kind of block."""
+    with suppress(BitkilnError):
+        tiny = Skeleton(config)
+        size = sum(t.numel() for t in (*tiny.module.parameters(), *tiny.module.buffers()))
+        return size <= _MOST_WEIGHTS and kinds_of_block(tiny) >= kinds_of_block(skeleton)
+    return False
+
+
+def cache_folder() -> Path:
+    usual = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/bitkiln"
+    return Path(os.environ.get("BITKILN_CACHE_DIR", "").strip() or usual, "rehearsals").expanduser()
+
+
+@cache
+def _versions() -> list[str]:
+    return [VERSION, *map(version, _LIBRARIES)]
