@@ -10,6 +10,7 @@ from torch import Tensor
 _ONEDNN = (
     torch.backends.mkldnn.is_available()
     and platform.machine() in ("x86_64", "AMD64")
+    and "Intel" not in torch.cpu.get_capabilities().get("cpu_name", "")
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 _SMALL = 1 << 24
@@ -31,6 +32,20 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         )
         return product
     return torch.nn.functional.linear(inputs, weight, bias)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> Tensor:
+    """Add `sign * left @ right` to `total` in place. They are matrices, or batches of them."""
+    if total.ndim == 3 and len(total) > 1:
+        return total.baddbmm_(left, right, alpha=sign)
+    into, left, right = (
+        matrix[0] if matrix.ndim == 3 else matrix for matrix in (total, left, right)
+    )
+    if _ONEDNN and total.device.type == "cpu":
+        into.add_(linear(left, right.T), alpha=sign)
+    else:
+        into.addmm_(left, right, alpha=sign)
+    return total
 
 
 def fast_at_bf16(device: torch.device) -> bool:

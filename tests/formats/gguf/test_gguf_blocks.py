@@ -6,6 +6,7 @@ import torch
 from bitkiln.formats.gguf.codecs import CODECS, holds
 from bitkiln.numerics import rounding
 from bitkiln.numerics.solver import solve as solver
+from bitkiln.numerics.solver.refit import refit_scales
 from bitkiln.numerics.solver.solve import solve
 from bitkiln.numerics.solver.statistics import Statistics
 
@@ -128,6 +129,6 @@ def test_refitting_two_level_scales_makes_no_row_worse(name):
     solution = solver.Solution([grid], [rounded.scales], torch.zeros(512, 24, dtype=torch.bool))
     solution.codes = rounded.codes.T.contiguous()
     before = weight.T - solution.values()
-    solution.rescale(*solver._refit_scales(solution, hessian @ before, hessian))
+    solution.rescale(*refit_scales(solution, before.clone(memory_format=torch.contiguous_format), hessian[None]))
     old, new = ((inputs @ error).norm(dim=0) for error in (before, weight.T - solution.values()))
     assert (new <= old * 1.0001).all() and new.sum() < old.sum()

@@ -7,9 +7,10 @@ from bitkiln.formats.gguf.grids import BlockGrid
 from bitkiln.numerics import rounding
 from bitkiln.numerics.grid import Grid
 from bitkiln.numerics.solver.problem import UnusableStatistics
+from bitkiln.numerics.solver.refit import refit_scales
 from bitkiln.numerics.solver.scale_search import round_with_search, search_scales
 from bitkiln.numerics.solver.solution import Solution
-from bitkiln.numerics.solver.solve import _refit_scales, solve
+from bitkiln.numerics.solver.solve import Layer, solve, solve_batch
 from bitkiln.numerics.solver.statistics import Statistics
 
 GRIDS = {
@@ -136,7 +137,7 @@ def test_refitting_scales_recovers_those_of_a_weight_that_lies_on_the_grid():
     losses = []
     for _ in range(12):
         losses.append((inputs @ error()).square().sum(0))
-        state.rescale(*_refit_scales(state, hessian @ error(), hessian))
+        state.rescale(*refit_scales(state, error().contiguous(), hessian[None]))
         # The last group has just taken its best step, given all the moves before it.
         slope = (state.levels(slice(128, None)) * (hessian @ error())[128:]).sum(0)
         assert slope.abs().max() < 1e-3 * losses[0].max()
@@ -172,3 +173,16 @@ def test_weights_of_one_group_are_each_solved_on_their_own_grid():
         found, alone = grid.values(rounded), solved(weight, grid, seen(inputs))
         errors = [((values - weight) @ inputs.T).norm().item() for values in (found, alone)]
         assert errors[0] == pytest.approx(errors[1], rel=0.05)
+
+
+@each_grid
+def test_layers_in_a_batch_come_out_as_they_do_alone(name):
+    def posed(seed):
+        weight, inputs = layer(seed)
+        halves = weight.chunk(2)
+        return Layer(halves, [GRIDS[name](half) for half in halves], seen(inputs, 1.1 * inputs))
+
+    for seed, together in enumerate(solve_batch([posed(seed) for seed in range(3)])):
+        alone = solve(**vars(posed(seed)))
+        for one, other in zip(together, alone, strict=True):
+            assert (one.codes == other.codes).float().mean() > 0.9

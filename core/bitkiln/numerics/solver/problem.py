@@ -5,6 +5,7 @@ the calibration text and does worse on any other. Both are multiples of the medi
 since a few huge inputs set the mean.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,16 +28,28 @@ class UnusableStatistics(ArithmeticError):
 
 @dataclass(frozen=True)
 class Problem:
-    """Minimise tr(Eᵀ H E), where E is `target` less the rounded weight."""
+    """Minimise tr(Eᵀ H E), where E is `target` less the rounded weight, for a batch of layers."""
 
     target: Tensor
-    """The refitted weight, as [inputs, outputs]."""
+    """The refitted weights, as [layers x inputs, outputs]."""
     hessian: Tensor
-    """Damped, and scaled to a mean diagonal of about one."""
+    """[layers, inputs, inputs], damped, and scaled to a mean diagonal of about one."""
     order: Tensor
-    """Inputs from the least to the most used."""
-    lower: Tensor
-    """The Cholesky factor of the Hessian in that order."""
+    """Each layer's rows of `target`, from the most to the least used."""
+    feedback: Tensor
+    """In that order, the share of each earlier input's error that an input takes on."""
+    importance: Tensor
+    """[layers, inputs]. What an input's error costs after the later ones have made up for it."""
+
+
+def join(problems: Sequence[Problem]) -> Problem:
+    """One batch of single layers that have the same shape."""
+    if len(problems) == 1:
+        return problems[0]
+    parts = {name: torch.cat([vars(one)[name] for one in problems]) for name in vars(problems[0])}
+    order = parts["order"]
+    order += torch.arange(0, order.numel(), order.shape[1], device=order.device)[:, None]
+    return Problem(**parts)
 
 
 def build_problem(weight: Tensor, statistics: Statistics) -> Problem:
@@ -64,15 +77,22 @@ def build_problem(weight: Tensor, statistics: Statistics) -> Problem:
     del correction, shift
 
     damped = energy * (1 + _OWN_SHARE) + _DAMPING * inputs_per_token**0.5 * typical
-    return Problem(target, hessian, order, _factor(hessian, damped, order))
+    # GPTQ's rounding, written on H's own Cholesky factor, which it reads from the last row up.
+    lower = _factor(hessian, damped, order)
+    pivots = lower.diagonal().clone()
+    feedback = lower.div_(pivots).T.flip(0, 1).contiguous()
+    importance = torch.empty_like(pivots).index_copy_(0, order, pivots.square())
+    return Problem(target, hessian[None], order.flip(0)[None], feedback[None], importance[None])
 
 
 def _factor(hessian: Tensor, diagonal: Tensor, order: Tensor) -> Tensor:
     """Set `hessian`'s diagonal, damped until it can be factored, and return the factor."""
     for share in _MEAN_SHARES:
         hessian.diagonal().copy_(diagonal + share)
-        lower: Tensor
-        lower, failed = torch.linalg.cholesky_ex(hessian[order[:, None], order])
+        # It is symmetric, and LAPACK factors one that lies by columns without a copy.
+        lower = hessian[order[:, None], order].T
+        failed = torch.empty((), dtype=torch.int32, device=hessian.device)
+        torch.linalg.cholesky_ex(lower, out=(lower, failed))
         if not failed and lower.diagonal().isfinite().all():
             return lower
     raise UnusableStatistics

@@ -73,7 +73,7 @@ def cancel_errors(
 
     Each stage takes half of the rows left, in a shuffled order so that every head has some in each.
     """
-    directions, errors = sensitivity.directions, target - solution.values()
+    directions, errors = sensitivity.directions, solution.errors(target)
     before, codes = sensitivity.cost(errors, hessian), solution.codes.clone()
     seeded = torch.Generator().manual_seed(0)
     shuffled = torch.randperm(len(directions), generator=seeded, device="cpu").to(target.device)
@@ -93,7 +93,7 @@ def cancel_errors(
         round_rows(part, target[:, rows] + owed @ shares)
         solution.codes[:, rows] = part.codes
         owed += (target[:, rows] - part.values()) @ directions[rows]
-    if not sensitivity.cost(target - solution.values(), hessian) < before:
+    if not sensitivity.cost(solution.errors(target), hessian) < before:
         solution.codes = codes
 
 

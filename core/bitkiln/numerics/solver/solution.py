@@ -1,7 +1,9 @@
-"""The codes, scales and offsets that the solver improves, as [inputs, outputs]."""
+"""The codes, scales and offsets that the solver improves, as [layers x inputs, outputs]."""
 
 from collections.abc import Sequence
 from copy import copy
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,18 +12,28 @@ from bitkiln.numerics import rounding
 from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
 from bitkiln.numerics.jit import in_slices
 from bitkiln.numerics.levels import table_of
+from bitkiln.numerics.matmul import add_product
 from bitkiln.numerics.solver import kernels
 from bitkiln.numerics.two_level import TwoLevelGrid
+
+_TURN = 64
+
+
+def panel_size(like: Tensor) -> int:
+    """How many columns share one product with all the others."""
+    return 512 if rounding.fused(like) else 128
 
 
 class Solution:
     """For weights side by side whose grids differ in nothing but how they store scales.
 
-    `pruned` marks the weights that must stay zero.
+    They are listed layer by layer. `pruned` marks the weights that must stay zero.
     """
 
-    def __init__(self, grids: Sequence[Grid], scales: Sequence[Scales], pruned: Tensor) -> None:
-        self.grid, self._grids = grids[0], grids
+    def __init__(
+        self, grids: Sequence[Grid], scales: Sequence[Scales], pruned: Tensor, layers: int = 1
+    ) -> None:
+        self.grid, self._grids, self._layers = grids[0], grids, layers
         self.codes = torch.zeros_like(pruned, dtype=torch.uint8)
         self._sizes = [len(scale.values) for scale in scales]
         self._take(scales)
@@ -30,12 +42,8 @@ class Solution:
 
     def rescale(self, scales: Tensor, offsets: Tensor | None) -> None:
         """Take ideal ones [groups, outputs], rounded to what the files hold."""
-
-        def split(values: Tensor) -> list[Tensor]:
-            return [piece.contiguous() for piece in values.T.split(self._sizes)]
-
-        shifts = [None] * len(self._sizes) if offsets is None else split(offsets)
-        rows = zip(self._grids, self._stored, split(scales), shifts, strict=True)
+        shifts = [None] * len(self._sizes) if offsets is None else self._split(offsets)
+        rows = zip(self._grids, self._stored, self._split(scales), shifts, strict=True)
         self._take(
             [
                 grid.store_in(old, new, shift)
@@ -58,35 +66,51 @@ class Solution:
         if not isinstance(self.grid, TwoLevelGrid):
             return []
         sides = zip(*map(self.grid.units, self._stored), strict=True)
-        return [torch.cat(side).T.contiguous() for side in sides if side[0] is not None]
+        return [self._join(side) for side in sides if side[0] is not None]
 
     def round_in_turn(
         self, columns: Tensor, aims: Tensor, base: Tensor, coupling: Tensor
     ) -> Tensor:
-        """Round `columns` one after another, and return how far each falls short of `base`.
+        """Round each layer's `columns` one after another, and give how far they fall short of `base`.
 
-        A column's aim first moves by `coupling` times the shortfalls of those before it.
+        A column's aim first moves by `coupling` times the shortfalls of those before it. Uses up
+        `aims` and `base`.
         """
         groups = columns // self.grid.group
-        scales, factors = self.scales[groups], self._factors[groups] * ~self._pruned[columns]
-        shortfalls, codes = base.clone(), torch.empty_like(base, dtype=torch.uint8)
+        scales, factors = self.scales[groups], self._factors[groups].mul_(~self._pruned[columns])
+        shortfalls, codes = base, torch.empty_like(base, dtype=torch.uint8)
         if self.offsets is not None:
             aims -= (offsets := self.offsets[groups])
             shortfalls -= offsets
-        if rounding.fused(base):
-            given = [tensor.contiguous().numpy() for tensor in (aims, coupling, scales, factors)]
-            rest = (*given, table_of(self.grid.levels), shortfalls.numpy(), codes.numpy())
-            size = base.shape[1]
-            in_slices(
-                size, 1024, lambda s: kernels.round_in_turn(s.start, min(s.stop, size), *rest)
-            )
-        else:
-            for row in range(len(base)):
-                aim = aims[row] + coupling[row, :row] @ shortfalls[:row]
-                codes[row] = picked = rounding.nearest_codes(aim * factors[row], self.grid.levels)
-                shortfalls[row] -= self._levels[picked] * scales[row]
+        for start in range(0, columns.shape[1], _TURN):
+            turn = slice(start, start + _TURN)
+            add_product(aims[:, turn], coupling[:, turn, :start], shortfalls[:, :start])
+            parts = (part[:, turn] for part in (aims, scales, factors, shortfalls, codes))
+            self._round(coupling[:, turn, turn], *parts)
         self.codes[columns] = codes
         return shortfalls
+
+    def _round(
+        self,
+        coupling: Tensor,
+        aims: Tensor,
+        scales: Tensor,
+        factors: Tensor,
+        shortfalls: Tensor,
+        codes: Tensor,
+    ) -> None:
+        if rounding.fused(aims):
+            table, size = table_of(self.grid.levels), aims.shape[2]
+            for layer in zip(
+                aims, coupling.contiguous(), scales, factors, shortfalls, codes, strict=True
+            ):
+                arrays = [tensor.numpy() for tensor in layer]
+                in_slices(size, 1024, partial(_round_outputs, table, arrays))
+            return
+        for row in range(aims.shape[1]):
+            aim = aims[:, row] + (coupling[:, row, None, :row] @ shortfalls[:, :row])[:, 0]
+            codes[:, row] = picked = rounding.nearest_codes(aim * factors[:, row], self.grid.levels)
+            shortfalls[:, row] -= self._levels[picked] * scales[:, row]
 
     def levels(self, columns: slice | Tensor) -> Tensor:
         codes = self.codes[columns]
@@ -99,13 +123,29 @@ class Solution:
             values.add_(self.offsets[:, None])
         return values.view(self.codes.shape)
 
+    def errors(self, target: Tensor) -> Tensor:
+        return torch.sub(target, values := self.values(), out=values)
+
     def results(self) -> list[Rounded]:
-        pairs = zip(self.codes.T.split(self._sizes), self._stored, strict=True)
-        return [Rounded(codes.contiguous(), scales) for codes, scales in pairs]
+        return list(map(Rounded, self._split(self.codes), self._stored))
 
     def _take(self, scales: Sequence[Scales]) -> None:
         self._stored = scales
-        self.scales = torch.cat([scale.values for scale in scales]).T.contiguous()
+        self.scales = self._join([scale.values for scale in scales])
         offsets = [scale.offsets for scale in scales if scale.offsets is not None]
-        self.offsets = torch.cat(offsets).T.contiguous() if offsets else None
+        self.offsets = self._join(offsets) if offsets else None
         self._factors = reciprocal(self.scales)
+
+    def _join(self, pieces: Sequence[Tensor]) -> Tensor:
+        """From one [outputs, n] for each weight to [layers x n, outputs]. `_split` goes back."""
+        by_layer = torch.cat(list(pieces)).unflatten(0, (self._layers, -1))
+        return by_layer.mT.flatten(0, 1).contiguous()
+
+    def _split(self, joined: Tensor) -> list[Tensor]:
+        by_output = joined.unflatten(0, (self._layers, -1)).mT.flatten(0, 1)
+        return [piece.contiguous() for piece in by_output.split(self._sizes)]
+
+
+def _round_outputs(table: object, arrays: Sequence[Any], outputs: slice) -> None:
+    stop = min(outputs.stop, arrays[0].shape[1])
+    kernels.round_in_turn(outputs.start, stop, *arrays[:4], table, *arrays[4:])

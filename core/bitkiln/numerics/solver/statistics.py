@@ -5,9 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bitkiln.numerics.matmul import bf16_autocast, linear
-
-_TILE = 512
+from bitkiln.numerics.matmul import add_product, bf16_autocast, linear
 
 
 @dataclass
@@ -36,8 +34,9 @@ class Statistics:
 
     def hessian(self) -> Tensor:
         """Completes the sum in place, so nothing may be added afterwards."""
-        for start in range(_TILE, len(self.gram), _TILE):
-            self.gram[:start, start : start + _TILE] = self.gram[start : start + _TILE, :start].T
+        tile = _tile(self.gram)
+        for start in range(tile, len(self.gram), tile):
+            self.gram[:start, start : start + tile] = self.gram[start : start + tile, :start].T
         return self.gram
 
     def correction(self, weight: Tensor) -> Tensor:
@@ -49,11 +48,19 @@ class Statistics:
     def _add(self, inputs: Tensor, difference: Tensor, total: Tensor | None) -> Tensor:
         self.tokens += len(inputs)
         # The Gram matrix is inverted later, so it alone needs all of fp32.
-        columns = inputs.T.contiguous()
-        tile = _TILE if len(columns) > 2 * _TILE else max(len(columns), 1)
-        for start in range(0, len(columns), tile):
+        width = inputs.shape[1]
+        tile = _tile(self.gram)
+        for start in range(0, width, tile):
             stop = start + tile
-            self.gram[start:stop, :stop] += linear(columns[start:stop], columns[:stop])
-        with bf16_autocast(inputs.device, self.bf16):
-            product = linear(difference.T, columns)
-        return product.float() if total is None else total.add_(product)
+            add_product(self.gram[start:stop, :stop], inputs[:, start:stop].T, inputs[:, :stop])
+        if total is None:
+            total = inputs.new_zeros(difference.shape[1], width)
+        if not self.bf16:
+            return add_product(total, difference.T, inputs)
+        with bf16_autocast(inputs.device, True):
+            return total.add_(difference.T @ inputs)
+
+
+def _tile(gram: Tensor) -> int:
+    """Rows for one product. Fewer waste less above the diagonal, but are slower to multiply."""
+    return (256 if len(gram) < 4096 else 512) if gram.device.type == "cpu" else 2048
