@@ -129,6 +129,23 @@ def test_refitting_two_level_scales_makes_no_row_worse(name):
     solution = solver.Solution([grid], [rounded.scales], torch.zeros(512, 24, dtype=torch.bool))
     solution.codes = rounded.codes.T.contiguous()
     before = weight.T - solution.values()
-    solution.rescale(*refit_scales(solution, before.clone(memory_format=torch.contiguous_format), hessian[None]))
+    solution.rescale(
+        *refit_scales(solution, before.clone(memory_format=torch.contiguous_format), hessian[None])
+    )
     old, new = ((inputs @ error).norm(dim=0) for error in (before, weight.T - solution.values()))
     assert (new <= old * 1.0001).all() and new.sum() < old.sum()
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K"])
+def test_choosing_steps_in_turn_beats_choosing_them_first(name, monkeypatch):
+    (weight, inputs), grid = layer(2), CODECS[name].grid(None, None)
+
+    def error():
+        return ((grid.values(calibrated(weight, inputs, grid)) - weight) @ inputs.T).norm().item()
+
+    in_turn = error()
+    with monkeypatch.context() as patch:
+        patch.setattr(rounding, "fused", lambda tensor: False)
+        assert error() == pytest.approx(in_turn, rel=0.03)
+    monkeypatch.setattr(solver, "TwoLevelGrid", type(None))
+    assert in_turn < error()

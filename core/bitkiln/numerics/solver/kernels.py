@@ -84,10 +84,11 @@ def search_groups(
     levels = np.zeros(GROUPS, np.float32)
     for first in range(0, len(groups), GROUPS):
         count = _load(groups, first, importance, emphasis, x, w)
-        start[:count] = scales[first : first + count]
-        best[:], total[:], mean[:] = 0, 0, 0
+        for t in range(count):
+            start[t], best[t], total[t], mean[t] = scales[first + t], 0, 0, 0
         if offsets is not None:
-            origin[:count] = offsets[first : first + count]
+            for t in range(count):
+                origin[t] = offsets[first + t]
             for i in range(len(x)):
                 for t in range(GROUPS):
                     total[t] += w[i, t]
@@ -123,9 +124,10 @@ def search_groups(
                 best[t] = along[t] * refit if better else best[t]
                 scale[t] = refit if better else scale[t]
                 offset[t] = mean[t] - refit * levels[t] * total[t] if better else offset[t]
-        scales[first : first + count] = scale[:count]
-        if offsets is not None:
-            offsets[first : first + count] = offset[:count]
+        for t in range(count):
+            scales[first + t] = scale[t]
+            if offsets is not None:
+                offsets[first + t] = offset[t]
 
 
 @summing_kernel

@@ -5,7 +5,7 @@ the calibration text and does worse on any other. Both are multiples of the medi
 since a few huge inputs set the mean.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,8 +52,11 @@ def join(problems: Sequence[Problem]) -> Problem:
     return Problem(**parts)
 
 
-def build_problem(weight: Tensor, statistics: Statistics) -> Problem:
-    """For an fp32 weight [outputs, inputs]. Uses up `statistics`."""
+def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] = ()) -> Problem:
+    """For an fp32 weight [outputs, inputs]. Uses up `statistics`.
+
+    The order keeps groups of the given sizes together.
+    """
     hessian = statistics.hessian()
     unit = hessian.diagonal().mean()
     if not (unit.isfinite() and unit > 0):
@@ -61,6 +64,9 @@ def build_problem(weight: Tensor, statistics: Statistics) -> Problem:
     hessian /= unit
     energy = hessian.diagonal().clone()
     order, typical = energy.argsort(stable=True), energy[energy > 0].median()
+    for size in sorted(groups):
+        ranks = energy.view(-1, size).sum(1).argsort(stable=True).argsort()
+        order = order[ranks[order // size].argsort(stable=True)]
     inputs_per_token = len(energy) / statistics.tokens
 
     # Less of the stream's error than of an input's follows from the layer's own input.

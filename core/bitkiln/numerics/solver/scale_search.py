@@ -24,7 +24,7 @@ def search_scales(weight: Tensor, importance: Tensor, grid: Grid, quick: bool = 
     A `quick` search stands in for plain rounding: it tries less, and has the grid's emphasis.
     """
     search = _Search(weight, importance, grid, grid.emphasis * quick)
-    found = search.ideal(_candidates(grid, quick))
+    found = search.ideal(candidates(grid, quick))
     stored = grid.store(found.values, found.offsets)
     if isinstance(grid, TwoLevelGrid) and (not quick or len(grid.steps) <= 16):
         return search.best_steps(grid, stored)
@@ -37,7 +37,7 @@ def round_with_search(weight: Tensor, grid: Grid, quick: bool = False) -> Rounde
     return grid.round_on(weight, scales)
 
 
-def _candidates(grid: Grid, quick: bool) -> np.ndarray:
+def candidates(grid: Grid, quick: bool) -> np.ndarray:
     """Multiples of the plain scale, each with how many plain scales the offset moves."""
     count = _QUICK_CANDIDATES if quick else _CANDIDATES
     ratios = np.linspace(*grid.ratios, count, dtype=np.float32)
@@ -62,15 +62,15 @@ class _Search:
         self._importance = importance.contiguous().view(-1, grid.group)
         self._groups = self._weight.view(len(weight), -1, grid.group)
 
-    def ideal(self, candidates: np.ndarray) -> Scales:
+    def ideal(self, tried: np.ndarray) -> Scales:
         found = self._grid.plain_scales(self._weight)
         if not rounding.fused(self._weight):
-            return self._ideal_in_torch(found, candidates.tolist())
+            return self._ideal_in_torch(found, tried.tolist())
         if self._grid.signed or self._grid.has_offsets or self._emphasis:
-            self._run(kernels.search_groups, candidates, found.values, found.offsets)
+            self._run(kernels.search_groups, tried, found.values, found.offsets)
             return found
         values, scales = self._weight.numpy(), found.values.numpy()
-        table, ratios = table_of(self._grid.levels), candidates[:, 0].copy()
+        table, ratios = table_of(self._grid.levels), tried[:, 0].copy()
         constants = (self._importance.view(-1).numpy(), table, ratios)
         in_slices(
             len(values), 128, lambda s: kernels.search_scales(values[s], *constants, scales[s])
@@ -120,7 +120,7 @@ class _Search:
         sizes = self._groups.abs() * (self._groups.square().mean(-1, keepdim=True) + 1e-30).rsqrt()
         return self._importance * (1 + self._emphasis * sizes)
 
-    def _ideal_in_torch(self, start: Scales, candidates: list[list[float]]) -> Scales:
+    def _ideal_in_torch(self, start: Scales, tried: list[list[float]]) -> Scales:
         grid, groups, weigh = self._grid, self._groups, self._weighing()
         table, total = groups.new_tensor(grid.levels), reciprocal(weigh.sum(-1))
 
@@ -128,7 +128,7 @@ class _Search:
             return (weigh * values).sum(-1) * total
 
         scales, offsets, best = start.values, start.offsets, torch.zeros_like(start.values)
-        for ratio, steps in candidates:
+        for ratio, steps in tried:
             moved = None if start.offsets is None else start.offsets + start.values * steps
             codes = grid.round_on(self._weight, Scales(start.values * ratio, offsets=moved)).codes
             levels = table[codes.int()].view(groups.shape)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from bitkiln.numerics.jit import in_slices
 from bitkiln.numerics.levels import table_of
 from bitkiln.numerics.matmul import add_product
 from bitkiln.numerics.solver import kernels
+from bitkiln.numerics.solver.scale_search import candidates
+from bitkiln.numerics.solver.steps import Turn, round_group
 from bitkiln.numerics.two_level import TwoLevelGrid
 
 _TURN = 64
@@ -71,7 +73,7 @@ class Solution:
     def round_in_turn(
         self, columns: Tensor, aims: Tensor, base: Tensor, coupling: Tensor
     ) -> Tensor:
-        """Round each layer's `columns` one after another, and give how far they fall short of `base`.
+        """Round each layer's `columns` in turn, and give how far they fall short of `base`.
 
         A column's aim first moves by `coupling` times the shortfalls of those before it. Uses up
         `aims` and `base`.
@@ -89,6 +91,42 @@ class Solution:
             self._round(coupling[:, turn, turn], *parts)
         self.codes[columns] = codes
         return shortfalls
+
+    def round_groups(
+        self,
+        columns: Tensor,
+        aims: Tensor,
+        base: Tensor,
+        coupling: Tensor,
+        importance: Tensor,
+    ) -> Tensor:
+        """As `round_in_turn`, for whole groups of a two-level grid, which choose their steps too.
+
+        Call `rescale` with the new scales and offsets after the last.
+        """
+        grid, size = self.grid, self.grid.group
+        assert isinstance(grid, TwoLevelGrid)
+        groups, live = columns[:, ::size] // size, ~self._pruned[columns]
+        codes, units = torch.empty_like(base, dtype=torch.uint8), self._unit_pairs[groups]
+        chosen = torch.empty_like(units)
+        for group, start in enumerate(range(0, columns.shape[1], size)):
+            rows = slice(start, start + size)
+            add_product(aims[:, rows], coupling[:, rows, :start], base[:, :start])
+            parts = (part[:, rows] for part in (aims, live, base, codes))
+            turn = Turn._make([*parts, units[:, group], chosen[:, group]])
+            round_group(grid, self._candidates, coupling[:, rows, rows], importance[:, rows], turn)
+        self.codes[columns], self.scales[groups] = codes, chosen[:, :, 0]
+        if self.offsets is not None:
+            self.offsets[groups] = chosen[:, :, 1]
+        return base
+
+    @cached_property
+    def _unit_pairs(self) -> Tensor:
+        return torch.stack([*self.units(), torch.zeros_like(self.scales)][:2], 1)
+
+    @cached_property
+    def _candidates(self) -> Tensor:
+        return self.scales.new_tensor(candidates(self.grid, quick=False))
 
     def _round(
         self,

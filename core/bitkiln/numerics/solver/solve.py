@@ -5,6 +5,7 @@ With H the inputs' Gram matrix, it minimises tr((W - Q) H (W - Q)ᵀ) over the g
 1. Refit W toward the original's output, which cancels earlier layers' error (as QEP and GPTAQ do).
 2. Search each group's scale and offset, and round them to what the file stores.
 3. Round column by column, feeding each column's error to those still to come (GPTQ).
+   On a two-level grid, each group chooses its scale and offset anew when its turn comes.
 4. In turn, refit the scales to the codes and revisit every code.
 5. If a few directions of the output do most of the harm, cancel the error along them.
 
@@ -29,8 +30,6 @@ from bitkiln.numerics.solver.solution import Solution, panel_size
 from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.numerics.two_level import TwoLevelGrid
 
-_SWEEPS = 2
-
 
 @dataclass(frozen=True)
 class Layer:
@@ -51,14 +50,18 @@ def solve(
 
     `gradients` are samples [tokens, outputs] of what each weight's outputs do further on.
     """
-    problem = build_problem(torch.cat(list(weights)), statistics)
-    return _solve([Layer(weights, grids, statistics)], problem, gradients)[0]
+    layer = Layer(weights, grids, statistics)
+    return _solve([layer], _problem_of(layer), gradients)[0]
 
 
 def solve_batch(layers: Sequence[Layer]) -> list[list[Rounded]]:
     """Solve layers of the same shapes and kinds of grid, such as experts, in the same steps."""
-    problems = (build_problem(torch.cat(list(one.weights)), one.statistics) for one in layers)
-    return _solve(layers, join(list(problems)), ())
+    return _solve(layers, join(list(map(_problem_of, layers))), ())
+
+
+def _problem_of(layer: Layer) -> Problem:
+    groups = {grid.group for grid in layer.grids if isinstance(grid, TwoLevelGrid)}
+    return build_problem(torch.cat(list(layer.weights)), layer.statistics, groups)
 
 
 def _solve(
@@ -75,7 +78,7 @@ def _solve(
         solution = _first_solution(layers, alike, problem)
         samples = [sample for sample in gradients[alike] if sample is not None]
         sensitivity = find_sensitivity(torch.cat(samples, 1), solution.scales) if samples else None
-        for _ in range(_SWEEPS):
+        for _ in range(_sweeps(solution.grid)):
             errors = solution.errors(problem.target)
             solution.rescale(*refit_scales(solution, errors, problem.hessian))
             del errors
@@ -89,6 +92,13 @@ def _solve(
         for found in results:
             found += [next(rounded) for _ in numbers]
     return results
+
+
+def _sweeps(grid: Grid) -> int:
+    """Steps that were chosen in turn leave a second sweep little to gain, except at 2 bits."""
+    if not isinstance(grid, TwoLevelGrid):
+        return 2
+    return 1 if len(grid.levels) > 4 else 3
 
 
 def _kind(grid: Grid) -> tuple[object, ...]:
@@ -105,13 +115,15 @@ def _first_solution(layers: Sequence[Layer], alike: slice, problem: Problem) -> 
         pruned.mT.copy_(torch.cat([weight == 0 for weight in weights]).view(pruned.mT.shape))
     pieces = target.masked_fill(pruned, 0).mT.flatten(0, 1).split([len(w) for w in weights])
     importances = problem.importance.repeat_interleave(len(grids) // len(layers), 0)
+    # Of a two-level grid's scales only the units are kept, so a quick search will do.
+    in_turn = isinstance(grids[0], TwoLevelGrid)
     scales = [
-        search_scales(piece.contiguous(), importance, grid)
+        search_scales(piece.contiguous(), importance, grid, quick=in_turn)
         for piece, importance, grid in zip(pieces, importances, grids, strict=True)
     ]
     del pieces
     solution = Solution(grids, scales, pruned.flatten(0, 1), len(layers))
-    _round_with_feedback(problem, solution, problem.target)
+    _round_with_feedback(problem, solution, problem.target, choose_steps=in_turn)
     return solution
 
 
@@ -120,7 +132,9 @@ def _round_again(problem: Problem, solution: Solution, target: Tensor) -> None:
     _revisit_codes(problem, solution, target)
 
 
-def _round_with_feedback(problem: Problem, solution: Solution, target: Tensor) -> None:
+def _round_with_feedback(
+    problem: Problem, solution: Solution, target: Tensor, choose_steps: bool = False
+) -> None:
     """GPTQ's rounding, from the most used column down."""
     errors, size = target.new_empty(*problem.order.shape, target.shape[1]), panel_size(target)
     for start in range(0, errors.shape[1], size):
@@ -128,7 +142,13 @@ def _round_with_feedback(problem: Problem, solution: Solution, target: Tensor) -
         columns, feedback = problem.order[:, panel], problem.feedback[:, panel]
         exact = target[columns]
         aims = add_product(exact.clone(), feedback[..., :start], errors[:, :start])
-        errors[:, panel] = solution.round_in_turn(columns, aims, exact, feedback[..., panel])
+        given = columns, aims, exact, feedback[..., panel]
+        if choose_steps:
+            errors[:, panel] = solution.round_groups(*given, problem.importance.take(columns))
+        else:
+            errors[:, panel] = solution.round_in_turn(*given)
+    if choose_steps:
+        solution.rescale(solution.scales, solution.offsets)
 
 
 def _revisit_codes(problem: Problem, solution: Solution, target: Tensor) -> None:
