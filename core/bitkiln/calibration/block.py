@@ -13,7 +13,7 @@ from bitkiln.calibration.weights import BlockWeights, owner_of
 from bitkiln.formats.encoder import Encoder
 from bitkiln.model.walk.capture import Captured, LayerGroup, find_groups, watch, watch_all
 from bitkiln.model.walk.gradients import attention_gradients
-from bitkiln.model.walk.replay import BatchState, Replay
+from bitkiln.model.walk.replay import BatchState, Replay, first_tensor
 from bitkiln.model.walk.shortcuts import Shortcuts, find_feeders
 from bitkiln.numerics.matmul import bf16_autocast
 from bitkiln.numerics.solver.statistics import Statistics
@@ -100,7 +100,7 @@ class BlockSolver:
 
     def _original(self, batch: int, paths: list[str], stop: dict[str, str]) -> Captured:
         states, shared = self._streams.original, {} if self._shared is None else self._shared
-        key = (batch, len(states[0].inputs["input_ids"]), *paths, *stop.items())
+        key = (batch, len(first_tensor(states[0].inputs)), *paths, *stop.items())
         if key not in shared:
             shared.clear()
             with self._precision(), self._theirs[batch].taken():

@@ -11,7 +11,7 @@ from bitkiln.records.limits import MB
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.text_files import decode_text
 
-_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag", "library_name")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
 
 
