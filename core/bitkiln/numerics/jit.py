@@ -47,6 +47,17 @@ def _bits_of(context: Any, value: Any) -> Any:
     return numba.uint32(numba.float32), lower
 
 
+def _wide_vectors(context: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        # llvmlite's own `add` knows only attributes without a value.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        return context.get_dummy_value()
+
+    return numba.none(), lower
+
+
+wide_vectors: Kernel = intrinsic(_wide_vectors)
+"""Call it in a kernel that is bound by arithmetic. LLVM otherwise uses half of AVX-512's width."""
 float_of: Kernel = intrinsic(_float_of)
 bits_of: Kernel = intrinsic(_bits_of)
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from bitkiln.numerics.jit import bits_of, float_of, kernel
+from bitkiln.numerics.jit import bits_of, float_of, kernel, wide_vectors
 from bitkiln.numerics.levels import nearest
+from bitkiln.numerics.simd import LANES, load, store
 
 Array = Any
 
@@ -55,9 +56,8 @@ def signed_peaks(bits: Array, widen: int, out: Array, low: Array, high: Array) -
 def codes(bits: Array, widen: int, out: Array, factors: Array, offsets: Any, table: Any) -> None:
     for group in range(bits.shape[0]):
         factor, offset = factors[group], np.float32(0) if offsets is None else offsets[group]
-        for i in range(bits.shape[1]):
-            value = (float_of(np.uint32(bits[group, i] * widen)) - offset) * factor
-            out[group, i] = np.uint8(np.int32(nearest(value, table)[1]))
+        for i in range(0, bits.shape[1], LANES):
+            store(out, group, i, nearest((load(bits, group, i) - offset) * factor, table)[1])
 
 
 @kernel
@@ -78,6 +78,7 @@ def e4m3_codes(bits: Array, widen: int, out: Array, factors: Array) -> None:
 @kernel
 def pack_nibbles(pairs: Array, table: Any, first_high: bool, out: Array) -> None:
     """`pairs` is the codes viewed as uint16; `table` holds 16 stored nibbles, lowest first."""
+    wide_vectors()
     first, second = (np.uint64(4), np.uint64(0)) if first_high else (np.uint64(0), np.uint64(4))
     for i in range(out.shape[0]):
         one = (table >> np.uint64((pairs[i] & 15) << 2)) & np.uint64(15)

@@ -12,6 +12,7 @@ import numpy as np
 from numba.extending import overload
 
 from bitkiln.numerics.jit import inlined
+from bitkiln.numerics.simd import floats, rint, where
 
 _CODES = tuple(np.float32(code) for code in range(16))
 
@@ -59,14 +60,14 @@ def midpoints(levels: Sequence[float]) -> tuple[np.float32, ...]:
 
 
 def nearest(x: Any, table: Any) -> Any:
-    """The level nearest to `x` and its code, both as fp32. Only kernels can call it."""
+    """In a kernel, the level nearest to a number or a vector, and its code, both as fp32."""
     raise NotImplementedError
 
 
 @overload(nearest, jit_options={"forceinline": True})  # type: ignore[untyped-decorator]
 def _nearest(x: Any, table: Any) -> Callable[..., Any]:
     def integers(x: Any, table: Any) -> Any:
-        level = min(max(np.rint(x), table.low), table.high)
+        level = min(max(rint(x), table.low), table.high)
         return level, level - table.low
 
     def sixteen(x: Any, table: Any) -> Any:
@@ -76,13 +77,22 @@ def _nearest(x: Any, table: Any) -> Callable[..., Any]:
         code = np.searchsorted(table.midpoints, x)
         return table.levels[code], np.float32(code)
 
-    return {Integers: integers, Sixteen: sixteen, Many: many}[table.instance_class]
+    def many_by_lane(x: Any, table: Any) -> Any:
+        level = where(x > table.midpoints[0], table.levels[1], table.levels[0])
+        code = where(x > table.midpoints[0], _CODES[1], _CODES[0])
+        for number in range(2, len(table.levels)):
+            above = x > table.midpoints[number - 1]
+            level = where(above, table.levels[number], level)
+            code = where(above, np.float32(number), code)
+        return level, code
+
+    others = many_by_lane if x == floats else many
+    return {Integers: integers, Sixteen: sixteen, Many: others}[table.instance_class]
 
 
 @inlined
 def _of_four(x: Any, m0: Any, m1: Any, m2: Any, v0: Any, v1: Any, v2: Any, v3: Any) -> Any:
-    low, high = v1 if x > m0 else v0, v3 if x > m2 else v2
-    return high if x > m1 else low
+    return where(x > m1, where(x > m2, v3, v2), where(x > m0, v1, v0))
 
 
 @inlined

@@ -84,17 +84,20 @@ def _codes(kernel: Kernel, groups: Tensor, *arguments: Any) -> Tensor:
     return run_kernel(kernel, groups, groups.new_empty(groups.shape, dtype=torch.uint8), *arguments)
 
 
+def raw_bits(values: Tensor) -> Any:
+    """As kernels read them: bf16 as uint16, and any other as fp32's uint32."""
+    if values.dtype == torch.bfloat16:
+        return values.contiguous().view(torch.uint16).numpy()
+    return values.contiguous().float().view(torch.uint32).numpy()
+
+
 def run_kernel(kernel: Kernel, groups: Tensor, out: Tensor, *arguments: Any) -> Tensor:
     """Fill `out` on several threads. Tensors among `arguments` have one row for each group."""
 
     def run(rows: slice) -> None:
-        piece = groups[rows].contiguous()
-        if piece.dtype == torch.bfloat16:
-            bits, widen = piece.view(torch.uint16), 1 << 16
-        else:
-            bits, widen = piece.float().view(torch.uint32), 1
+        bits = raw_bits(groups[rows])
         rest = [item[rows].numpy() if isinstance(item, Tensor) else item for item in arguments]
-        kernel(bits.numpy(), np.uint32(widen), out[rows].numpy(), *rest)
+        kernel(bits, np.uint32(1 << 32 - 8 * bits.itemsize), out[rows].numpy(), *rest)
 
     in_slices(len(groups), max(_CHUNK // groups.shape[1], 1), run)
     return out

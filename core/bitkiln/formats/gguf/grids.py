@@ -58,7 +58,7 @@ class _Searched(Grid):
     emphasis = 1.0
 
     def nearest(self, weight: Tensor) -> Rounded:
-        return round_with_search(weight.float(), self, quick=True)
+        return round_with_search(weight, self, quick=True)
 
 
 class NonLinearGrid(_Searched, _HalfScales):

@@ -11,8 +11,8 @@ from bitkiln.formats.base import Codec
 from bitkiln.numerics import rounding
 from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
-from bitkiln.numerics.jit import kernel
-from bitkiln.numerics.solver.scale_search import round_with_search
+from bitkiln.numerics.jit import inlined, kernel
+from bitkiln.numerics.solver.scale_search import best_scales, round_with_search
 from bitkiln.records.tensors import TensorInfo
 
 # The fewer levels there are, the more it pays to clip.
@@ -28,7 +28,7 @@ class AffineGrid(Grid):
 
     def nearest(self, weight: Tensor) -> Rounded:
         if self.quick_ratios:
-            return round_with_search(weight.float(), self, quick=True)
+            return round_with_search(weight, self, quick=True)
         return self.round_on(weight, self._anchored(weight))
 
     def _anchored(self, weight: Tensor) -> Scales:
@@ -37,15 +37,11 @@ class AffineGrid(Grid):
         Below 4 bits, a free search has less squared error but gives a worse model.
         """
         groups, shape = weight.reshape(-1, self.group), (len(weight), -1)
-        low, high = (bound[:, None] for bound in rounding.bounds(groups))
+        low, high = (bound.view(shape) for bound in rounding.bounds(groups))
         peaks = torch.where(-low > high, low, high)
         steps = peaks.abs() * reciprocal(high - low) * self.levels[-1]
         scales = [-peaks * reciprocal(whole) for whole in (steps.floor(), steps.ceil())]
-        tried = (self.values(self.round_on(groups, self.store(s, peaks))) for s in scales)
-        wide, fine = (values.sub_(groups).square_().sum(1, keepdim=True) for values in tried)
-        return self.store(
-            torch.where(fine < wide, scales[1], scales[0]).view(shape), peaks.view(shape)
-        )
+        return best_scales(weight, self, [self.store(scale, peaks) for scale in scales])
 
 
 class Affine(Codec):
@@ -75,23 +71,32 @@ def pack_stream(codes: Tensor, bits: int) -> Tensor:
         packed = eights
     elif rounding.fused(codes):
         packed = eights.new_empty(len(eights), bits)
-        _pack(eights.view(-1).view(torch.uint64).numpy(), np.uint64(bits), packed.numpy())
+        out = packed.view({2: torch.uint16, 4: torch.uint32}.get(bits, torch.uint8))
+        _pack(eights.view(-1).view(torch.uint64).numpy(), np.uint64(bits), out.numpy())
     else:
         places = torch.arange(8, device=codes.device) * bits
         packed = (eights.long() << places).sum(1, keepdim=True).view(torch.uint8)[:, :bits]
     return packed.reshape(len(codes), -1).view(torch.uint32)
 
 
+@inlined
+def _closed(x: Any, bits: Any) -> Any:
+    """Eight codes without the gaps between neighbours: single ones, then pairs, then fours."""
+    singles, pairs = np.uint64(0x00FF00FF00FF00FF), np.uint64(0x0000FFFF0000FFFF)
+    x = x & singles | (x >> 8 & singles) << bits
+    x = x & pairs | (x >> 16 & pairs) << 2 * bits
+    return x & np.uint64(0xFFFFFFFF) | x >> 32 << 4 * bits
+
+
 @kernel
 def _pack(eights: Any, bits: Any, out: Any) -> None:
+    """Each row of `out` is one word, or several bytes."""
+    if out.shape[1] == 1:
+        words = out.reshape(-1)
+        for n in range(len(eights)):
+            words[n] = _closed(eights[n], bits)
+        return
     for n in range(len(eights)):
-        # Close the gaps between neighbours: single codes, then pairs, then fours.
-        x = eights[n]
-        x = x & np.uint64(0x00FF00FF00FF00FF) | (x >> 8 & np.uint64(0x00FF00FF00FF00FF)) << bits
-        x = (
-            x & np.uint64(0x0000FFFF0000FFFF)
-            | (x >> 16 & np.uint64(0x0000FFFF0000FFFF)) << 2 * bits
-        )
-        x = x & np.uint64(0xFFFFFFFF) | x >> 32 << 4 * bits
+        x = _closed(eights[n], bits)
         for byte in range(out.shape[1]):
             out[n, byte] = np.uint8(x >> 8 * byte)

@@ -4,63 +4,35 @@ from typing import Any
 
 import numpy as np
 
-from bitkiln.numerics.jit import inlined, kernel, summing_kernel
+from bitkiln.numerics.jit import inlined, kernel, summing_kernel, wide_vectors
 from bitkiln.numerics.levels import nearest
+from bitkiln.numerics.simd import LANES, load, sqrt, store, transpose, where, zeros
 
 Array = Any
 _TILE = 256
-GROUPS = 128
 _TINY = np.float32(1e-30)
 
 
-@summing_kernel
-def search_scales(
-    weights: Array, importance: Array, table: Any, ratios: Array, scales: Array
-) -> None:
-    """Replace each of `scales` [rows, groups] by the best refit among its multiples."""
-    size = weights.shape[1] // scales.shape[1]
-    for row in range(scales.shape[0]):
-        for group in range(scales.shape[1]):
-            values = weights[row, group * size : (group + 1) * size]
-            weigh = importance[group * size : (group + 1) * size]
-            start, best = scales[row, group], np.float32(0)
-            for ratio in ratios:
-                scale = start * ratio
-                factor = np.float32(1) / scale if abs(scale) > 1e-30 else np.float32(0)
-                along = across = np.float32(0)
-                for i in range(size):
-                    level = nearest(values[i] * factor, table)[0]
-                    along += weigh[i] * level * values[i]
-                    across += weigh[i] * level * level
-                # With the least-squares scale, the error falls by along squared over across.
-                if across > 0 and along * (along / across) > best:
-                    best = along * (along / across)
-                    scales[row, group] = along / across
+@inlined
+def _room(size: int) -> Array:
+    return np.empty((size + -size % LANES, LANES), np.float32)
 
 
 @inlined
-def _load(groups: Array, start: int, importance: Array, emphasis: Any, x: Array, w: Array) -> int:
-    """Lay groups side by side, so that loops vectorize across them and need no horizontal sum.
+def _load(groups: Array, first: int, importance: Array, emphasis: Any, x: Array, w: Array) -> None:
+    """Lay groups side by side, one to a lane, so that no sum is across lanes.
 
-    `importance` is [group size, groups of a row], followed by `GROUPS` more that repeat those.
+    `importance` is [group size, groups of a row], followed by `LANES` more that repeat those.
     """
-    count, size = min(GROUPS, len(groups) - start), groups.shape[1]
-    rows = groups[start : start + count]
-    floor = np.zeros(GROUPS, np.float32)
-    for i in range(size):
-        column = x[i]
-        for t in range(count):
-            column[t] = rows[t, i]
-        for t in range(GROUPS):
-            floor[t] += column[t] * column[t]
+    size, energy = groups.shape[1], zeros()
+    for column in range(0, size, LANES):
+        transpose(groups, first, column, x)
+    for i in range(size if emphasis else 0):
+        energy += load(x, i, 0) * load(x, i, 0)
     # In units of the RMS, so that products of four small weights do not vanish.
-    for t in range(GROUPS):
-        floor[t] = emphasis / np.sqrt(floor[t] / np.float32(size) + _TINY)
+    boost, at = emphasis / sqrt(energy / size + _TINY), first % (importance.shape[1] - LANES)
     for i in range(size):
-        column, weigh, out = x[i], importance[i, start % (importance.shape[1] - GROUPS) :], w[i]
-        for t in range(GROUPS):
-            out[t] = weigh[t] * (np.float32(1) + abs(column[t]) * floor[t])
-    return count
+        store(w, i, 0, load(importance, i, at) * (1 + abs(load(x, i, 0)) * boost))
 
 
 @summing_kernel
@@ -73,61 +45,47 @@ def search_groups(
     scales: Array,
     offsets: Any,
 ) -> None:
-    """As `search_scales`, one group to a row, for scales of either sign and for offsets.
+    """Replace `scales` and `offsets` [1, groups] by the best refit among the candidates.
 
     A candidate multiplies the scale, and moves the offset by a number of scales.
     """
-    x, w = np.zeros((2, groups.shape[1], GROUPS), np.float32)
-    total, mean, start, origin = np.zeros((4, GROUPS), np.float32)
-    best, scale, offset, factor, shift = np.zeros((5, GROUPS), np.float32)
-    along, across = np.zeros(GROUPS, np.float32), np.zeros(GROUPS, np.float32)
-    levels = np.zeros(GROUPS, np.float32)
-    for first in range(0, len(groups), GROUPS):
-        count = _load(groups, first, importance, emphasis, x, w)
-        for t in range(count):
-            start[t], best[t], total[t], mean[t] = scales[first + t], 0, 0, 0
+    size = groups.shape[1]
+    x, w = _room(size), _room(size)
+    for first in range(0, len(groups), LANES):
+        _load(groups, first, importance, emphasis, x, w)
+        start, origin, total, mean = load(scales, 0, first), zeros(), zeros(), zeros()
         if offsets is not None:
-            for t in range(count):
-                origin[t] = offsets[first + t]
-            for i in range(len(x)):
-                for t in range(GROUPS):
-                    total[t] += w[i, t]
-                    mean[t] += w[i, t] * x[i, t]
-            for t in range(GROUPS):
-                total[t] = np.float32(1) / (total[t] + _TINY)
-                mean[t] *= total[t]
-            for i in range(len(x)):
-                for t in range(GROUPS):
-                    x[i, t] -= mean[t]
-        for t in range(GROUPS):
-            scale[t], offset[t] = start[t], origin[t]
-        for ratio, steps in candidates:
-            for t in range(GROUPS):
-                tried = start[t] * ratio
-                factor[t] = np.float32(1) / tried if abs(tried) > _TINY else np.float32(0)
-                shift[t] = (mean[t] - origin[t] - start[t] * steps) * factor[t]
-                along[t] = across[t] = levels[t] = 0
-            # Two rows at a time halve the loads and stores of the sums.
-            for i in range(0, len(x), 2):
-                x0, x1, w0, w1 = x[i], x[i + 1], w[i], w[i + 1]
-                for t in range(GROUPS):
-                    one = nearest(x0[t] * factor[t] + shift[t], table)[0]
-                    two = nearest(x1[t] * factor[t] + shift[t], table)[0]
-                    along[t] += w0[t] * one * x0[t] + w1[t] * two * x1[t]
-                    across[t] += w0[t] * one * one + w1[t] * two * two
-                    if offsets is not None:
-                        levels[t] += w0[t] * one + w1[t] * two
-            for t in range(GROUPS):
-                spread = across[t] - levels[t] * levels[t] * total[t]
-                refit = along[t] / spread
-                better = (spread > np.float32(1e-5) * across[t]) & (along[t] * refit > best[t])
-                best[t] = along[t] * refit if better else best[t]
-                scale[t] = refit if better else scale[t]
-                offset[t] = mean[t] - refit * levels[t] * total[t] if better else offset[t]
-        for t in range(count):
-            scales[first + t] = scale[t]
-            if offsets is not None:
-                offsets[first + t] = offset[t]
+            origin = load(offsets, 0, first)
+            for i in range(size):
+                total += load(w, i, 0)
+                mean += load(w, i, 0) * load(x, i, 0)
+            total = 1 / (total + _TINY)
+            mean = mean * total
+            for i in range(size):
+                store(x, i, 0, load(x, i, 0) - mean)
+        best, scale, offset = zeros(), start, origin
+        for number in range(len(candidates)):
+            tried = start * candidates[number, 0]
+            factor = where(abs(tried) > _TINY, 1 / tried, 0)
+            shift = (mean - origin - start * candidates[number, 1]) * factor
+            along = across = levels = zeros()
+            for i in range(size):
+                value = load(x, i, 0)
+                level = nearest(value * factor + shift, table)[0]
+                weighed = load(w, i, 0) * level
+                along += weighed * value
+                across += weighed * level
+                if offsets is not None:
+                    levels += weighed
+            # With the least-squares scale, the error falls by along squared over spread.
+            spread = across - levels * levels * total
+            refit = along / spread
+            better = (spread > 1e-5 * across) & (along * refit > best)
+            best, scale = where(better, along * refit, best), where(better, refit, scale)
+            offset = where(better, mean - refit * levels * total, offset)
+        store(scales, 0, first, scale)
+        if offsets is not None:
+            store(offsets, 0, first, offset)
 
 
 @summing_kernel
@@ -140,25 +98,19 @@ def rounding_errors(
     offsets: Array,
     errors: Array,
 ) -> None:
-    """Each group's weighted error under each of its scales and offsets, [groups, candidates]."""
-    x, w = np.zeros((2, groups.shape[1], GROUPS), np.float32)
-    scale, offset, factor = np.zeros((3, GROUPS), np.float32)
-    error = np.zeros(GROUPS, np.float32)
-    for first in range(0, len(groups), GROUPS):
-        count = _load(groups, first, importance, emphasis, x, w)
-        for candidate in range(scales.shape[1]):
-            for t in range(count):
-                scale[t], offset[t] = scales[first + t, candidate], offsets[first + t, candidate]
-            for t in range(GROUPS):
-                factor[t] = np.float32(1) / scale[t] if abs(scale[t]) > _TINY else np.float32(0)
-                error[t] = 0
-            for i in range(len(x)):
-                for t in range(GROUPS):
-                    value = x[i, t] - offset[t]
-                    value -= nearest(value * factor[t], table)[0] * scale[t]
-                    error[t] += w[i, t] * value * value
-            for t in range(count):
-                errors[first + t, candidate] = error[t]
+    """Each group's weighted error under each of its scales and offsets, [candidates, groups]."""
+    size = groups.shape[1]
+    x, w = _room(size), _room(size)
+    for first in range(0, len(groups), LANES):
+        _load(groups, first, importance, emphasis, x, w)
+        for number in range(len(scales)):
+            scale, offset = load(scales, number, first), load(offsets, number, first)
+            factor, error = where(abs(scale) > _TINY, 1 / scale, 0), zeros()
+            for i in range(size):
+                value = load(x, i, 0) - offset
+                value = value - nearest(value * factor, table)[0] * scale
+                error += load(w, i, 0) * value * value
+            store(errors, number, first, error)
 
 
 @kernel
@@ -174,6 +126,7 @@ def round_in_turn(
     codes: Array,
 ) -> None:
     """`Solution.round_in_turn` for the outputs from `first` to `last`, a tile at a time."""
+    wide_vectors()
     for start in range(first, last, _TILE):
         stop = min(start + _TILE, last)
         for row in range(len(aims)):

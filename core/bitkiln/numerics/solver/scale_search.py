@@ -1,5 +1,6 @@
 """Choosing each group's scale and offset for the least weighted error."""
 
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
@@ -10,16 +11,17 @@ from bitkiln.numerics import rounding
 from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
 from bitkiln.numerics.jit import Kernel, in_slices
 from bitkiln.numerics.levels import table_of
+from bitkiln.numerics.simd import LANES
 from bitkiln.numerics.solver import kernels
 from bitkiln.numerics.two_level import TwoLevelGrid
 
 _CANDIDATES = 16
 _QUICK_CANDIDATES = 5
-_SLICE = 1 << 19
+_SLICE = 1 << 21
 
 
 def search_scales(weight: Tensor, importance: Tensor, grid: Grid, quick: bool = False) -> Scales:
-    """Stored scales for an fp32 weight. `importance` weighs its columns.
+    """Stored scales for a weight. `importance` weighs its columns.
 
     A `quick` search stands in for plain rounding: it tries less, and has the grid's emphasis.
     """
@@ -33,8 +35,19 @@ def search_scales(weight: Tensor, importance: Tensor, grid: Grid, quick: bool = 
 
 def round_with_search(weight: Tensor, grid: Grid, quick: bool = False) -> Rounded:
     """The best that can be done without statistics."""
-    scales = search_scales(weight, weight.new_ones(weight.shape[1]), grid, quick)
+    scales = search_scales(
+        weight, weight.new_ones(weight.shape[1], dtype=torch.float32), grid, quick
+    )
     return grid.round_on(weight, scales)
+
+
+def best_scales(weight: Tensor, grid: Grid, tried: Sequence[Scales]) -> Scales:
+    """For each group, the one of these stored scales and offsets that rounds it best."""
+    scales = torch.stack([one.values for one in tried])
+    offsets = torch.stack([0 * one.values if one.offsets is None else one.offsets for one in tried])
+    search = _Search(weight, scales.new_ones(weight.shape[1]), grid, 0)
+    scales, offsets = search.best_of(scales, offsets)
+    return grid.store(scales, offsets if grid.has_offsets else None)
 
 
 def candidates(grid: Grid, quick: bool) -> np.ndarray:
@@ -58,6 +71,7 @@ def candidates(grid: Grid, quick: bool) -> np.ndarray:
 
 class _Search:
     def __init__(self, weight: Tensor, importance: Tensor, grid: Grid, emphasis: float) -> None:
+        weight = weight if rounding.fused(weight) else weight.float()
         self._weight, self._grid, self._emphasis = weight.contiguous(), grid, emphasis
         self._importance = importance.contiguous().view(-1, grid.group)
         self._groups = self._weight.view(len(weight), -1, grid.group)
@@ -66,53 +80,53 @@ class _Search:
         found = self._grid.plain_scales(self._weight)
         if not rounding.fused(self._weight):
             return self._ideal_in_torch(found, tried.tolist())
-        if self._grid.signed or self._grid.has_offsets or self._emphasis:
-            self._run(kernels.search_groups, tried, found.values, found.offsets)
-            return found
-        values, scales = self._weight.numpy(), found.values.numpy()
-        table, ratios = table_of(self._grid.levels), tried[:, 0].copy()
-        constants = (self._importance.view(-1).numpy(), table, ratios)
-        in_slices(
-            len(values), 128, lambda s: kernels.search_scales(values[s], *constants, scales[s])
-        )
+        offsets = None if found.offsets is None else found.offsets[None]
+        self._run(kernels.search_groups, tried, found.values[None], offsets)
         return found
 
     def best_steps(self, grid: TwoLevelGrid, stored: Scales) -> Scales:
         """The nearest step is not always the best, since the codes change with it."""
-        unit, offset_unit = (u if u is None else u[..., None] for u in grid.units(stored))
-        assert unit is not None
-        moves = unit.new_tensor(list(product((0, -1, 1), (0, -1, 1)[: 1 + 2 * grid.has_offsets]))).T
-        bounds = grid.steps[0], grid.steps[-1]
-        scales = (stored.stored["steps"][..., None] + moves[0]).clamp_(*bounds).mul_(unit)
+        unit, offset_unit = grid.units(stored)
+        pairs = product((0, -1, 1), (0, -1, 1)[: 1 + 2 * grid.has_offsets])
+        moves, bounds = (
+            unit.new_tensor(list(pairs)).T[..., None, None],
+            (grid.steps[0], grid.steps[-1]),
+        )
+        scales = (stored.stored["steps"] + moves[0]).clamp_(*bounds).mul_(unit)
         offsets = torch.zeros_like(scales)
         if offset_unit is not None:
-            offsets.add_(stored.stored["offset_steps"][..., None]).add_(moves[1])
+            offsets.add_(stored.stored["offset_steps"]).add_(moves[1])
             offsets.clamp_(*bounds).mul_(offset_unit)
-        errors = torch.empty_like(scales)
-        if rounding.fused(scales):
-            self._run(kernels.rounding_errors, scales, offsets, errors)
-        for number in range(0 if rounding.fused(scales) else errors.shape[-1]):
-            tried = Scales(scales[..., number], offsets=offsets[..., number])
-            values = grid.values(grid.round_on(self._weight, tried)).view(self._groups.shape)
-            errors[..., number] = (self._weighing() * (values - self._groups).square()).sum(-1)
-        best = errors.argmin(-1, keepdim=True)
-        scales, offsets = (tried.gather(-1, best)[..., 0] for tried in (scales, offsets))
+        scales, offsets = self.best_of(scales, offsets)
         return grid.store_in(stored, scales, offsets if grid.has_offsets else None)
 
+    def best_of(self, scales: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        errors, grid = torch.empty_like(scales), self._grid
+        if rounding.fused(scales):
+            self._run(kernels.rounding_errors, scales, offsets, errors)
+        for number in range(0 if rounding.fused(scales) else len(errors)):
+            tried = Scales(scales[number], offsets=offsets[number])
+            values = grid.values(grid.round_on(self._weight, tried)).view(self._groups.shape)
+            errors[number] = (self._weighing() * (values - self._groups).square()).sum(-1)
+        best = errors.min(0, keepdim=True).indices
+        return scales.gather(0, best)[0], offsets.gather(0, best)[0]
+
     def _run(self, kernel: Kernel, *arguments: object) -> None:
-        """Tensors among `arguments` start with [rows, groups]."""
-        if self._grid.group % 2:
-            raise ValueError("a group needs an even number of weights")
+        """Tensors among `arguments` are [candidates, rows, groups]. The kernel may change them."""
         count, emphasis = len(self._importance), np.float32(self._emphasis)
-        importance = self._importance[torch.arange(count + kernels.GROUPS, device="cpu") % count]
+        importance = self._importance[torch.arange(count + LANES, device="cpu") % count]
         constants = importance.T.contiguous().numpy(), emphasis, table_of(self._grid.levels)
 
         def run(rows: slice) -> None:
-            groups, *rest = (
-                item[rows].flatten(0, 1).numpy() if isinstance(item, Tensor) else item
-                for item in (self._groups, *arguments)
-            )
-            kernel(groups, *constants, *rest)
+            own = [
+                a[:, rows].flatten(1).contiguous() if isinstance(a, Tensor) else a
+                for a in arguments
+            ]
+            arrays = (item.numpy() if isinstance(item, Tensor) else item for item in own)
+            kernel(rounding.raw_bits(self._groups[rows].flatten(0, 1)), *constants, *arrays)
+            for whole, part in zip(arguments, own, strict=True):
+                if isinstance(whole, Tensor) and isinstance(part, Tensor) and len(whole) > 1:
+                    whole[:, rows] = part.view(len(whole), -1, count)
 
         in_slices(len(self._weight), max(_SLICE // self._weight.shape[1], 1), run)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bitkiln.numerics import rounding
 from bitkiln.numerics.grid import reciprocal
-from bitkiln.numerics.jit import in_slices, summing_kernel
+from bitkiln.numerics.jit import in_slices, summing_kernel, wide_vectors
 from bitkiln.numerics.levels import nearest, table_of
 from bitkiln.numerics.two_level import TwoLevelGrid
 
@@ -72,6 +72,7 @@ def _round(
     units: Any,
     chosen: Any,
 ) -> None:
+    wide_vectors()
     lowest, highest, peak_level, fewest, most = limits
     size, zero, one = len(aims), np.float32(0), np.float32(1)
     x = np.zeros((size, _TILE), np.float32)
