@@ -117,7 +117,7 @@ def test_what_cannot_be_walked_is_refused(tiny_folder, refusal, tmp_path):
         tf.RwkvForCausalLM, tmp_path / "rwkv", vocab_size=288, hidden_size=64, num_hidden_layers=2
     )
     assert "rwkv model cannot be calibrated" in refusal(rwkv, method="calibrated")
-    assert "text alone" in refusal(tiny_folder("whisper"), method="calibrated")
+    assert "no preprocessor_config.json" in refusal(tiny_folder("whisper"), method="calibrated")
     assert "works for nf4, fp4, w4a16, w8a16, nvfp4" in refusal(
         tiny_folder(), type="int8", method="calibrated"
     )

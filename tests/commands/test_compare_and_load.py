@@ -53,7 +53,7 @@ def test_compare_refuses_other_models(tiny_folder, tmp_path):
         with pytest.raises(bitkiln.BitkilnError, match=words):
             bitkiln.compare(tiny_folder(), other)
     with pytest.raises(bitkiln.BitkilnError, match="language models"):
-        bitkiln.compare(tiny_folder("bert"), tiny_folder("bert"))
+        bitkiln.compare(tiny_folder("whisper"), tiny_folder("whisper"))
 
 
 @pytest.mark.parametrize("name", ["llama", "t5", "llava", "whisper", "bert_classifier"])

@@ -68,8 +68,8 @@ def test_the_figures_reach_the_card_the_report_and_a_plot(tiny_folder, make):
     assert (out / "bitkiln-error.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("name", ["whisper", "bert_classifier"])
-def test_other_kinds_get_weight_error_and_no_other_figure(name, tiny_folder, make):
+def test_a_model_that_cannot_be_run_gets_weight_error_and_no_other_figure(tiny_folder, make):
+    name = "whisper"
     out = make(tiny_folder(name), measure=True)
     before, after = (dict(stock.load_fp32(f).named_parameters()) for f in (tiny_folder(name), out))
     changed = [key for key in before if not torch.equal(before[key], after[key])]

@@ -69,7 +69,7 @@ def test_the_cards_command_makes_the_same_weights(hub, tiny_folder, make, tmp_pa
     ).read_bytes()
 
 
-@pytest.mark.parametrize("name", ["llama", "t5", "llava", "whisper", "bert", "bert_classifier"])
+@pytest.mark.parametrize("name", ["llama", "t5", "llava", "whisper"])
 def test_the_cards_snippet_runs_for_each_kind(name, tiny_folder, make, tmp_path, monkeypatch):
     out = make(tiny_folder(name))
     monkeypatch.chdir(tmp_path)

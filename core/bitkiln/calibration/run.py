@@ -1,7 +1,7 @@
 """The calibrated method: solving block after block, with checkpoints to resume from."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -10,7 +10,8 @@ import torch
 from bitkiln.calibration.block import BlockSolver, LastPass, Streams
 from bitkiln.calibration.head import solve_outside
 from bitkiln.calibration.matrices import Solved
-from bitkiln.evaluation.tokens import calibration_windows
+from bitkiln.evaluation.pictures import accept_embedded
+from bitkiln.evaluation.tokens import calibration_batches
 from bitkiln.formats.encoder import Encoder
 from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.model.walk.replay import BatchState, Replay
@@ -20,7 +21,6 @@ from bitkiln.records.plan import Weight
 from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.tensors.safetensors import write_shard
-from bitkiln.text.windows import model_inputs
 from bitkiln.workspace import Deadline, Workspace
 
 STREAMS = "streams.pt"
@@ -31,10 +31,10 @@ _BATCH_VALUES = 1 << 22
 class _Walk:
     """One type's way through the model."""
 
-    def __init__(self, workspace: Workspace, replay: Replay) -> None:
+    def __init__(self, workspace: Workspace, replay: Replay, start: int, streams: Streams) -> None:
         self.workspace = workspace
         self.encoder = Encoder(workspace.format, workspace.plan.quantized, replay.device)
-        self.start, self.streams = _resume(workspace, replay)
+        self.start, self.streams = start, streams
         inner = {w.key for block in replay.blocks for w in self.weights_in(block)}
         self.outside = [weight for weight in workspace.plan.quantized if weight.key not in inner]
 
@@ -51,7 +51,11 @@ def calibrate(
     """
     source = workspaces[0].source
     replay = Replay(Skeleton(source.config, code=source.code), source.tensors, device)
-    walks = [_Walk(workspace, replay) for workspace in workspaces]
+    if replay.skeleton.language_model:
+        accept_embedded(replay.skeleton)
+    walks = []
+    for workspace in workspaces:
+        walks.append(_Walk(workspace, replay, *(yield from _resume(workspace, replay))))
     total, saved = len(replay.blocks), time.monotonic()
     for index in range(min(walk.start for walk in walks), total):
         began, active = time.monotonic(), [walk for walk in walks if walk.start <= index]
@@ -99,7 +103,7 @@ def saved_state(workspace: Workspace) -> int:
     return path.stat().st_mtime_ns if path.exists() else 0
 
 
-def _resume(workspace: Workspace, replay: Replay) -> tuple[int, Streams]:
+def _resume(workspace: Workspace, replay: Replay) -> Generator[Event, None, tuple[int, Streams]]:
     if saved_state(workspace):
         state = torch.load(
             workspace.folder / STREAMS, map_location=replay.device, weights_only=True
@@ -107,10 +111,11 @@ def _resume(workspace: Workspace, replay: Replay) -> tuple[int, Streams]:
         if all(workspace.is_done(f"block-{index}") for index in range(state["block"])):
             sides = ([BatchState(**batch) for batch in side] for side in state["streams"])
             return state["block"], Streams(*sides)
-    windows = calibration_windows(workspace).to(replay.device)
     widest = max((max(w.shape) for w in workspace.plan.quantized if w.linear), default=1)
-    size = min(max(_BATCH_VALUES // (widest * windows.shape[1]), 2), 8)
-    states = [BatchState(model_inputs(batch, replay.skeleton)) for batch in windows.split(size)]
+    batches = yield from calibration_batches(
+        workspace, lambda length: min(max(_BATCH_VALUES // (widest * length), 2), 8), replay.device
+    )
+    states = [BatchState(batch) for batch in batches]
     return 0, Streams(states, list(states))
 
 

@@ -1,26 +1,36 @@
 """Comparing quants of one model, whoever made them."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from bitkiln.commands.inspect.summary import inspect_repo
 from bitkiln.commands.temporary_model import TemporaryModel, check_room, temporary_model
+from bitkiln.evaluation.pictures import score_pictures
 from bitkiln.evaluation.score import score_text
+from bitkiln.evaluation.task import score_task
+from bitkiln.formats.reading.source import Source
 from bitkiln.model.walk import supported
 from bitkiln.output.plots import plot_comparison
 from bitkiln.planning.resources import choose_device
-from bitkiln.records import types
+from bitkiln.planning.task import measured_task, obstacle
+from bitkiln.records import tasks, types
 from bitkiln.records.access import Access
-from bitkiln.records.errors import BitkilnError
+from bitkiln.records.advice import Option
+from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.results.comparison import Compared, Comparison
 from bitkiln.records.results.quality import Quality
+from bitkiln.records.tasks import Task
+from bitkiln.samples.choose import Samples, for_measuring, takes_samples
+from bitkiln.samples.encode import SampleEncoder
 from bitkiln.storage.hub.waits import shows_waits
+from bitkiln.storage.text_files import has_tokenizer
 from bitkiln.text import windows
-from bitkiln.text.corpus import default_corpus, open_corpus
+from bitkiln.text.corpus import Corpus, default_corpus, open_corpus
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -54,36 +64,76 @@ def compare_models(
         first, *rest = models = [
             stack.enter_context(temporary_model(name, access)) for name in (original, *others)
         ]
-        _check_runnable(first)
+        task = _task_of(first)
         for other in rest:
             _check_alike(first, other)
         check_room(models, whole=False)
-        tokenizer = first.tokenizer()
-        for other in rest:
-            _check_vocabulary(first, tokenizer.get_vocab(), other)
-        tokens = windows.cut_windows(
-            corpus, tokenizer, first.source.skeleton, windows.MEASURE_WINDOWS
-        )
+        if task.reads != "pictures" and has_tokenizer(first.side_files()):
+            for other in rest:
+                _check_vocabulary(first, first.source.beside.tokenizer.get_vocab(), other)
+        with concerning("text"):
+            tokens, samples = _inputs(first, task, corpus)
         for model in models:
             model.fetch(emit)
-        qualities: list[Quality] = relay(
-            score_text(first.source, [m.source for m in rest], tokens, target), emit
-        )
+        sources = [model.source for model in rest]
+        qualities = relay(_score(first.source, sources, tokens, samples, target), emit)
         rows = tuple(_row(*row, access) for row in zip(others, rest, qualities, strict=True))
     if plot:
         plot_comparison(rows, plot)
     stored = sum(info.nbytes for info in first.source.checkpoint.stored.infos.values())
-    perplexity, count = qualities[0].original_perplexity or 0, qualities[0].tokens or 0
-    return Comparison(original, perplexity, stored, corpus.name, count, rows)
+    perplexity, count = qualities[0].original_perplexity, qualities[0].tokens or 0
+    read = default_corpus("measure") if corpus.media and tokens is not None else corpus
+    name = samples.description if samples and tokens is None else read.name
+    return Comparison(original, perplexity, stored, name, count, rows)
 
 
-def _check_runnable(model: TemporaryModel) -> None:
-    skeleton = model.source.skeleton
-    predicts = None if supported.predicts_text(skeleton) else "it does not predict text"
-    if reason := supported.obstacle(skeleton) or predicts:
+def _task_of(model: TemporaryModel) -> Task:
+    files = model.side_files()
+    reason = obstacle(model.source, files)
+    if reason or not (task := measured_task(model.source, files)):
+        reason = reason or f"bitkiln has no measure for this {model.source.skeleton.architecture}"
         raise BitkilnError(
-            f"{model.name} cannot be compared, because {reason}. Compare takes language models."
+            f"{model.name} cannot be compared, because {reason}. Compare takes language models, "
+            "embedding models, rerankers, classifiers, and vision and speech models."
         )
+    return task
+
+
+def _inputs(
+    model: TemporaryModel, task: Task, corpus: Corpus
+) -> tuple[Tensor | None, Samples | None]:
+    """Windows of text, other inputs, or both. The default stands in for the half not given."""
+    source, default = model.source, default_corpus("measure")
+    if task.reads == "audio" and corpus.part:
+        raise BitkilnError(
+            f"{model.name} is compared on recordings, and bitkiln has none of its own. Give a "
+            "folder or a zip of yours as ",
+            Option("text"),
+            ".",
+        )
+    given, samples = takes_samples(task, corpus), None
+    if given or task is tasks.VISION_LANGUAGE:
+        samples = for_measuring(SampleEncoder(source), corpus if given else default)
+    if task.reads != "text":
+        return None, samples
+    text, tokenizer = default if given else corpus, source.beside.tokenizer
+    return windows.cut_windows(text, tokenizer, source.skeleton, windows.MEASURE_WINDOWS), samples
+
+
+def _score(
+    original: Source,
+    others: Sequence[Source],
+    tokens: Tensor | None,
+    samples: Samples | None,
+    device: torch.device,
+) -> Generator[Event, None, list[Quality]]:
+    if tokens is None:
+        assert samples
+        return (yield from score_task(original, others, samples, device))
+    qualities = yield from score_text(original, others, tokens, device)
+    if samples:
+        qualities = yield from score_pictures(original, others, qualities, samples, device)
+    return qualities
 
 
 def _check_alike(first: TemporaryModel, other: TemporaryModel) -> None:
@@ -97,7 +147,14 @@ def _check_alike(first: TemporaryModel, other: TemporaryModel) -> None:
             f"{other.name} has a vocabulary of {sizes[1]:,} and {first.name} of {sizes[0]:,}. "
             + advice
         )
-    # Text alone is compared, and some formats keep only a multimodal model's text side.
+    labels = [s.config.num_labels for s in (mine, theirs)]
+    heads = first.source.task is not tasks.EMBEDDING and mine.kind not in supported.PREDICT_TEXT
+    if heads and (mine.architecture != theirs.architecture or labels[0] != labels[1]):
+        raise BitkilnError(
+            f"{other.name} ({theirs.architecture}) has another head than {first.name} "
+            f"({mine.architecture}). {advice}"
+        )
+    # Some formats keep only a multimodal model's text side.
     sides = [
         s.module.get_submodule(s.language_model) if s.language_model else s.module.base_model
         for s in (mine, theirs)
@@ -141,11 +198,12 @@ def _row(name: str, model: TemporaryModel, quality: Quality, access: Access) -> 
         format=seen.format,
         bits_per_weight=seen.bits_per_weight,
         weight_bytes=seen.weight_bytes,
-        kl=quality.kl or 0,
+        kl=quality.kl,
         kl_error=quality.kl_error,
-        kl_p99=quality.kl_p99 or 0,
-        top1=quality.top1 or 0,
-        perplexity=quality.perplexity or 0,
+        kl_p99=quality.kl_p99,
+        top1=quality.top1,
+        perplexity=quality.perplexity,
         layers=quality.layers,
         notes=quality.notes,
+        quality=quality,
     )

@@ -15,7 +15,7 @@ from bitkiln.numerics.metrics import Divergence, RelativeError
 from bitkiln.planning.rehearsal.verdicts import walk_notes
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Event
-from bitkiln.records.results.quality import LayerError, Quality, text_summary, weight_summary
+from bitkiln.records.results.quality import LayerError, Quality, summarized, weight_summary
 from bitkiln.storage.tensors.source import TensorSource
 from bitkiln.text.windows import model_inputs
 
@@ -23,21 +23,23 @@ _BLOCK = re.compile(r".*?\.\d+(?=\.)")
 # Every source's chunks are a multiple of this, so two sources' pieces line up.
 _PIECE = 1 << 18
 
+Layers = tuple[LayerError, ...]
 
-def score_text(
-    original: Source, others: Sequence[Source], windows: Tensor, device: torch.device
-) -> Generator[Event, None, list[Quality]]:
-    """The original runs once, however many others there are."""
+
+def walk_together(
+    sources: Sequence[Source], inputs: Sequence[dict[str, Tensor]], device: torch.device
+) -> Generator[Event, None, tuple[list[Replay], list[list[BatchState]], list[Layers]]]:
+    """Take every batch through every block. The first source is the original, and runs once.
+
+    Returns each source's replay and states, and the errors of each other source's blocks.
+    """
     replays: list[Replay] = []
-    for source in (original, *others):
+    for source in sources:
         replays.append(Replay(Skeleton(source.config, code=source.code), source.tensors, device))
         replays[-1].share_weights(replays[0])
     first = replays[0]
-    start = [
-        BatchState(model_inputs(window, first.skeleton)) for window in windows.to(device).split(1)
-    ]
-    states = [list(start) for _ in replays]
-    layers: list[list[LayerError]] = [[] for _ in others]
+    states = [[BatchState(batch) for batch in inputs] for _ in replays]
+    layers: list[list[LayerError]] = [[] for _ in sources[1:]]
     total = len(first.blocks) * 1.3
     for index, block in enumerate(first.blocks):
         yield Event("measure", f"block {index + 1} of {len(first.blocks)}", index, total)
@@ -49,6 +51,15 @@ def score_text(
             for mine, theirs in zip(batches, states[0], strict=True):
                 error.add_tokens(replay.hidden(mine, index), first.hidden(theirs, index))
             found.append(LayerError(block, error.value))
+    return replays, states, [tuple(found) for found in layers]
+
+
+def score_text(
+    original: Source, others: Sequence[Source], windows: Tensor, device: torch.device
+) -> Generator[Event, None, list[Quality]]:
+    start = [model_inputs(window, original.skeleton) for window in windows.to(device).split(1)]
+    replays, states, layers = yield from walk_together([original, *others], start, device)
+    first, total = replays[0], len(replays[0].blocks) * 1.3
     divergences = [Divergence() for _ in others]
     for number, state in enumerate(states[0]):
         done = len(first.blocks) * (1 + 0.3 * number / len(start))
@@ -60,20 +71,14 @@ def score_text(
     return [_quality(*row) for row in zip(divergences, layers, others, strict=True)]
 
 
-def _quality(divergence: Divergence, layers: list[LayerError], other: Source) -> Quality:
+def _quality(divergence: Divergence, layers: Layers, other: Source) -> Quality:
     per_token = divergence.per_token
-    kl, top1 = per_token.mean().item(), divergence.agreed / len(per_token)
+    kl, top1 = divergence.mean, divergence.agreement
     if not math.isfinite(kl):
         raise BitkilnError(f"{other.checkpoint.repo.name} or its original gives NaN on this text.")
-    notes = walk_notes(other.skeleton)
-    if other.checkpoint.rounds_activations:
-        notes.append(
-            "The figures cover the rounding of weights. They do not include the rounding of "
-            "activations that this format adds at run time."
-        )
-    return Quality(
+    quality = Quality(
         kind="text",
-        layers=tuple(layers),
+        layers=layers,
         kl=kl,
         kl_error=divergence.standard_error,
         kl_p99=per_token.quantile(0.99).item(),
@@ -81,9 +86,19 @@ def _quality(divergence: Divergence, layers: list[LayerError], other: Source) ->
         perplexity=divergence.perplexity(1),
         original_perplexity=divergence.perplexity(0),
         tokens=len(per_token),
-        summary=text_summary(kl, top1),
-        notes=tuple(notes),
+        notes=measuring_notes(other),
     )
+    return summarized(quality)
+
+
+def measuring_notes(other: Source) -> tuple[str, ...]:
+    notes = walk_notes(other.skeleton)
+    if other.checkpoint.rounds_activations:
+        notes.append(
+            "The figures cover the rounding of weights. They do not include the rounding of "
+            "activations that this format adds at run time."
+        )
+    return tuple(notes)
 
 
 def score_weights(

@@ -1,38 +1,86 @@
-"""The tokens that a job calibrates and measures on."""
+"""The inputs that a job calibrates and measures on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
+from itertools import chain
 
+import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
+from bitkiln.evaluation import pictures, transcripts
+from bitkiln.records import tasks
+from bitkiln.records.events import Event
 from bitkiln.records.results.report import Calibration
+from bitkiln.samples import choose
+from bitkiln.samples.encode import Inputs, Sample, SampleEncoder
 from bitkiln.storage.disk import new_file
 from bitkiln.text import windows
 from bitkiln.text.corpus import Corpus, default_corpus
 from bitkiln.workspace import Workspace
 
 TOKENS = "tokens.safetensors"
+_CLIPS = "clips"
+_WINDOWS = "windows"
 
 
 def save_calibration_windows(workspaces: Sequence[Workspace], corpus: Corpus | None) -> None:
-    """The text is cut once, for all that calibrate."""
-    cut: dict[int, Tensor] = {}
-    for workspace in workspaces:
-        if not corpus or "calibrate" not in workspace.plan.stages() or workspace.is_done("text"):
-            continue
-        source = workspace.transformers_source
-        if (count := windows.calibration_count(workspace.plan.parameters)) not in cut:
-            tokenizer = source.beside.tokenizer
-            cut[count] = windows.cut_for_calibration(corpus, tokenizer, source.skeleton, count)
-        tokens = cut[count]
-        with new_file(path := workspace.folder / TOKENS) as stream:
-            stream.write(save({"windows": tokens}))
-        workspace.mark_done("text", Calibration(corpus.name, tokens.numel()), [path])
+    """The corpus is cut once, for all that calibrate. Recordings are also kept to measure on."""
+    cut: dict[int, tuple[Inputs, Calibration]] = {}
+    for workspace in workspaces if corpus else ():
+        assert corpus
+        plan = workspace.plan
+        if "calibrate" in plan.stages() and not workspace.is_done("text"):
+            if (count := windows.calibration_count(plan.parameters)) not in cut:
+                cut[count] = _cut(workspace, corpus, count)
+            _save(workspace, "text", TOKENS, *cut[count])
+        if plan.measure and _hears(workspace) and not workspace.is_done(_CLIPS):
+            clips = choose.held_out(SampleEncoder(workspace.transformers_source), corpus)
+            tensors = _flat([clip.inputs for clip in clips.items])
+            record = Calibration(corpus.name, 0, inputs=clips.description)
+            _save(workspace, _CLIPS, f"{_CLIPS}.safetensors", tensors, record)
 
 
-def calibration_windows(workspace: Workspace) -> Tensor:
-    # Not mapped: a mapped file that is cut short kills the process.
-    return load((workspace.folder / TOKENS).read_bytes())["windows"]
+def _cut(workspace: Workspace, corpus: Corpus, count: int) -> tuple[Inputs, Calibration]:
+    source, task = workspace.transformers_source, tasks.TASKS.get(workspace.plan.task)
+    tensors, text, what = {}, corpus, ""
+    if choose.takes_samples(task, corpus):
+        batches, what = choose.for_calibration(
+            SampleEncoder(source), corpus, count * windows.WINDOW
+        )
+        tensors, text = _flat(batches), default_corpus("calibration")
+    # Pictures alone would give a language model too few tokens.
+    if not what or task is tasks.VISION_LANGUAGE:
+        tokenizer = source.beside.tokenizer
+        tensors[_WINDOWS] = windows.cut_for_calibration(text, tokenizer, source.skeleton, count)
+        what = what and f"{what}, and {text.name}"
+    ids = (tensor for name, tensor in tensors.items() if name.endswith((_WINDOWS, "input_ids")))
+    return tensors, Calibration(corpus.name, sum(map(Tensor.numel, ids)), inputs=what)
+
+
+def calibration_batches(
+    workspace: Workspace, size: Callable[[int], int], device: torch.device
+) -> Generator[Event, None, list[Inputs]]:
+    """`size` says how many windows of a length go into a batch."""
+    source, tensors = workspace.transformers_source, _load(workspace, TOKENS)
+    cut, batches = tensors.pop(_WINDOWS, None), _batches(tensors)
+    if batches and source.task is tasks.VISION_LANGUAGE:
+        batches = yield from pictures.embed_prompts(source, batches, device)
+    elif source.task is tasks.TRANSCRIPTION:
+        clips, tokenizer = [Sample(batch) for batch in batches], source.beside.tokenizer
+        heard = yield from transcripts.transcribe(source, source, clips, device, "calibrate")
+        pairs = zip(clips, heard, strict=True)
+        batches = [transcripts.following(*pair, tokenizer).inputs for pair in pairs]
+    split = () if cut is None else cut.split(size(cut.shape[1]))
+    texts = (windows.model_inputs(batch, source.skeleton) for batch in split)
+    return [{name: t.to(device) for name, t in batch.items()} for batch in chain(texts, batches)]
+
+
+def measuring_samples(workspace: Workspace) -> choose.Samples:
+    if _hears(workspace) and (record := workspace.load_mark(_CLIPS, Calibration)):
+        clips = _batches(_load(workspace, f"{_CLIPS}.safetensors"))
+        return choose.Samples([Sample(clip) for clip in clips], record.inputs)
+    encoder = SampleEncoder(workspace.transformers_source)
+    return choose.for_measuring(encoder, default_corpus("measure"))
 
 
 def measuring_windows(workspace: Workspace) -> Tensor:
@@ -41,3 +89,32 @@ def measuring_windows(workspace: Workspace) -> Tensor:
     return windows.cut_windows(
         default_corpus("measure"), tokenizer, skeleton, windows.MEASURE_WINDOWS
     )
+
+
+def _hears(workspace: Workspace) -> bool:
+    task = tasks.TASKS.get(workspace.plan.task)
+    return bool(task and task.reads == "audio")
+
+
+def _save(workspace: Workspace, mark: str, file: str, tensors: Inputs, record: Calibration) -> None:
+    with new_file(path := workspace.folder / file) as stream:
+        stream.write(save(tensors))
+    workspace.mark_done(mark, record, [path])
+
+
+def _load(workspace: Workspace, file: str) -> Inputs:
+    # Not mapped: a mapped file that is cut short kills the process.
+    return load((workspace.folder / file).read_bytes())
+
+
+def _flat(batches: Sequence[Inputs]) -> Inputs:
+    numbered = enumerate(batches)
+    return {f"{n:06}.{name}": t.contiguous() for n, batch in numbered for name, t in batch.items()}
+
+
+def _batches(tensors: Inputs) -> list[Inputs]:
+    batches: dict[str, Inputs] = {}
+    for key in sorted(tensors):
+        number, _, name = key.partition(".")
+        batches.setdefault(number, {})[name] = tensors[key]
+    return list(batches.values())

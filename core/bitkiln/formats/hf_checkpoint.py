@@ -1,8 +1,7 @@
 """Checkpoints that transformers loads: their config, their check and their snippet."""
 
-import json
-import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,34 +9,34 @@ from bitkiln.formats import vllm
 from bitkiln.formats.base import Codec, expect, failed, kept
 from bitkiln.formats.reading.source import Source
 from bitkiln.formats.shards import Shards
+from bitkiln.formats.snippets import SENTENCE_TRANSFORMERS, snippet
 from bitkiln.model import classes
 from bitkiln.model.config import without_redirects
 from bitkiln.model.names import Names, first_misfit
-from bitkiln.model.skeleton import CAUSAL, ENCODER_DECODER, VISION_LANGUAGE, Skeleton
+from bitkiln.model.skeleton import Skeleton
+from bitkiln.records import tasks
 from bitkiln.records.plan import Plan, Weight
 from bitkiln.records.tensors import CONFIG_NAMES, TensorInfo
-from bitkiln.storage.text_files import has_tokenizer, parse_json
+from bitkiln.storage.text_files import parse_json
 
 Quantization = Mapping[str, Any]
-
-_GENERATE = (
-    'inputs = {reader}({argument}"{prompt}", return_tensors="pt").to(model.device)\n'
-    'mask = inputs.get("attention_mask")\n'
-    'output = model.generate(inputs["input_ids"], attention_mask=mask, max_new_tokens=20)\n'
-    "print({reader}.decode(output[0], skip_special_tokens=True))"
-)
-_PROMPTS = {
-    CAUSAL: "The capital of France is",
-    VISION_LANGUAGE: "The capital of France is",
-    ENCODER_DECODER: "Translate to German: Good morning.",
-}
 
 
 class HfCheckpoint(Shards[Source]):
     source_type = Source
-    library = "transformers"
     text_tensor = "\0"
     """A part of the names of tensors that hold JSON text, whose length varies."""
+
+    @cached_property
+    def library(self) -> str:  # type: ignore[override]
+        """The source's, where that is known to load the output."""
+        task, beside = self.source.task, self.source.beside
+        if task not in (tasks.EMBEDDING, tasks.RANKING, tasks.ENTAILMENT):
+            return "transformers"
+        named = beside.card().get("library_name")
+        usual = task is tasks.RANKING or bool(beside.modules)
+        theirs = named == SENTENCE_TRANSFORMERS or (usual and named != "transformers")
+        return SENTENCE_TRANSFORMERS if theirs else "transformers"
 
     def quantization_config(self, weights: Sequence[Weight]) -> dict[str, Any] | None:
         return None
@@ -97,26 +96,7 @@ class HfCheckpoint(Shards[Source]):
         return []
 
     def snippet(self, plan: Plan, location: str) -> str:
-        trust = ", trust_remote_code=True" if plan.recipe.trust_remote_code else ""
-        processes = any(re.fullmatch(r"\w*processor_config\.json", n) for n in plan.side_files)
-        reader, auto = (
-            ("processor", "AutoProcessor") if processes else ("tokenizer", "AutoTokenizer")
-        )
-        has_reader = processes or has_tokenizer(plan.side_files)
-        lines = [
-            f"from transformers import {', '.join(sorted([plan.loader, *[auto] * has_reader]))}",
-            "",
-            f"repo = {json.dumps(location, ensure_ascii=False)}",
-            f'model = {plan.loader}.from_pretrained(repo, device_map="auto"{trust})',
-        ]
-        if has_reader:
-            lines.append(f"{reader} = {auto}.from_pretrained(repo{trust})")
-        if plan.measures_text:
-            argument = "text=" if processes else ""
-            lines.append(
-                _GENERATE.format(reader=reader, argument=argument, prompt=_PROMPTS[plan.kind])
-            )
-        return "\n".join(lines)
+        return snippet(plan, location, self.source, self.library)
 
 
 def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:

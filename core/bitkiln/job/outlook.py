@@ -49,7 +49,7 @@ def plan_job(request: Request, device: str, *, preview: bool = False) -> Planned
             return make_plans(request, outputs, repos, device, disk, estimate, corpus), corpus
 
     (plan, corpus), why = plan_of(request), ""
-    if request.goal.open_method:
+    if request.goal.open_method and not plan.needs_recordings:
         method, why = choose_method(plan, request.access.hosted)
         # The estimate varies a little from run to run, and a change would lose the saved work.
         earlier = interrupted_method(request, destinations[0]) if destinations else None

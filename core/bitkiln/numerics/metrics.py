@@ -41,14 +41,16 @@ class Divergence:
     losses: list[float] = field(default_factory=lambda: [0.0, 0.0])
     predicted: int = 0
 
-    def add(self, original: Tensor, other: Tensor, tokens: Tensor) -> None:
-        """Logits are [positions, vocabulary]; `tokens` are the ones at those positions."""
+    def add(self, original: Tensor, other: Tensor, tokens: Tensor | None = None) -> None:
+        """Logits are [positions, vocabulary]; `tokens` are those at the positions of a text."""
         divergences = []
         for start in range(0, len(original), _ROWS):
             p, q = (logits[start : start + _ROWS].log_softmax(-1) for logits in (original, other))
             # A token that both models rule out would give infinity minus infinity.
             divergences.append(torch.where(p > -math.inf, p.exp() * (p - q), 0).sum(-1).cpu())
             self.agreed += int((p.argmax(-1) == q.argmax(-1)).sum())
+            if tokens is None:
+                continue
             following = tokens[start + 1 : start + _ROWS + 1, None]
             for side, scores in enumerate((p, q)):
                 self.losses[side] -= scores.gather(1, following).sum().item()
@@ -58,6 +60,14 @@ class Divergence:
     @property
     def per_token(self) -> Tensor:
         return torch.cat(self.windows).double()
+
+    @property
+    def mean(self) -> float:
+        return self.per_token.mean().item()
+
+    @property
+    def agreement(self) -> float:
+        return self.agreed / len(self.per_token)
 
     @property
     def standard_error(self) -> float | None:
@@ -70,3 +80,19 @@ class Divergence:
     def perplexity(self, side: int) -> float:
         """Of the original (0) or the other model (1)."""
         return math.exp(min(self.losses[side] / self.predicted, 700))
+
+
+def rank_correlation(first: Tensor, second: Tensor) -> Tensor:
+    """Spearman's, of each row. Equal scores share a rank."""
+    ranks = [(side[:, :, None] - side[:, None]).sign().sum(-1).double() for side in (first, second)]
+    same = (ranks[0] == ranks[1]).all(1)
+    return torch.where(same, 1, torch.cosine_similarity(ranks[0], ranks[1]))
+
+
+def neighbour_overlap(first: Tensor, second: Tensor, count: int) -> float:
+    """The share of each vector's `count` nearest, by cosine, that are the same on both sides."""
+    nearest = []
+    for vectors in (first, second):
+        unit = torch.nn.functional.normalize(vectors.double())
+        nearest.append((unit @ unit.T).fill_diagonal_(-math.inf).topk(count).indices)
+    return (nearest[0][:, :, None] == nearest[1][:, None]).any(-1).double().mean().item()

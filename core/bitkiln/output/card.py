@@ -99,11 +99,20 @@ def _quality(report: Report) -> list[str]:
         "and several languages that no calibration saw. Lower KL is closer; \u00b1 is one "
         "standard error."
     )
+    if quality.kind == "weights":
+        method = ""
+    elif quality.kind != "text":
+        method = f"The original and these files were run in fp32 on {plain(quality.inputs)}."
+    elif quality.inputs:
+        method += (
+            f" The figures with a picture are over a description of each of {plain(quality.inputs)}"
+            ", at most 512 pixels wide and not cut into tiles."
+        )
     return [
         quality.summary,
         quality_table(quality),
         f"![Error by layer]({PLOT_FILE})",
-        f"{method} {checked}" if quality.kind == "text" else checked,
+        " ".join(filter(None, [method, plain(quality.credit), checked])),
     ]
 
 
@@ -117,7 +126,7 @@ def _settings(report: Report) -> list[tuple[str, str]]:
         "Type": recipe.type,
         "Method": recipe.type != "none" and recipe.method,
         "Calibration": calibration
-        and f"{calibration.tokens:,} tokens of {plain(calibration.text)}",
+        and plain(calibration.inputs or f"{calibration.tokens:,} tokens of {calibration.text}"),
         "Dtype": report.dtype,
         "Weights per scale": ", ".join(map(str, report.groups)),
         "Double quantization": four_bit and ("on" if recipe.double_quant else "off"),

@@ -27,10 +27,10 @@ def gather(reports: Sequence[Report], folder: Path) -> tuple[Report, list[str]]:
     if best.quality:
         plot_layers(best.quality, folder / PLOT_FILE)
         files.add(PLOT_FILE)
-    if len(measured := [r for r in reports if r.quality and r.quality.kl is not None]) > 1:
+    if len(measured := [r for r in reports if r.quality and r.quality.ran]) > 1:
         plot_sizes(measured, folder / SIZES_PLOT)
         files.add(SIZES_PLOT)
-        section.append(f"![KL divergence against file size]({SIZES_PLOT})")
+        section.append(f"![Loss against file size]({SIZES_PLOT})")
     rest = sorted((r for r in reports if r is not best), key=lambda r: r.recipe.type)
     others = tuple(replace(report, files=(report.file or "",)) for report in rest)
     return replace(best, files=tuple(sorted(files)), others=others), section

@@ -10,6 +10,7 @@ from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.choosing.runtimes import home_of
 from bitkiln.records.errors import BitkilnError, PastLimit
 from bitkiln.records.plan import Plan
+from bitkiln.records.tasks import TASKS
 from bitkiln.records.types import GGUF, TYPES
 from bitkiln.records.wording import human_bytes
 from bitkiln.workspace import Workspace
@@ -23,12 +24,12 @@ _CALIBRATED_SHARE = 0.5
 def check_measurable(plan: Plan) -> None:
     """Refuse a gate that could not be applied, before any work."""
     for own in plan.variants:
-        if not (own.measure and own.measures_text):
+        has_kl = own.task in TASKS and TASKS[own.task].gives not in ("vectors", "scores")
+        if not (own.measure and has_kl):
             why = "this machine is too small to measure it"
             raise BitkilnError(
                 Option("max_kl"),
-                f" needs the KL, and {why if own.measures_text else 'this model has none'}. "
-                "Leave it out.",
+                f" needs the KL, and {why if has_kl else 'this model has none'}. Leave it out.",
             )
 
 

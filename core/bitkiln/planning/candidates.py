@@ -37,7 +37,10 @@ class Draft:
     def seconds(self, plan: Plan, estimate: Estimator) -> float:
         """What `plan` would take with this type in place of its own."""
         size, speed = Size.of(self.weights, self.format), speed_of(plan.device)
-        own, stages = estimate(Work(size, speed, plan.measures_text, 0, 0)), plan.stages()
+        own, stages = (
+            estimate(Work(size, speed, plan.measures_text, 0, 0, plan.measures_task)),
+            plan.stages(),
+        )
         calibrates = "calibrate" in stages and TYPES[self.name].calibrates
         return (
             stages["fetch"]

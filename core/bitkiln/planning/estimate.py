@@ -12,6 +12,7 @@ from bitkiln.model.walk.replay import text_blocks
 from bitkiln.planning.speed import Speed
 from bitkiln.records.plan import Estimate, Weight
 from bitkiln.records.tensors import TensorInfo
+from bitkiln.samples.counts import measuring_cost
 from bitkiln.text.windows import MEASURE_WINDOWS, WINDOW, calibration_count
 
 _LINK_BYTES_PER_SECOND = 100e6
@@ -39,6 +40,10 @@ class Size:
     rounded_at_once: int
     rounding: float
     """All weights, each counted by its codec's effort."""
+    task_products: float = 0
+    """Those of one model, to measure it on anything but windows of text."""
+    reloaded: float = 0
+    """Weights that this loads more than once."""
 
     @property
     def calibration_tokens(self) -> int:
@@ -47,8 +52,10 @@ class Size:
     @classmethod
     def of(cls, weights: Sequence[Weight], format: Format[Any]) -> "Size":
         skeleton, blocks, expert_share = format.source.skeleton, 1, 1.0
+        task_products = reloaded = 0.0
         if isinstance(skeleton, Skeleton):
             blocks, expert_share = len(text_blocks(skeleton)), _expert_share(skeleton)
+            task_products, reloaded = measuring_cost(format.source.task, skeleton)
         stored = [weight for weight in weights if weight.action in ("keep", "quantize")]
         matrices = [weight for weight in stored if len(weight.shape) == 2 or weight.role == "stack"]
         linear = [weight for weight in matrices if weight.linear] or matrices
@@ -67,6 +74,8 @@ class Size:
             widest=max((weight.matrix[1] for weight in linear), default=0),
             rounded_at_once=min(largest, max(2 * CHUNK, largest // 16)) if in_chunks else largest,
             rounding=sum(w.numel * (format.codec(w).effort if w.codec else 1) for w in weights),
+            task_products=task_products,
+            reloaded=reloaded,
         )
 
 
@@ -79,6 +88,8 @@ class Work:
     measures_text: bool
     fetched: int
     pushed: int
+    measures_task: bool = False
+    """Whether measuring runs on inputs other than windows of text."""
 
     @property
     def active(self) -> float:
@@ -99,7 +110,12 @@ class Work:
     def measure_seconds(self) -> float:
         products = 2 * MEASURE_WINDOWS * WINDOW * (self.active + 1.5 * self.size.head)
         walk = products / self.speed.products + self.speed.start_seconds
-        return self.size.quantized / self.speed.decoded + walk * self.measures_text
+        size, speed = self.size, self.speed
+        products = 2 * size.task_products * self.active / max(size.active, 1)
+        task = products / speed.products + size.reloaded / speed.decoded + speed.start_seconds
+        return (
+            size.quantized / speed.decoded + walk * self.measures_text + task * self.measures_task
+        )
 
     def upload_seconds(self) -> float:
         return self.pushed / _LINK_BYTES_PER_SECOND

@@ -2,20 +2,22 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 
 from bitkiln.formats.diffusers import pipeline_of
 from bitkiln.formats.reading.source import Component, Source
 from bitkiln.formats.registry import format_for, types_for
-from bitkiln.model.walk import supported
 from bitkiln.planning import resources
+from bitkiln.planning.dense_share import dense_note
 from bitkiln.planning.estimate import Estimator, Size
 from bitkiln.planning.hf_jobs import jobs_command
 from bitkiln.planning.rehearsal.apply import rehearsed
+from bitkiln.planning.task import NO_RECORDINGS, calibration_note, running
 from bitkiln.planning.weights import decide
 from bitkiln.records import types
 from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.plan import Origin, Plan
+from bitkiln.records.plan import Origin, Plan, Weight
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.tensors import TO_RECIPE
@@ -26,9 +28,7 @@ from bitkiln.source.side_files import is_for_readers, side_files
 from bitkiln.storage.mirror.mirror import bytes_to_fetch
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.safetensors import FIRST_READ
-from bitkiln.storage.text_files import has_tokenizer
 from bitkiln.text.corpus import Corpus
-from bitkiln.text.windows import calibration_count, calibration_note
 
 
 def make_plan(
@@ -46,7 +46,7 @@ def make_plan(
     files = tuple(sorted(sides.names))
     format = format_for(recipe, source)
     _check_source(source, recipe, format.rounds_again)
-    weights, runs_text = decide(format), _runs_text(source, files, recipe)
+    weights, runs = decide(format), running(source, files, recipe, corpus)
     plan = Plan(
         source=origin_of(repos.model),
         adapter=origin_of(repos.adapter) if repos.adapter else None,
@@ -61,8 +61,10 @@ def make_plan(
         weights=weights,
         types=types_for(source),
         loads_in=format.loads_in,
-        can_calibrate=runs_text and types.TYPES[recipe.type].calibrates,
-        measures_text=runs_text and source.kind in supported.PREDICT_TEXT,
+        can_calibrate=runs.calibrates and types.TYPES[recipe.type].calibrates,
+        measures_text=runs.on_text,
+        task=runs.task.name if runs.task else "",
+        needs_recordings=runs.needs_recordings,
         pipeline=pipeline_of(source) if isinstance(source, Component) else None,
         side_files=tuple(filter(is_for_readers, files)) if format.standalone else files,
         standalone=format.standalone,
@@ -88,10 +90,15 @@ def make_plan(
         raise BitkilnError(error.message, advice) from None
     plan = rehearsed(plan, format)
     notes = (*_notes(plan, repos, source, format.rounds_again), *plan.notes)
+    notes += (NO_RECORDINGS,) * (runs.needs_recordings and plan.measure)
+    notes += (*dense_note(plan, partial(_decide_again, repos, not hosted)),)
     if corpus and recipe.calibration and isinstance(source, Source):
-        count = calibration_count(plan.parameters)
-        notes += (calibration_note(corpus, source.beside.tokenizer, source.skeleton, count),)
+        notes += (calibration_note(source, runs.task, corpus, plan.parameters),)
     return replace(plan, notes=notes, index_file=format.index_file(plan.parts))
+
+
+def _decide_again(repos: Repos, pickles: bool, recipe: Recipe) -> tuple[Weight, ...]:
+    return decide(format_for(recipe, open_source(repos, recipe, pickles=pickles)))
 
 
 def origin_of(repo: Repo) -> Origin:
@@ -115,21 +122,6 @@ def _check_source(source: Source | Component, recipe: Recipe, rounds_again: bool
             f"The weights do not fit config.json ({source.skeleton.architecture}): {misfit}. "
             "Use the config that was saved with these weights, or download both again."
         )
-
-
-def _runs_text(source: Source | Component, files: tuple[str, ...], recipe: Recipe) -> bool:
-    """Whether the model can be walked on text. Refuses to calibrate one that cannot."""
-    name, obstacle = source.kind, "it does not run on text alone"
-    if isinstance(source, Source):
-        name, problem = source.skeleton.model_type, supported.obstacle(source.skeleton)
-        obstacle = problem or ("" if has_tokenizer(files) else "it has no tokenizer")
-    if obstacle and recipe.method == "calibrated":
-        raise BitkilnError(
-            f"This {name} model cannot be calibrated, because {obstacle}. ",
-            Use("method", "nearest"),
-            ".",
-        )
-    return not obstacle
 
 
 def _bytes_beside(repos: Repos, source: Source | Component, side_bytes: int) -> int:

@@ -66,12 +66,13 @@ def fit(
     if plan.can_calibrate and whole <= setting.disk < solving:
         note = f"Calibrating would need about {human_bytes(solving)} of disk, more than there is."
         plan = replace(plan, notes=(*plan.notes, note))
+    work = plan.measures_text, fetched, pushed, plan.measures_task
     plan = replace(
         plan,
         device=setting.device,
         parts=split(format, plan.weights, to_fetch, pushed=setting.pushes),
-        cpu=setting.estimate(Work(size, speed_of("cpu"), plan.measures_text, fetched, pushed)),
-        cuda=setting.estimate(Work(size, speed_of("cuda"), plan.measures_text, fetched, pushed)),
+        cpu=setting.estimate(Work(size, speed_of("cpu"), *work)),
+        cuda=setting.estimate(Work(size, speed_of("cuda"), *work)),
         disk_bytes=solving if calibrated else whole,
         memory_bytes=(estimate.calibrating_memory if calibrated else estimate.rounding_memory)(
             size
@@ -153,7 +154,7 @@ def _decide_measuring(plan: Plan, size: estimate.Size, setting: Setting, memory:
     if setting.measure is False or plan.streamed:
         return plan
     seconds = (plan.cuda if plan.device == "cuda" else plan.cpu).measure
-    needed = estimate.measuring_memory(size) if plan.measures_text else 0
+    needed = estimate.measuring_memory(size) if plan.task else 0
     if needed > memory:
         note = f"Quality is not measured: that needs about {human_bytes(needed)} of memory."
     elif setting.measure is None and seconds > AUTO_MEASURE_SECONDS:

@@ -35,6 +35,7 @@ class Limits:
     max_keep_patterns: float = 10_000
     # The method `auto` calibrates if the job then takes no longer. With zero it never does.
     auto_method_minutes: float = 10
+    max_media_mb: float = 500
 
     def check(self, name: str, value: float, what: str) -> None:
         """Refuse `value` above the limit `name`. `what` states the fact, value included."""

@@ -10,6 +10,7 @@ from bitkiln.records.choosing.choice import Choice
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.files import SourceFile
 from bitkiln.records.recipe import Recipe
+from bitkiln.records.tasks import TEXT
 
 Action = Literal["quantize", "keep", "tie", "drop"]
 Role = Literal[
@@ -137,7 +138,7 @@ class Plan:
     loads_in: str
     can_calibrate: bool
     measures_text: bool
-    """Whether measuring gives KL on text; otherwise it gives weight error."""
+    """Whether measuring gives KL on windows of text."""
     pipeline: Pipeline | None = None
     side_files: tuple[str, ...] = ()
     parts: tuple[Part, ...] = ()
@@ -160,6 +161,10 @@ class Plan:
     """Those of the job's further types. Of the members, only the times include them."""
     choice: Choice | None = None
     """Why this type and method, where they were left to the plan or held against a goal."""
+    task: str = ""
+    """The name of the task that measuring runs. Without one it gives weight error."""
+    needs_recordings: bool = False
+    """Calibrating would, and none were given."""
 
     @staticmethod
     def of_all(plans: Sequence["Plan"]) -> "Plan":
@@ -169,6 +174,11 @@ class Plan:
     def variants(self) -> list["Plan"]:
         """A plan for each type."""
         return [replace(self, others=()), *self.others]
+
+    @property
+    def measures_task(self) -> bool:
+        """Whether measuring runs on anything but windows of text."""
+        return self.task not in ("", TEXT.name)
 
     @property
     def output_bytes(self) -> int:

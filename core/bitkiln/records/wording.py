@@ -91,32 +91,36 @@ def quality_table(quality: Quality) -> str:
 
 def types_table(reports: Sequence[Report], best: Report | None = None) -> str:
     """The smallest first."""
+    ran = (report.quality for report in reports if report.quality and report.quality.ran)
+    columns = next(([*quality.columns()][:2] for quality in ran), ["KL", "Top-1"])
 
     def row(report: Report) -> tuple[str, ...]:
         name, quality = plain(report.recipe.type), report.quality
-        measured = quality and quality.kl is not None and quality.top1 is not None
+        figures = quality.columns() if quality and quality.ran else {}
+        first, second = (figures.get(column, "").partition(" ")[0] for column in columns)
         return (
             f"**{name}** (recommended)" if report is best else name,
             *[code(report.file)] * bool(best),
             human_bytes(report.output_bytes),
             f"{report.bits_per_weight or 0:.2f}",
             report.recipe.method,
-            f"{quality.kl:.3g}" if quality and measured else "not measured",
-            f"{quality.top1:.1%}" if quality and measured else "",
+            first or "not measured",
+            second,
         )
 
-    header = ("Type", *["File"] * bool(best), "Size", "Bits", "Method", "KL", "Top-1")
+    header = ("Type", *["File"] * bool(best), "Size", "Bits", "Method", *columns)
     return table(header, map(row, _by_size(reports)))
 
 
 def recommended(reports: Sequence[Report]) -> tuple[Report, str]:
     """One of several types of a model, and why."""
     ordered = _by_size(reports)
-    measured = [(r.quality.kl, r) for r in ordered if r.quality and r.quality.kl is not None]
-    if close := [report for kl, report in measured if kl < CLOSE_KL]:
-        return close[0], f"it is the smallest that measured close (KL under {CLOSE_KL})"
+    measured = [(r.quality, r) for r in ordered if r.quality and r.quality.ran]
+    if close := [(quality, report) for quality, report in measured if quality.close]:
+        bound = f" (KL under {CLOSE_KL})" * (close[0][0].kind == "text")
+        return close[0][1], f"it is the smallest that measured close{bound}"
     if len(measured) == len(reports):
-        return min(measured, key=lambda pair: pair[0])[1], "it is the closest to the original"
+        return min(measured, key=lambda pair: pair[0].loss)[1], "it is the closest to the original"
     unknown = [r for r in ordered if not any(r is known for _, known in measured)]
     if safe := [report for report in unknown if (report.bits_per_weight or 0) >= _SAFE_BITS]:
         return safe[0], f"it is the smallest unmeasured one with {_SAFE_BITS} bits or more"

@@ -123,7 +123,7 @@ def _build(
         names, notes = Names(skeleton, tensors.infos), notes + adapter.notes
     if TYPES[recipe.type].splits_experts and (split := OneByOne(tensors, names)).differs:
         tensors, names = split, Names(skeleton, split.infos)
-    beside = SideContent(repos, lambda: source)
+    beside = SideContent(repos, lambda: source, pickles)
     source: Source = Source(
         checkpoint, adapter, config, code, tensors, skeleton, names, beside, tuple(notes)
     )

@@ -96,3 +96,7 @@ def write_json(path: Path, content: object) -> None:
 def has_tokenizer(files: Iterable[str]) -> bool:
     settings = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
     return any(TOKENIZER_FILE.fullmatch(name) and name not in settings for name in files)
+
+
+def has_processor(files: Iterable[str]) -> bool:
+    return any(re.fullmatch(r"\w*processor_config\.json", name) for name in files)

@@ -1,4 +1,4 @@
-"""Text to calibrate and measure on: ours, the user's file, or a Hub dataset."""
+"""What to calibrate and measure on: our text, the user's files, or a Hub dataset."""
 
 import gzip
 import hashlib
@@ -15,6 +15,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from bitkiln.media.files import ARCHIVES, AUDIO, PICTURES, MediaFile, open_media
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB, limits
@@ -29,7 +30,7 @@ from bitkiln.text.tables import table_rows
 from bitkiln.text.turns import Document, Messages, from_json
 
 SUFFIXES = (".txt", ".md", ".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".gz")
-_NOT_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".docx", ".doc", ".pdf", ".zip", ".arrow")
+_NOT_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".docx", ".doc", ".pdf", ".arrow")
 _STARTS_LIST = re.compile(r"\s*\[")
 _NEXT_ITEM = re.compile(r"\s*[\[,]\s*")
 
@@ -43,12 +44,35 @@ class Corpus:
     unread: tuple[str, ...] = ()
     table: str = field(default="", repr=False)
     """The whole text of a CSV file."""
+    part: str = ""
+    """Which of the default corpora it is. For a model that sees, they stand for its pictures."""
+    media: tuple[MediaFile, ...] = ()
+    """Pictures or recordings, in place of documents."""
+
+    def files(self, kind: str) -> list[MediaFile]:
+        """Its `pictures` or its `audio`, of which it must have some."""
+        if not (found := [file for file in self.media if file.kind == kind]):
+            raise BitkilnError(
+                f"This model takes {kind}, and {self.name} has none. Give a folder or a zip of "
+                f"{'JPEG or PNG' if kind == 'pictures' else 'WAV, FLAC or MP3'} files."
+            )
+        return found
+
+    def require_text(self) -> None:
+        if self.media:
+            raise BitkilnError(
+                f"{self.name} holds {self.media[0].kind}, and this model takes text. Give a txt, "
+                "jsonl, csv or parquet file."
+            )
 
     def digests(self) -> tuple[str, str]:
         """Of what the first release read from the same file, and of the documents.
 
         Its work folders hold only the former: a table as one text, and turns without extras.
         """
+        if self.media:
+            digest = _digest([(hashlib.sha256(f.data).digest(), f.caption) for f in self.media])
+            return digest, digest
         bare = [
             d if isinstance(d, str) else [{"role": t["role"], "content": t["content"]} for t in d]
             for d in ([self.table] if self.table else self.documents)
@@ -68,7 +92,7 @@ def default_corpus(part: str) -> Corpus:
             documents.append(_turns(text) if file.name == "chat.txt" else text.strip())
     # So that any run of windows holds every kind of text.
     random.Random(0).shuffle(documents)
-    return Corpus("bitkiln's own model-written text", documents)
+    return Corpus("bitkiln's own model-written text", documents, part=part)
 
 
 def _turns(text: str) -> Messages:
@@ -80,11 +104,14 @@ def _turns(text: str) -> Messages:
 def open_corpus(where: str, access: Access, *, uploaded: bool = False) -> Corpus:
     """A file, or else a dataset. A hosted app reads no file but the visitor's own upload."""
     path = Path(clean_text("text", where) or "").expanduser()
-    if (uploaded or not access.hosted) and path.is_file():
-        return _read_file(path)
-    if path.suffix.lower() in SUFFIXES and "://" not in where:
+    if (uploaded or not access.hosted) and (path.is_file() or path.is_dir()):
+        if media := open_media(path):
+            return Corpus(path.resolve().name if path.is_dir() else path.name, [], media=(*media,))
+        if path.is_file():
+            return _read_file(path)
+    if path.suffix.lower() in (*SUFFIXES, *ARCHIVES, *PICTURES, *AUDIO) and "://" not in where:
         raise BitkilnError(
-            "A hosted app reads no local path. Upload the text, or give a Hub dataset."
+            "A hosted app reads no local path. Upload the file, or give a Hub dataset."
             if access.hosted
             else f"There is no file {where}. Check the path, or give a Hub dataset's id."
         )

@@ -17,7 +17,7 @@ CALIBRATION_WINDOWS = 32
 MEASURE_WINDOWS = 8
 _SMALL_MODEL = 500_000_000
 _PASSAGES = 4
-_FEWEST_TOKENS = 32
+FEWEST_TOKENS = 32
 
 
 def calibration_count(parameters: int) -> int:
@@ -76,9 +76,9 @@ def _tokens(corpus: Corpus, tokenizer: Any) -> tuple[list[int], float]:
 def _windows(
     corpus: Corpus, ids: list[int], tokenizer: Any, skeleton: Skeleton, count: int, passages: int
 ) -> Tensor:
-    if len(ids) < _FEWEST_TOKENS:
+    if len(ids) < FEWEST_TOKENS:
         raise BitkilnError(
-            f"{corpus.name} has only {len(ids)} tokens. Give at least {_FEWEST_TOKENS}, and "
+            f"{corpus.name} has only {len(ids)} tokens. Give at least {FEWEST_TOKENS}, and "
             f"for a good result {count * WINDOW:,}."
         )
     # Models that were trained with a first token behave badly without it.
@@ -94,12 +94,17 @@ def _windows(
     places = [at + at * passages // length * gap for at in range(length)]
     rows = [first + [ids[n * step + at] for at in places] for n in range(count)]
     windows = torch.tensor(rows, device="cpu")
-    if (top := int(windows.max())) >= getattr(config, "vocab_size", top + 1):
+    check_tokens(windows, skeleton)
+    return windows
+
+
+def check_tokens(ids: Tensor, skeleton: Skeleton) -> None:
+    config = skeleton.config.get_text_config(decoder=True)
+    if (top := int(ids.max())) >= getattr(config, "vocab_size", top + 1):
         raise BitkilnError(
             f"The tokenizer gives token {top:,}, and the model has only {config.vocab_size:,}. "
             "Use the tokenizer that belongs to this model."
         )
-    return windows
 
 
 def model_inputs(windows: Tensor, skeleton: Skeleton) -> dict[str, Tensor]:

@@ -2,13 +2,18 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+from torch import Tensor
 
 from bitkiln.formats.reading.checkpoint import Checkpoint
 from bitkiln.model.adapter.adapter import Adapter
 from bitkiln.model.diffusion import DIFFUSION, DiffusionSkeleton
 from bitkiln.model.names import Names, first_misfit
 from bitkiln.model.skeleton import Skeleton
+from bitkiln.model.tasks import task_of
+from bitkiln.records.tasks import Task
 from bitkiln.storage.tensors.source import TensorSource
 
 
@@ -31,6 +36,20 @@ class Beside(ABC):
     @abstractmethod
     def tokenizer(self) -> Any: ...
 
+    @property
+    @abstractmethod
+    def processor(self) -> Any:
+        """What prepares pictures or audio for the model."""
+
+    @property
+    @abstractmethod
+    def modules(self) -> list[tuple[str, str]]:
+        """The kind and the folder, with its slash, of each sentence-transformers module."""
+
+    @abstractmethod
+    def weights(self, folder: str) -> dict[str, Tensor]:
+        """Those of such a module, in fp32."""
+
 
 @dataclass(frozen=True)
 class Source:
@@ -49,6 +68,10 @@ class Source:
     @property
     def kind(self) -> str:
         return self.skeleton.kind
+
+    @cached_property
+    def task(self) -> Task | None:
+        return task_of(self.skeleton, [kind for kind, _ in self.beside.modules])
 
     @property
     def dtype(self) -> str:

@@ -55,7 +55,8 @@ class Served(HfCheckpoint):
     def loads_in(self) -> str:
         if self.transformers_obstacle:
             return "vLLM"
-        return super().loads_in if self.in_vllm else self.in_transformers
+        runtimes = super().loads_in if self.in_vllm else self.in_transformers
+        return f"{self.library} and " * (self.library != "transformers") + runtimes
 
     def check_layers(self, weights: Sequence[Weight]) -> None:
         """Refuse what no runtime is known to load."""
@@ -115,7 +116,8 @@ class Served(HfCheckpoint):
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         if not self.transformers_obstacle:
-            return [] if self.in_vllm else [self._about_vllm()]
+            generates = self.source.task and self.source.task.reads == "text"
+            return [] if self.in_vllm or not generates else [self._about_vllm()]
         return [
             Message(
                 f"Do not load this output with transformers: {self.transformers_obstacle}, and "

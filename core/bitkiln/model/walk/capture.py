@@ -124,7 +124,7 @@ def _added_with(
     ]
 
     def miss(update: Tensor) -> float:
-        total = (stream + update).view(-1)
+        total = (stream + update).reshape(-1)
         distances = (torch.dist(found.reshape(-1).float(), total) for found in candidates)
         return min((float((far / update.norm()).nan_to_num(1)) for far in distances), default=1)
 

@@ -40,10 +40,12 @@ class BatchState:
     """What blocks left in dict arguments: Gemma 3n passes keys and values on that way."""
 
 
-def text_blocks(skeleton: Skeleton) -> list[str]:
-    """The blocks that text passes through, in order."""
+def text_blocks(skeleton: Skeleton, towers: bool = False) -> list[str]:
+    """The blocks that the model's main input passes through, in order."""
     roles = Roles(skeleton)
-    stacks = [stack for stack in skeleton.stacks if not roles.in_tower(stack + ".")]
+    stacks = [stack for stack in skeleton.stacks if towers or not roles.in_tower(stack + ".")]
+    # CLIP defines its text half first, and runs it last.
+    stacks.sort(key=lambda stack: not within(stack, "vision_model"))
     sizes = {stack: len(skeleton.module.get_submodule(stack)) for stack in stacks}
     return [f"{stack}.{index}" for stack in stacks for index in range(sizes[stack])]
 
@@ -51,10 +53,12 @@ def text_blocks(skeleton: Skeleton) -> list[str]:
 class Replay:
     """Takes over `skeleton`, which must be an fp32 one of its own."""
 
-    def __init__(self, skeleton: Skeleton, tensors: TensorSource, device: torch.device) -> None:
+    def __init__(
+        self, skeleton: Skeleton, tensors: TensorSource, device: torch.device, towers: bool = False
+    ) -> None:
         self.skeleton = skeleton
         self.device = device
-        self.blocks = text_blocks(skeleton)
+        self.blocks = text_blocks(skeleton, towers)
         self._tensors = unsplit(tensors)
         self._model = skeleton.module
         self._names = Names(skeleton, self._tensors.infos)
@@ -72,7 +76,7 @@ class Replay:
         self._load(
             lambda path: (
                 not any(within(path, block) for block in self.blocks)
-                and not roles.in_tower(path.rpartition(".")[0])
+                and (towers or not roles.in_tower(path.rpartition(".")[0]))
             )
         )
         # A model takes its first parameter's device for its own, and that may be a tower's.
@@ -118,6 +122,10 @@ class Replay:
         """The same for any model: its logits, or its last hidden states."""
         return first_tensor(self._forward(state))
 
+    def output(self, state: BatchState) -> Any:
+        """All that the model returns for such a state."""
+        return self._forward(state)
+
     def hidden(self, state: BatchState, index: int) -> Tensor:
         """The hidden states that block `index` has just left in `state`."""
         return first_tensor(state.outputs[self.stack_of(index)])
@@ -158,7 +166,7 @@ class Replay:
     def _out_of_order(self, index: int) -> BitkilnError:
         block = self.blocks[min(index, len(self.blocks) - 1)]
         return BitkilnError(
-            f"{self.skeleton.architecture} does not run {block} exactly once and in turn on text, "
+            f"{self.skeleton.architecture} does not run {block} exactly once and in turn, "
             "so it cannot be run one block at a time. ",
             Use("method", "nearest"),
             ".",

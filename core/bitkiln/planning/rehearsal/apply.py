@@ -22,7 +22,7 @@ def rehearsed(plan: Plan, format: Format[Any]) -> Plan:
     skeleton = format.source.skeleton
     if isinstance(format, Served) and not format.transformers_obstacle:
         plan = replace(plan, notes=(*plan.notes, *_check_output(skeleton, plan.recipe)))
-    if plan.recipe.method == "nearest" and not (plan.measure and plan.measures_text):
+    if plan.recipe.method == "nearest" and not (plan.measure and plan.task):
         return plan
     if not (problem := verdicts.of_walk(skeleton).problem):
         return replace(plan, notes=(*plan.notes, *verdicts.walk_notes(skeleton)))
@@ -32,7 +32,9 @@ def rehearsed(plan: Plan, format: Format[Any]) -> Plan:
             f"This model cannot be calibrated, because {finding}. ", Use("method", "nearest"), "."
         )
     note = f"Only the weights' error is measured, because {finding}."
-    return replace(plan, can_calibrate=False, measures_text=False, notes=(*plan.notes, note))
+    return replace(
+        plan, can_calibrate=False, measures_text=False, task="", notes=(*plan.notes, note)
+    )
 
 
 def _check_output(skeleton: Skeleton, recipe: Recipe) -> list[str]:

@@ -32,6 +32,8 @@ PROVEN = frozenset(
         *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2", "t5", "whisper"),
     }
 )
+# The same for the walk alone, on pictures or sound, for which there is no rehearsal.
+WALKED = frozenset({"clip", "dinov2", "siglip", "vit", "wav2vec2"})
 _LIBRARIES = ("torch", "transformers", "compressed-tensors", "bitsandbytes")
 _MOST_WEIGHTS = 60_000_000
 _MOST_KEPT = 2000
@@ -46,6 +48,8 @@ class Verdict:
 
 def of_walk(skeleton: Skeleton) -> Verdict:
     """Whether running one block at a time gives what the whole model gives."""
+    if skeleton.model_type in WALKED and not skeleton.remote:
+        return Verdict()
     return _verdict(skeleton, "walk", lambda tiny: tiny.try_walk())
 
 

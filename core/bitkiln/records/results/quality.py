@@ -1,28 +1,39 @@
 """Measured closeness to the original."""
 
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+
+from bitkiln.records.tasks import MASKED_WORDS, TASKS
 
 CLOSE_KL = 0.1
-_FAR_KL = 0.5
 _FAR_WEIGHT_ERROR = 0.25
 _VERDICTS = (
-    (0.02, "hard to tell from the original"),
-    (CLOSE_KL, "close to the original"),
-    (_FAR_KL, "noticeably different from the original"),
-    (float("inf"), "far from the original"),
+    "hard to tell from the original",
+    "close to the original",
+    "noticeably different from the original",
+    "far from the original",
 )
+# By what a task gives: the name of its loss, and where each verdict but the last ends.
+_LOSSES = {
+    "tokens": ("KL divergence (nats per token)", (0.02, CLOSE_KL, 0.5)),
+    "vectors": ("1 - cosine", (0.003, 0.02, 0.1)),
+    "scores": ("1 - rank correlation", (0.02, 0.08, 0.25)),
+    "labels": ("KL divergence (nats)", (0.002, 0.03, 0.2)),
+    "transcripts": ("KL divergence (nats per token)", (0.02, CLOSE_KL, 0.5)),
+}
+_WORD_ERRORS = (0.02, 0.08, 0.3)
 
 
 @dataclass(frozen=True)
 class LayerError:
     name: str
     error: float
-    """Relative L2: of the block's output when measured on text, of its weights otherwise."""
+    """Relative L2: of the block's output when the model was run, of its weights otherwise."""
 
 
 @dataclass(frozen=True)
 class Quality:
-    """`kind` is `text` or `weights`. A figure that was not measured is None."""
+    """`kind` is `weights` or a task, such as `text`. A figure that was not measured is None."""
 
     kind: str
     layers: tuple[LayerError, ...]
@@ -37,32 +48,112 @@ class Quality:
     weight_error: float | None = None
     summary: str = ""
     notes: tuple[str, ...] = ()
+    cosine: float | None = None
+    """The mean, between the original's vector and this model's."""
+    worst_cosine: float | None = None
+    neighbour_overlap: float | None = None
+    """The share of each input's `neighbours` nearest ones that stay among them."""
+    neighbours: int | None = None
+    rank_correlation: float | None = None
+    """Spearman's, over a query's candidates. `top1` is then how often the best stays the best."""
+    word_error: float | None = None
+    """Against the original's transcript."""
+    picture_kl: float | None = None
+    """Over an answer about a picture. `kl` is then that on text alone."""
+    picture_top1: float | None = None
+    inputs: str = ""
+    """What was measured on, besides windows of text."""
+    credit: str = ""
+
+    @property
+    def ran(self) -> bool:
+        """Whether the figures are of outputs, and not of weights."""
+        return self.kind in TASKS
+
+    @property
+    def loss(self) -> tuple[str, float]:
+        """The name and the value of the main figure. Zero is the original."""
+        if not self.ran:
+            return "Relative weight error", self.weight_error or 0
+        likeness = self.rank_correlation if self.cosine is None else self.cosine
+        value = self.kl or 0 if likeness is None else max(1 - likeness, 0)
+        return _LOSSES[TASKS[self.kind].gives][0], value
+
+    @property
+    def grade(self) -> int:
+        """From 0, hard to tell from the original, to 3, far from it. The worst figure decides."""
+        if not self.ran:
+            return 3 * (self.loss[1] >= _FAR_WEIGHT_ERROR)
+        task = TASKS[self.kind]
+        # A mask has a whole vocabulary to choose from, as a next token does.
+        bounds = _LOSSES["tokens" if task is MASKED_WORDS else task.gives][1]
+        loss = max(self.loss[1], self.picture_kl or 0)
+        return max(bisect_right(bounds, loss), bisect_right(_WORD_ERRORS, self.word_error or 0))
+
+    @property
+    def close(self) -> bool:
+        return self.grade <= 1
 
     @property
     def far_off(self) -> bool:
-        return (self.kl or 0) >= _FAR_KL or (self.weight_error or 0) >= _FAR_WEIGHT_ERROR
+        return self.grade == len(_VERDICTS) - 1
 
     def figures(self) -> list[tuple[str, str]]:
         """Labels and values, for a table."""
-        if self.kind == "weights":
-            return [("Relative weight error", f"{self.weight_error:.2%}")]
+        return [(label, value) for label, _, value in self._rows()]
+
+    def columns(self) -> dict[str, str]:
+        """The main figures by short names, for a table of several models."""
+        return {short: value for _, short, value in self._rows() if short}
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        gives = TASKS[self.kind].gives if self.ran else ""
         spread = "" if self.kl_error is None else f" \u00b1 {self.kl_error:.2g}"
-        return [
-            ("Mean KL divergence, nats per token", f"{self.kl:.3g}{spread}"),
-            ("99th-percentile KL", f"{self.kl_p99:.3g}"),
-            ("Top-1 agreement", f"{self.top1:.1%}"),
-            ("Perplexity, original", f"{self.original_perplexity:.4g}"),
-            ("Perplexity, this model", f"{self.perplexity:.4g}"),
-            ("Tokens measured", f"{self.tokens:,}"),
+        unit = "nats" if gives == "labels" else "nats per token"
+        top = "Best candidate stays the best" if gives == "scores" else "Top-1 agreement"
+        nearest = f"Overlap of the {self.neighbours} nearest neighbours"
+        rows = [
+            ("Relative weight error", "Weight error", self.weight_error, "{:.2%}"),
+            ("Mean cosine to the original's vector", "Cosine", self.cosine, "{:.5f}"),
+            ("Worst cosine", "Worst", self.worst_cosine, "{:.5f}"),
+            (nearest, "Neighbours", self.neighbour_overlap, "{:.1%}"),
+            ("Rank correlation (Spearman)", "Rank correlation", self.rank_correlation, "{:.4f}"),
+            (f"Mean KL divergence, {unit}", "KL", self.kl, "{:.3g}" + spread),
+            ("99th-percentile KL", "", self.kl_p99, "{:.3g}"),
+            (top, "Top-1", self.top1, "{:.1%}"),
+            ("Word error against the original", "Word error", self.word_error, "{:.1%}"),
+            ("Perplexity, original", "", self.original_perplexity, "{:.4g}"),
+            ("Perplexity, this model", "Perplexity", self.perplexity, "{:.4g}"),
+            ("Tokens measured", "", self.tokens, "{:,}"),
+            ("Mean KL with a picture", "KL with a picture", self.picture_kl, "{:.3g}"),
+            ("Top-1 agreement with a picture", "", self.picture_top1, "{:.1%}"),
         ]
+        return [(name, short, form.format(v)) for name, short, v, form in rows if v is not None]
 
 
-def text_summary(kl: float, top1: float) -> str:
-    verdict = next(words for bound, words in _VERDICTS if kl < bound)
-    return (
-        f"This model is {verdict}: on the measuring text it picks the same next token "
-        f"{top1:.0%} of the time."
-    )
+def summarized(quality: Quality) -> Quality:
+    """With its one plain sentence, for a model that was run."""
+    task = TASKS[quality.kind]
+    if task.gives == "vectors":
+        finding = f"its vectors have a mean cosine of {quality.cosine:.4f} to the original's"
+        if quality.neighbour_overlap is not None:
+            finding += f", and {quality.neighbour_overlap:.0%} of nearest neighbours stay the same"
+    elif task.gives == "scores":
+        finding = (
+            f"the best candidate stays the best {quality.top1:.0%} of the time, and the rank "
+            f"correlation is {quality.rank_correlation:.3f}"
+        )
+    elif task.gives == "labels":
+        finding = f"it picks the same {task.choice} {quality.top1:.1%} of the time"
+    elif task.gives == "transcripts":
+        finding = f"its transcripts differ from the original's in {quality.word_error:.1%} of words"
+    else:
+        finding = (
+            f"on the measuring text it picks the same next token {quality.top1:.0%} of the time"
+        )
+        if quality.picture_top1 is not None:
+            finding += f", and {quality.picture_top1:.0%} with a picture in the prompt"
+    return replace(quality, summary=f"This model is {_VERDICTS[quality.grade]}: {finding}.")
 
 
 def weight_summary(error: float) -> str:

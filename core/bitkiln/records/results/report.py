@@ -18,6 +18,8 @@ class Calibration:
     """Experts that too few tokens were routed to. They got a scale search alone."""
     fallback_layers: tuple[str, ...] = ()
     """Layers whose statistics were unusable. They were rounded to nearest."""
+    inputs: str = ""
+    """What it ran on, where that is not just windows of `text`."""
 
 
 @dataclass(frozen=True)

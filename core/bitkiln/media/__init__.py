@@ -1,0 +1,1 @@
+"""Pictures and recordings to calibrate and measure on."""

@@ -1,0 +1,105 @@
+"""Whether a model can be run for its task, and on what."""
+
+from dataclasses import dataclass
+
+from bitkiln.formats.reading.source import Component, Source
+from bitkiln.model.pooling import KNOWN_MODULES
+from bitkiln.model.walk import supported
+from bitkiln.records import tasks
+from bitkiln.records.advice import Message, Option, Use
+from bitkiln.records.errors import BitkilnError, concerning
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.tasks import Task
+from bitkiln.samples import choose
+from bitkiln.samples.encode import SampleEncoder
+from bitkiln.storage.text_files import has_processor, has_tokenizer
+from bitkiln.text import windows
+from bitkiln.text.corpus import Corpus
+from bitkiln.text.rows import listed
+
+NO_RECORDINGS = Message(
+    "With no recordings, only weight error can be measured. For the model's own figures, give "
+    "a folder or a zip of yours to compare, or as ",
+    Option("calibration"),
+    " with ",
+    Option("method", "calibrated"),
+    ".",
+)
+
+
+@dataclass(frozen=True)
+class Running:
+    calibrates: bool = False
+    task: Task | None = None
+    """What measuring runs. Without one it gives weight error."""
+    needs_recordings: bool = False
+
+    @property
+    def on_text(self) -> bool:
+        return bool(self.task and self.task.reads == "text")
+
+
+def obstacle(source: Source, files: tuple[str, ...]) -> str | None:
+    """Why the model cannot be run one block at a time, or None. `files` lie beside it."""
+    task = source.task
+    if not task or task.reads not in ("pictures", "audio"):
+        lacking = None if has_tokenizer(files) else "it has no tokenizer"
+        return supported.obstacle(source.skeleton) or lacking
+    if not source.skeleton.stacks:
+        return "it has no repeated blocks of linear layers"
+    if not has_processor(files):
+        return "it has no preprocessor_config.json"
+    needs_text = task.gives == "transcripts" or task is tasks.IMAGE_MATCHING
+    return "it has no tokenizer" if needs_text and not has_tokenizer(files) else None
+
+
+def measured_task(source: Source, files: tuple[str, ...]) -> Task | None:
+    """For a model that can be run."""
+    if source.task is tasks.VISION_LANGUAGE and not has_processor(files):
+        return tasks.TEXT
+    unknown = (kind not in KNOWN_MODULES for kind, _ in source.beside.modules)
+    return None if source.task is tasks.EMBEDDING and any(unknown) else source.task
+
+
+def running(
+    source: Source | Component, files: tuple[str, ...], recipe: Recipe, corpus: Corpus | None
+) -> Running:
+    """Refuses to calibrate a model that cannot be run, or that lacks its recordings."""
+    name, problem = source.kind, "it does not run on text alone"
+    if isinstance(source, Source):
+        name, problem = source.skeleton.model_type, obstacle(source, files) or ""
+    calibrated = recipe.method == "calibrated"
+    if problem and calibrated:
+        raise BitkilnError(
+            f"This {name} model cannot be calibrated, because {problem}. ",
+            Use("method", "nearest"),
+            ".",
+        )
+    if problem or not isinstance(source, Source):
+        return Running()
+    task = measured_task(source, files)
+    if not task or task.reads != "audio" or (corpus and not corpus.part):
+        return Running(True, task)
+    if calibrated:
+        raise BitkilnError(
+            f"This {name} model is calibrated on recordings, and bitkiln has none of its own. Give "
+            "a folder or a zip of yours as ",
+            Option("calibration"),
+            ", or ",
+            Use("method", "nearest"),
+            ".",
+        )
+    return Running(True, needs_recordings=True)
+
+
+def calibration_note(source: Source, task: Task | None, corpus: Corpus, parameters: int) -> str:
+    """What calibration reads of a user's corpus. Refuses one that does not suit the model."""
+    count = windows.calibration_count(parameters)
+    with concerning("calibration"):
+        if not choose.takes_samples(task, corpus):
+            tokenizer = source.beside.tokenizer
+            return windows.calibration_note(corpus, tokenizer, source.skeleton, count)
+        _, what = choose.for_calibration(SampleEncoder(source), corpus, count * windows.WINDOW)
+    fields = f" It reads {listed(corpus.fields)}." if corpus.fields else ""
+    left = f" It leaves out {listed(corpus.unread)}." if corpus.unread else ""
+    return f"Calibration runs on {what}.{fields}{left}"
