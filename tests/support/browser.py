@@ -4,6 +4,7 @@ import re
 import shutil
 from contextlib import contextmanager
 
+from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import Error, expect, sync_playwright
 
 from support.tools import missing
@@ -43,13 +44,18 @@ def chromium():
 
 @contextmanager
 def visit(browser, url, width=1280, height=900, **options):
-    with browser.new_context(viewport={"width": width, "height": height}, **options) as context:
+    # Without a GPU, an animation would take a core.
+    options |= {"viewport": {"width": width, "height": height}, "reduced_motion": "reduce"}
+    with browser.new_context(**options) as context:
         context.set_default_timeout(_PATIENCE_MS)
         context.route(_ELSEWHERE, lambda route: route.abort())
+        crashes = []
+        context.on("weberror", lambda error: crashes.append(error.error.stack))
         page = context.new_page()
         page.goto(url)
         expect(button(page, "Quantize")).to_be_visible()
         yield page
+        assert crashes == []
 
 
 def button(page, name):
@@ -65,6 +71,45 @@ def shown(page, selector):
     return page.locator(selector).locator("visible=true").first
 
 
-def choose_type(page, name):
-    field(page, "Quant type").click()
-    page.get_by_role("option", name=re.compile(f"^{name}:")).click()
+def option(page, label):
+    """The radio button whose label starts so."""
+    name = re.compile(rf"^{re.escape(label)}\b")
+    return page.get_by_role("radio", name=name).locator("visible=true").first
+
+
+def beside(page, label):
+    """The message that stands in the same box as a control."""
+    box = field(page, label).locator("xpath=ancestor::*[starts-with(@id, 'control-')][1]")
+    return box.locator(".problem")
+
+
+def planned(page):
+    """The plan, once it is that of the form as it stands."""
+    return shown(page, ".block.plan[aria-busy=false]")
+
+
+def unfold(page, title):
+    page.get_by_role("button", name=title).locator("visible=true").click()
+
+
+def press(page, token):
+    expect(field(page, "Model")).not_to_have_value("")
+    field(page, "Hugging Face token").fill(token)
+    button(page, "Quantize").click()
+
+
+def reopen(page, url):
+    """Close the tab, and open another in the same browser."""
+    page.close()
+    (page := page.context.new_page()).goto(url)
+    return page
+
+
+def serious_faults(page):
+    found = Axe().run(page).response["violations"]
+    return [
+        f"{fault['id']}: {node['html'][:200]}"
+        for fault in found
+        for node in fault["nodes"]
+        if fault["impact"] in ("serious", "critical")
+    ]

@@ -8,12 +8,18 @@ from dataclasses import dataclass
 import pytest
 
 from support import tiny
-from support.app import App
+from support.app import App, wait_for
 from support.browser import chromium
 from support.hub import Hub
 from support.scheduler import Scheduler
 
 _numbers = itertools.count()
+_MOMENTS = {
+    "planning": ("GET", "/api/models/"),
+    "working": ("*", "/resolve/"),
+    "uploading": ("POST", "/preupload/"),
+    "committing": ("POST", "/commit/"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,17 @@ def shared_hub(tmp_path_factory):
 
 
 @pytest.fixture
-def user(shared_hub):
-    name = f"user{next(_numbers)}"
-    return User(name, shared_hub.add_user(name))
+def new_user(shared_hub):
+    def add():
+        name = f"user{next(_numbers)}"
+        return User(name, shared_hub.add_user(name))
+
+    return add
+
+
+@pytest.fixture
+def user(new_user):
+    return new_user()
 
 
 @pytest.fixture(scope="session")
@@ -75,7 +89,7 @@ def space(shared_hub, tmp_path_factory):
         yield app
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def browser():
     with chromium() as running:
         yield running
@@ -90,20 +104,25 @@ def short_text(tmp_path_factory):
 
 @pytest.fixture
 def stalled(shared_hub):
-    """Within it, a job of that user hangs at its first upload. Gives an event for the arrival."""
+    """Within it, that user's job hangs at a moment. Gives a function that waits for that."""
 
     @contextmanager
-    def stall(user):
+    def stall(user, moment="uploading"):
         arrived, released = threading.Event(), threading.Event()
+        before = len(shared_hub.requests)
 
         def hold(request):
-            arrived.set()
-            released.wait(120)
+            own = [r for r in shared_hub.requests[before:] if r.token == user.token]
+            started = moment != "working" or any(r.path == "/api/repos/create" for r in own)
+            if request.token == user.token and started:
+                arrived.set()
+                released.wait(300)
 
-        shared_hub.fail("POST", f"/{user.name}/.*/preupload/", call=hold)
+        fault = shared_hub.fail(*_MOMENTS[moment], call=hold, times=None)
         try:
-            yield arrived
+            yield lambda: wait_for(arrived.is_set, 180)
         finally:
             released.set()
+            shared_hub.faults.remove(fault)
 
     return stall

@@ -23,7 +23,13 @@ def quant(client):
 
 def test_only_the_documented_endpoints_are_listed(client):
     names = client.view_api(return_format="dict")["named_endpoints"]
-    assert set(names) == {"/plan", "/quantize", "/inspect", "/compare", "/restore", "/generate"}
+    tools = {"plan", "quantize", "inspect", "compare"}
+    assert {name[1:] for name in names} == {
+        *tools,
+        "restore",
+        "generate",
+        *(f"mcp_{t}" for t in tools),
+    }
 
 
 def test_quantize_streams_and_ends_with_a_repo_that_transformers_loads(

@@ -1,126 +1,176 @@
-"""The page in a real browser."""
+"""The page in a real browser: choosing, messages, and using it without a mouse or a desk."""
 
 import json
 import re
 
+import pytest
+from gguf import GGUFReader
 from playwright.sync_api import expect
 
 from support import pipelines
-from support.app import wait_for
-from support.app_outputs import check_stock_nf4
-from support.browser import button, choose_type, field, shown, visit
+from support.browser import (
+    beside,
+    button,
+    field,
+    option,
+    planned,
+    press,
+    serious_faults,
+    shown,
+    unfold,
+    visit,
+)
 
-QUICK = "?repo_id=acme/tiny&quant_type=none"
+TYPE_LIST = "Choose the type and method yourself"
+PLACES = {
+    "Ollama": ("tiny-GGUF", "q8_0", "ollama run hf.co/{}:Q8_0"),
+    "A Mac": ("tiny-mlx8", "mlx8", "mlx_lm.generate --model {} "),
+    "vLLM": ("tiny-w8a16", "w8a16", "vllm serve {}"),
+    "transformers": ("tiny-int8", "int8", 'repo = "{}"'),
+    "diffusers": ("flux-q8_0", "q8_0", "{}"),
+    "LM Studio": ("tiny-GGUF", "q8_0", "hf download {} "),
+    "llama.cpp": ("tiny-GGUF", "q8_0", " -hf {}:Q8_0"),
+    "SGLang": ("tiny-w8a16", "w8a16", "sglang.launch_server --model-path {}"),
+}
 
 
-def _start(page, token):
-    expect(field(page, "Model")).to_have_value("acme/tiny")
-    field(page, "Hugging Face token").fill(token)
-    button(page, "Quantize").click()
-
-
-def test_the_form_makes_a_repo_that_transformers_loads(
-    browser, hosted_app, shared_hub, user, short_text, tmp_path
+@pytest.mark.parametrize(
+    "places",
+    [
+        ("Ollama", "A Mac", "vLLM", "transformers", "diffusers"),
+        pytest.param(("LM Studio", "SGLang"), marks=pytest.mark.slow),
+        pytest.param(("llama.cpp",), marks=pytest.mark.slow),
+    ],
+    ids="-".join,
+)
+def test_a_newcomer_names_a_runtime_and_gets_the_files_and_the_line_that_runs_them(
+    places, browser, hosted_app, shared_hub, user, tmp_path
 ):
-    repo = f"{user.name}/tiny-nf4"
     with visit(browser, hosted_app.url) as page:
-        field(page, "Model").fill("acme/tiny")
-        button(page, "Quantize").click()
-        expect(shown(page, "[role=alert]")).to_contain_text("write token")
-        expect(page.get_by_role("radio", name=re.compile(r"Best, about \d+ s"))).to_be_checked()
-        expect(shown(page, "[role=alert]")).to_be_visible()
-        shown(page, "text=More options").click()
-        shown(page, ".upload").locator("input[type=file]").set_input_files(short_text)
-        expect(shown(page, ".upload .file-preview")).to_be_visible()
-        _start(page, user.token)
-        for place in (".result a", ".made a"):
-            expect(shown(page, place)).to_have_attribute("href", f"{shared_hub.url}/{repo}")
-        expect(shown(page, ".result")).to_contain_text(re.compile("smaller.*KL", re.DOTALL))
-        expect(shown(page, "img.plot")).to_have_attribute("src", re.compile("^data:image/png"))
-        expect(shown(page, "pre")).to_contain_text(repo)
+        field(page, "Hugging Face token").fill(user.token)
+        for place in places:
+            name, kind, line = PLACES[place]
+            if place == "diffusers":
+                shared_hub.add_repo("acme/flux", pipelines.save(tmp_path / "flux"))
+            option(page, place).check()
+            field(page, "Memory there").fill("8 GB")
+            field(page, "Model").fill(f"acme/{name.partition('-')[0]}")
+            button(page, "Quantize").click()
+            repo = f"{user.name}/{name}"
+            expect(shown(page, ".result pre")).to_contain_text(line.format(repo))
+            expect(shown(page, ".result a")).to_have_attribute("href", f"{shared_hub.url}/{repo}")
+            expect(planned(page)).to_contain_text(re.compile(rf"{kind} is the closest.* of 8 GB"))
+            files = shared_hub.files(repo)
+            assert json.loads(files["bitkiln-report.json"].read_text())["recipe"]["type"] == kind
+            if kind == "q8_0":
+                (weights,) = (path for name, path in files.items() if name.endswith(".gguf"))
+                assert "Q8_0" in {t.tensor_type.name for t in GGUFReader(weights).tensors}
+        expect(page.locator(".recent li a")).to_have_count(len(places))
         expect(page.locator(".problem")).to_have_count(0)
         link = page.get_by_role("link", name="A link to these settings").get_attribute("href")
         stored = page.evaluate("JSON.stringify([localStorage, sessionStorage, location.href])")
         assert user.token not in link + stored + json.dumps(page.context.storage_state())
-    folder = shared_hub.export(repo, tmp_path)
-    assert "short.txt" in (folder / "README.md").read_text()
-    check_stock_nf4(folder, shared_hub.model)
 
 
-def test_the_keyboard_alone_makes_a_local_folder(browser, own_app):
-    with visit(browser, own_app.url + "?method=nearest&quant_type=fp4") as page:
-        expect(field(page, "Quant type")).to_have_value(re.compile("^fp4"))
+def test_a_dark_phone_and_a_keyboard_are_enough(browser, own_app):
+    """Also the advice on a folder that exists, which only the owner's own app can meet."""
+    (folder := own_app.folder / "bitkiln-output/tiny-GGUF").mkdir(parents=True)
+    (folder / "notes.txt").write_text("mine")
+    with visit(browser, own_app.url + "?__theme=dark", 360, 740) as page:
+        keys = page.keyboard
         _tab_to(page, field(page, "Model"))
-        page.keyboard.type("acme/tiny")
+        keys.type("acme/tiny")
+        _tab_to(page, option(page, "Not decided"))
+        keys.press("ArrowRight")
+        expect(option(page, "Ollama")).to_be_checked()
         _tab_to(page, button(page, "Quantize"))
-        page.keyboard.press("Enter")
-        expect(shown(page, ".result")).to_contain_text("bitkiln-output/tiny-fp4")
-    assert (own_app.folder / "bitkiln-output/tiny-fp4/config.json").exists()
+        expect(page.get_by_role("listbox")).to_have_count(0)
+        problem = beside(page, "Overwrite")
+        expect(problem).to_contain_text("giving “New repo id”, or switch on “Overwrite”.")
+        expect(problem).to_be_in_viewport()
+        assert serious_faults(page) == []
+        _tab_to(page, field(page, "Overwrite"))
+        keys.press("Space")
+        _tab_to(page, option(page, "auto"))
+        keys.press("ArrowLeft")
+        _tab_to(page, button(page, "Quantize"), "Shift+Tab")
+        keys.press("Enter")
+        expect(button(page, "Quantize")).to_be_disabled()
+        expect(shown(page, ".job")).to_be_focused()
+        expect(shown(page, "[aria-live] .result")).to_contain_text("ollama create")
+        expect(shown(page, ".result h2")).to_be_in_viewport()
+        expect(shown(page, ".job")).to_be_focused()
+        assert page.evaluate("document.body.classList.contains('dark')")
+        assert serious_faults(page) == []
+        page.evaluate("document.body.classList.remove('dark')")
+        for tab in ("Quantize", "Inspect", "Compare", "Restore", "Try it"):
+            page.get_by_role("tab", name=tab).press("Enter")
+            expect(shown(page, f".job[data-tab='{tab}']")).to_be_attached()
+            assert serious_faults(page) == []
+            assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert len(list(folder.glob("*Q4_K_M.gguf"))) == 1
 
 
-def test_a_link_fills_the_form_and_only_what_applies_is_shown(browser, hosted_app):
-    query = "?repo_id=acme/tiny&keep=down_proj&dtype=nonsense&token=abc&overwrite=true"
-    with visit(browser, hosted_app.url + query) as page:
-        expect(shown(page, ".plan")).to_contain_text("down_proj")
-        expect(field(page, "Keep dense")).to_have_value("down_proj")
-        expect(field(page, "Dtype")).to_have_value("auto")
-        expect(field(page, "Hugging Face token")).to_have_value("")
-        expect(field(page, "Overwrite")).not_to_be_checked()
-        only_nf4 = [field(page, label) for label in ("Best", "Double quant", "Calibration dataset")]
-        for control in only_nf4:
-            expect(control).to_be_visible()
-        field(page, "Quant type").click()
-        expect(page.get_by_role("option", name=re.compile("^w4a16"))).to_be_visible()
-        expect(page.get_by_role("option", name=re.compile("^q4_k_m"))).to_have_count(1)
-        page.keyboard.press("Escape")
-        field(page, "Model").click()
-        choose_type(page, "int8")
-        expect(shown(page, ".plan")).to_contain_text("int8")
-        for control in only_nf4:
-            expect(control).to_be_hidden()
-        button(page, "flan-t5-small").click()
-        expect(shown(page, "[role=alert]")).to_contain_text("google/flan-t5-small")
-
-
-def test_a_diffusion_model_is_offered_the_gguf_types(browser, hosted_app, shared_hub, tmp_path):
-    pipelines.save(tmp_path)
-    shared_hub.add_repo("acme/flux", tmp_path)
-    with visit(browser, hosted_app.url + "?repo_id=acme/flux") as page:
-        expect(shown(page, ".plan")).to_contain_text("q8_0")
-        expect(field(page, "Quant type")).to_have_value(re.compile("^q8_0"))
-        expect(field(page, "Fast")).to_be_hidden()
-        field(page, "Quant type").click()
-        expect(page.get_by_role("option", name=re.compile("^q4_0"))).to_be_visible()
-        expect(page.get_by_role("option", name=re.compile("^nf4"))).to_have_count(0)
-
-
-def test_cancel_ends_the_job(browser, hosted_app, user, stalled):
-    with stalled(user) as arrived, visit(browser, hosted_app.url + QUICK) as page:
-        _start(page, user.token)
-        expect(shown(page, ".work")).to_contain_text("Publishing")
-        wait_for(arrived.is_set)
-        button(page, "Cancel").click()
-        expect(shown(page, ".note")).to_have_text("Cancelled.")
-        expect(button(page, "Quantize")).to_be_enabled()
-        assert hosted_app.work_folders() == []
-
-
-def test_a_job_outlives_its_tab_and_the_same_request_gets_its_result(
+def test_no_choice_is_overridden_and_a_link_keeps_them_all(
     browser, hosted_app, shared_hub, user, stalled
 ):
-    repo = f"{user.name}/tiny-none"
-    with stalled(user) as arrived:
-        with visit(browser, hosted_app.url + QUICK) as page:
-            _start(page, user.token)
-            expect(shown(page, ".work")).to_contain_text("Publishing")
-            wait_for(arrived.is_set)
-        client = hosted_app.client()
-        client.predict("acme/tiny", api_name="/plan")
-    wait_for(lambda: shared_hub.commits(repo))
-    with visit(browser, hosted_app.url + QUICK) as page:
-        _start(page, user.token)
-        expect(shown(page, ".result")).to_contain_text(repo)
-    assert len(shared_hub.commits(repo)) == 1
+    query = "?repo_id=acme/tiny&keep=down_proj&dtype=nonsense&token=abc&overwrite=true"
+    with visit(browser, hosted_app.url + query) as page:
+        expect(planned(page)).to_contain_text(re.compile("nf4 is the usual.*is calibrated"))
+        expect(field(page, "Keep dense")).to_have_value("down_proj")
+        expect(field(page, "Hugging Face token")).to_have_value("")
+        expect(field(page, "Overwrite")).not_to_be_checked()
+        unfold(page, TYPE_LIST)
+        with stalled(user, "planning") as arrived:
+            field(page, "Hugging Face token").fill(user.token)
+            option(page, "vLLM").check()
+            arrived()
+            expect(shown(page, ".plan")).to_have_attribute("aria-busy", "true")
+            option(page, "Fast").check()
+        expect(planned(page)).to_contain_text(
+            re.compile("w4a16 is the usual.*Method: nearest", re.S)
+        )
+        expect(option(page, "Fast")).to_be_checked()
+        expect(field(page, "q4_k_m")).to_be_hidden()
+        field(page, "fp8").check()
+        option(page, "Ollama").check()
+        expect(beside(page, "fp8")).to_contain_text("Ollama does not load fp8. Clear “Quant type”")
+        expect(field(page, "fp8")).to_be_checked()
+        for kind in ("fp8", "q8_0", "q4_0"):
+            field(page, kind).click()
+        option(page, "no").check()
+        link = planned(page).get_by_role("link", name="A link to these settings")
+        expect(link).to_have_attribute("href", re.compile("q8_0,q4_0.*measure=no"))
+        expect(page.locator(".problem")).to_have_count(0)
+        page.goto(link.get_attribute("href"))
+        for label in ("Ollama", "Fast", "no"):
+            expect(option(page, label)).to_be_checked()
+        press(page, user.token)
+        expect(shown(page, ".result table")).to_contain_text(
+            re.compile("q4_0.*nearest.*not meas", re.S)
+        )
+    assert sum(name.endswith(".gguf") for name in shared_hub.files(f"{user.name}/tiny-GGUF")) == 2
+
+
+def test_a_job_does_what_its_plan_showed_and_a_gate_keeps_its_work(
+    browser, hosted_app, shared_hub, user, short_text
+):
+    client = hosted_app.client()
+    first, second = (client.predict("acme/tiny", api_name="/plan")["cpu"] for _ in range(2))
+    assert first == second
+    with visit(browser, hosted_app.url + "?repo_id=acme/tiny&max_kl=1e-9") as page:
+        shown(page, ".upload").locator("input[type=file]").set_input_files(short_text)
+        expect(planned(page)).to_contain_text(re.compile("calibrated.*will be measured", re.S))
+        press(page, user.token)
+        expect(beside(page, "Highest KL")).to_contain_text("Or raise “Highest KL”")
+        assert shared_hub.repo(repo := f"{user.name}/tiny-nf4") is None
+        field(page, "Highest KL").fill("")
+        expect(page.locator(".problem")).to_have_count(0)
+        button(page, "Quantize").click()
+        expect(shown(page, ".result")).to_contain_text("Mean KL")
+        expect(shown(page, ".notes")).to_contain_text("Resuming")
+        expect(shown(page, "img.plot")).to_have_attribute("src", re.compile("^data:image/png"))
+    assert "short.txt" in shared_hub.files(repo)["README.md"].read_text()
 
 
 def test_the_other_tabs_work_with_a_token_typed_once(browser, hosted_app, shared_hub, user):
@@ -145,60 +195,35 @@ def test_the_other_tabs_work_with_a_token_typed_once(browser, hosted_app, shared
         field(page, "Original (optional)").fill("acme/tiny")
         page.get_by_label("Quant", exact=True).fill(quant)
         button(page, "Answer").click()
+        expect(shown(page, ".work")).to_be_visible()
+        page.reload()
         for side in ("original", "quant"):
             expect(field(page, f"The {side} answers")).not_to_have_value("")
 
 
-def test_text_from_a_repo_stays_text(browser, hosted_app, shared_hub):
-    markup = "<img src=x id=planted>![x](/planted)"
+def test_text_from_a_repo_or_a_visitor_stays_text(browser, hosted_app, shared_hub):
+    markup = "<img src=x id=planted>![x](/planted)${document.title='planted'}{{value}}"
     config = json.loads((shared_hub.model / "config.json").read_text())
     changes = {"odd-type": {"model_type": markup}, "odd-name": {"architectures": [markup]}}
     for name, change in changes.items():
         shared_hub.add_repo(f"acme/{name}", shared_hub.model)
         shared_hub.add_repo(f"acme/{name}", {"config.json": json.dumps(config | change)})
     with visit(browser, hosted_app.url + "?repo_id=acme/odd-type") as page:
-        expect(shown(page, "[role=alert]")).to_contain_text("<img src=x")
+        expect(beside(page, "Model")).to_contain_text("<img src=x")
         page.get_by_role("tab", name="Inspect").click()
         field(page, "Model to inspect").fill("acme/odd-name")
         page.keyboard.press("Enter")
         expect(shown(page, ".result")).to_contain_text("<img src=x")
+        field(page, "Model to inspect").fill(markup)
+        page.keyboard.press("Enter")
+        expect(shown(page, ".recent")).to_contain_text(markup)
         expect(page.locator("#planted, img[src*=planted]")).to_have_count(0)
+        assert page.title() == "bitkiln"
 
 
-def test_a_phone_needs_no_sideways_scroll_and_every_control_has_a_name(browser, hosted_app):
-    width = 375
-    with visit(browser, hosted_app.url + "?repo_id=acme/tiny&keep=up_proj", width, 740) as page:
-        expect(shown(page, ".plan")).to_contain_text("up_proj")
-        for tab in ("Quantize", "Inspect", "Compare", "Restore", "Try it"):
-            page.get_by_role("tab", name=tab).click()
-            expect(field(page, "Hugging Face token")).to_be_visible()
-            tree = page.get_by_role("tabpanel").aria_snapshot()
-            assert (
-                re.findall(
-                    r"- (?:textbox|combobox|radio|checkbox|spinbutton|button)\b(?! \")", tree
-                )
-                == []
-            )
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-
-
-def _tab_to(page, control):
+def _tab_to(page, control, key="Tab"):
     for _ in range(30):
-        page.keyboard.press("Tab")
+        page.keyboard.press(key)
         if control.evaluate("element => element === document.activeElement"):
             return
-    raise AssertionError(f"the Tab key never reaches {control}")
-
-
-def test_more_types_are_planned_shared_and_made_in_one_job(browser, own_app):
-    query = "?repo_id=acme/tiny&method=nearest&quant_type=q8_0,q4_0"
-    with visit(browser, own_app.url + query) as page:
-        expect(shown(page, ".plan table")).to_contain_text("q4_0")
-        field(page, "More types").click()
-        page.get_by_role("option", name="q5_0", exact=True).click()
-        page.keyboard.press("Escape")
-        link = page.get_by_role("link", name="A link to these settings")
-        expect(link).to_have_attribute("href", re.compile("quant_type=q8_0,q4_0,q5_0"))
-        button(page, "Quantize").click()
-        expect(shown(page, ".result table")).to_contain_text("q5_0", timeout=180_000)
-    assert len(list(own_app.folder.glob("bitkiln-output/tiny-GGUF/*.gguf"))) == 3
+    raise AssertionError(f"{key} never reaches {control}")

@@ -5,16 +5,18 @@ import os
 import time
 from functools import partial
 
+import gradio as gr
 import pytest
 
+from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln_ui.jobs import process
-from bitkiln_ui.jobs.messages import Order
+from bitkiln_ui.jobs.messages import Order, Outcome
 from bitkiln_ui.jobs.queue import JobQueue
 from bitkiln_ui.jobs.zerogpu import slice_seconds
 from bitkiln_ui.web import uploads
 from bitkiln_ui.web.forms import QuantizeForm, Visitor
-from bitkiln_ui.web.page.wording import error_html
+from bitkiln_ui.web.page.wording import Labels
 from bitkiln_ui.web.site import Site
 from support import app_tasks
 from support.app import wait_for
@@ -56,8 +58,10 @@ def test_a_slice_asks_for_what_the_estimate_needs_up_to_the_limit(monkeypatch):
 
 
 def test_a_command_in_an_error_keeps_its_options_and_the_advice_names_controls():
-    shown = error_html("Use --method nearest.\nbitkiln quantize '<b>' --method nearest")
-    assert "Use the Fast method." in shown
+    error = BitkilnError(Use("method", "nearest"), ".\nbitkiln quantize '<b>' --method nearest")
+    method = gr.Radio([("Fast", "nearest")], label="Method")
+    shown = Labels({"method": method}).error_html(Outcome.of(error))
+    assert "Set “Method” to Fast." in shown
     assert "&lt;b&gt;&#x27; --method nearest</pre>" in shown
 
 

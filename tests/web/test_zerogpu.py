@@ -137,7 +137,7 @@ def test_the_page_brings_a_fresh_quota_token_to_each_slice(browser, space, sched
         button(page, "Quantize").click()
         expect(shown(page, ".result")).to_contain_text(f"{user.name}/tiny-nf4")
         expect(shown(page, ".note")).to_contain_text("on the CPU")
-        expect(shown(page, ".made li")).to_have_count(1)
+        expect(shown(page, ".recent li")).to_have_count(1)
     assert len({call["token"] for call in scheduler.seen("/schedule")} & {*sent}) == 3
 
 

@@ -53,30 +53,24 @@ def plan_view(plan: Plan) -> str:
     )
 
 
-def report_view(report: Report) -> str:
+def report_view(report: Report, *, with_snippet: bool = False) -> str:
     """Leads with where the output is, what it saves and how good it is."""
+    snippet = _snippet(report) if with_snippet else ""
     if report.others:
-        return _several_reports(report)
+        return _join(_several_reports(report), snippet)
     quality = report.quality
     return _join(
         _where(report),
         *(f"> **Warning: {plain(warning)}**" for warning in report.warnings),
         f"**{size_change(report.source_bytes, report.output_bytes)}.** "
         + (quality.summary if quality else "Quality was not measured."),
+        snippet,
         quality_table(quality) if quality else "",
         _notes(report.notes),
     )
 
 
-def made_view(report: Report) -> str:
-    """An item for each type, for a list of outputs."""
-    if report.others:
-        return "\n".join(f"{made_view(own)}, {own.recipe.type}" for own in _each(report))
-    where = _link(report.url) if report.url else code(report.path)
-    return f"- {where}, {human_bytes(report.output_bytes)}"
-
-
-def snippet_view(report: Report) -> str:
+def _snippet(report: Report) -> str:
     return _join(
         *(
             fenced(own.run_line, "sh")
@@ -166,7 +160,7 @@ def _choice(plan: Plan) -> str:
     return _join(
         f"**{plain(choice.why)}**",
         f"Memory: {memory_sum(choice.memory, choice.context)}." if choice.memory else "",
-        table(("Type", "Size", *["Fits"] * fits, "Time", "Loads in"), rows) if rows else "",
+        table(("Type", "Size", *["Fits"] * fits, "Time", "Made for"), rows) if rows else "",
     )
 
 

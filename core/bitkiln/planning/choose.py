@@ -24,6 +24,7 @@ from bitkiln.source.open import Repos, open_source
 
 _ANYWHERE = ("nf4", "w4a16", "fp8", "q8_0")
 _NEIGHBOURS = 2
+_PLENTY_OF_BITS = 8
 # What a free ZeroGPU account can ask for in a day, with room for the estimate to be wrong.
 _QUOTA_SECONDS = 100
 
@@ -65,7 +66,7 @@ class Chooser:
                 draft.name,
                 draft.output_bytes,
                 plan.seconds() if draft is own else draft.seconds(plan, estimate),
-                self._runtime.label,
+                self._homes(draft.name),
                 self._fits(draft) if goal.fit else None,
             )
             for draft in sorted([own, *others], key=lambda draft: -draft.output_bytes)
@@ -106,6 +107,11 @@ class Chooser:
     def _fits(self, draft: Draft) -> bool:
         memory = self._memory(draft)
         return not memory or memory.fits
+
+    def _homes(self, name: str) -> str:
+        family, diffusion = TYPES[name].family, self._runtime.diffusion
+        able = (r for r in RUNTIMES.values() if family in r.families and r.diffusion == diffusion)
+        return ", ".join(runtime.label for runtime in able)
 
     def _check_kind(self, runtime: Runtime) -> None:
         if runtime.diffusion != isinstance(self._source, Component):
@@ -178,13 +184,15 @@ def choose_method(plan: Plan, hosted: bool) -> tuple[str, str]:
     """The method for `auto`, and a clause that says why. `plan` rounds to nearest."""
     if not any(own.can_calibrate for own in plan.variants):
         return "nearest", ""
-    seconds, bounds = plan.seconds(method="calibrated"), limits()
+    if all((own.bits_per_weight or 0) >= _PLENTY_OF_BITS for own in plan.variants):
+        return "nearest", "with so many bits it needs no calibration"
+    # Without the transfers, which differ between a plan and its job as files get cached.
+    seconds, bounds = plan.stages(method="calibrated")["calibrate"], limits()
     allowed = 60 * bounds.auto_method_minutes
     if hosted and bounds.max_job_hours:
         allowed = min(allowed, 3600 * bounds.max_job_hours / 2)
     if hosted and plan.device == "cuda":
         allowed = min(allowed, _QUOTA_SECONDS)
-    time = human_seconds(seconds)
     if seconds > allowed:
-        return "nearest", f"it is not calibrated, as that would take about {time}"
+        return "nearest", f"it is not calibrated, as that would add about {human_seconds(seconds)}"
     return "calibrated", "it is calibrated, as there is time for that"

@@ -10,29 +10,33 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from bitkiln.records.advice import Message, Option
 from bitkiln.records.errors import BitkilnError, redact
 from bitkiln_ui.jobs.messages import Line, Order, Outcome, Started
 
-OUT_OF_MEMORY = (
-    "The job ran out of memory. Try a smaller model, the Fast method or a larger machine."
+OUT_OF_MEMORY = Message(
+    "The job ran out of memory. Try a smaller model, a larger machine or ",
+    Option("method", "nearest"),
+    ".",
 )
 _SHORTEST_TOKEN = 8
 
 
-def work(order: Order, pipe: Connection, scratch: Path | None) -> None:
+def work(order: Order, pipe: Connection, scratch: Path | None, checks: bool) -> None:
     _yield_to_server()
     if scratch:
         os.environ["BITKILN_WORK_DIR"] = str(scratch)
-    line = Line(pipe)
+    line = Line(pipe, checks)
     # Blanking a mistyped one-letter token would shred the message.
     token = order.token if len(order.token or "") >= _SHORTEST_TOKEN else None
     try:
         from bitkiln.planning.resources import memory_budget
 
         line.send(Started(memory_budget()))
-        line.send(Outcome(order.task(line)))
+        result = order.task(line)
+        line.send(result if isinstance(result, Outcome) else Outcome(result))
     except BitkilnError as error:
-        line.send(Outcome(error=redact(str(error), token)))
+        line.send(Outcome.of(error, token))
     except Exception as error:
         print(redact(traceback.format_exc(), token), file=sys.stderr, flush=True)
         line.send(Outcome(error=_unexpected(error)))

@@ -1,18 +1,20 @@
 """A submitted order. Its own thread runs it, and any number of requests can watch."""
 
-import asyncio
 import contextvars
-import secrets
 import threading
-from collections.abc import AsyncIterator
+import time
 from dataclasses import dataclass, replace
 
 from bitkiln.records.events import Emit, Event
+from bitkiln.records.plan import Outlook
 from bitkiln_ui.jobs import zerogpu
 from bitkiln_ui.jobs.messages import GpuWanted, Order, Outcome, SliceEnded
-from bitkiln_ui.jobs.process import JobProcess
+from bitkiln_ui.jobs.process import Admit, JobProcess
 
 _RENEWAL_SECONDS = 10
+# For the waits behind work that has no plan, such as a comparison.
+_UNKNOWN_SECONDS = 60
+_TOO_LATE = "It was too late to cancel: the output was already being published."
 
 
 @dataclass(frozen=True)
@@ -26,58 +28,105 @@ class Progress:
     place: int = 0
     """In the queue: 1 is next, and 0 is running."""
     notices: tuple[str, ...] = ()
+    wait_seconds: float | None = None
+    """In the queue: about how long until it starts."""
 
 
 class Job:
-    def __init__(self, order: Order) -> None:
-        self.id = secrets.token_urlsafe(16)
-        self.order = order
+    def __init__(self, order: Order, visitor: str = "") -> None:
+        self.order, self.visitor = order, visitor
         self.progress = Progress()
         self.outcome: Outcome | None = None
-        self.ended_at = 0.0
-        self.stop = threading.Event()
-        self.wants_gpu = False
+        self.began_at, self.ended_at = time.monotonic(), 0.0
+        self.key: str | None = None
+        self.turn = (0, 0)
+        """Its round in the line, and how many jobs its visitor had there already."""
+        self.admitted = not order.checked
+        self.cancelled = self.wants_gpu = False
+        self._twin: Job | None = None
+        self._estimate: float = 1 if order.quick else _UNKNOWN_SECONDS
+        self._publishing = False
+        self._deciding = threading.Lock()
+        self._stop = threading.Event()
         self._payer = contextvars.Context()
         self._renewed = threading.Event()
         self._renews = False
+
+    @classmethod
+    def refused(cls, outcome: Outcome) -> "Job":
+        """One that never got as far as an order."""
+        job = cls(Order.spent())
+        job.admitted = False
+        job.end(outcome)
+        return job
+
+    @property
+    def real(self) -> "Job":
+        """The job that does the work: this one, or the equal one that it joined."""
+        return self._twin or self
+
+    @property
+    def seconds_left(self) -> float:
+        left = self.progress.seconds_left
+        return self._estimate if left is None else left
 
     def pay_with_this_request(self, *, renews: bool) -> None:
         """A request's ZeroGPU token expires. With `renews`, a fresh one comes before a slice."""
         self._payer, self._renews, self.wants_gpu = contextvars.copy_context(), renews, False
         self._renewed.set()
 
-    def wait_at(self, place: int) -> None:
-        self.progress = Progress("queue", place=place) if place else Progress()
+    def learn(self, outlook: Outlook) -> None:
+        self.key, self._estimate = outlook.key, outlook.plan.seconds()
+        self.visitor = outlook.account or self.visitor
 
-    def run(self, seconds: float) -> Outcome:
-        try:
-            return JobProcess(self.order, self._note, self._lend, self.stop).run(seconds)
-        finally:
-            self._payer = contextvars.Context()
+    def run(self, seconds: float, admit: Admit | None = None) -> Outcome:
+        with self._deciding:
+            if not self.cancelled:
+                self._stop = threading.Event()
+        return JobProcess(self.order, self._note, self._lend, self._stop, admit).run(seconds)
 
-    async def watch(self, *, until_gpu: bool = False) -> AsyncIterator[Progress]:
-        """Each change, until there is an outcome. It takes up none of Gradio's threads."""
-        shown = None
-        while not self.outcome and not (until_gpu and self.wants_gpu):
-            if self.progress != shown:
-                yield (shown := self.progress)
-            await asyncio.sleep(0.03 if self.order.quick else 0.2)
-        if self.progress != shown:
-            yield self.progress
+    def cancel(self) -> bool:
+        """False once it is publishing: a commit that is under way may land whatever is done."""
+        with self._deciding:
+            old = self.progress
+            if self._publishing:
+                notices = tuple(dict.fromkeys([*old.notices, _TOO_LATE]))
+                self.progress = replace(old, notices=notices)
+                return False
+            self.cancelled = True
+            self._stop.set()
+            self.progress = replace(old, stage="cancel", message="", total=0)
+            return True
+
+    def join(self, twin: "Job") -> None:
+        if not twin.outcome:
+            twin._payer, twin._renews = self._payer, self._renews
+        self._twin = twin
+        self._forget_token()
+
+    def end(self, outcome: Outcome) -> None:
+        self._forget_token()
+        self.ended_at, self.outcome = time.monotonic(), outcome
+
+    def _forget_token(self) -> None:
+        """The order holds it, and so does the request that pays."""
+        self.order, self._payer = Order.spent(), contextvars.Context()
 
     def _note(self, event: Event) -> None:
-        old = self.progress
-        if event.notice:
-            self.progress = replace(old, notices=(*old.notices, event.message))
-        elif not self.stop.is_set():
-            self.progress = Progress(
-                event.stage,
-                event.message,
-                event.done,
-                event.total,
-                event.seconds_left,
-                notices=old.notices,
-            )
+        with self._deciding:
+            old = self.progress
+            if event.notice:
+                self.progress = replace(old, notices=(*old.notices, event.message))
+            elif not self._stop.is_set():
+                self._publishing |= event.final
+                self.progress = Progress(
+                    event.stage,
+                    event.message,
+                    event.done,
+                    event.total,
+                    event.seconds_left,
+                    notices=old.notices,
+                )
 
     def _lend(self, wanted: GpuWanted, emit: Emit, stop: threading.Event) -> SliceEnded:
         self._note(Event("gpu", "", seconds_left=self.progress.seconds_left))
@@ -85,8 +134,8 @@ class Job:
             self._renewed.clear()
             self.wants_gpu = True
             if not self._renewed.wait(_RENEWAL_SECONDS):
-                # The tab was closed. Its last token may still be good.
-                self._renews = self.wants_gpu = False
+                # The tab was closed. Its last token may still be good, and it may come back.
+                self._renews = False
         if stop.is_set():
             return SliceEnded()
         return self._payer.copy().run(zerogpu.run_on_gpu, wanted, emit, stop)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from bitkiln.records.errors import BitkilnError
+from bitkiln.records.errors import BitkilnError, redacted
 from bitkiln.records.events import Emit, Event
+from bitkiln.records.plan import Outlook
 
 
 @dataclass(frozen=True)
@@ -38,18 +39,31 @@ class SliceEnded:
 class Outcome:
     value: object = None
     error: str | None = None
+    about: str | None = None
+    """The option that the error is about."""
+    stamp: str | None = None
+    """Of what a job's destinations held when it ended."""
+
+    @classmethod
+    def of(cls, error: BitkilnError, token: str | None = None) -> "Outcome":
+        return cls(error=redacted(error.message, token), about=error.about)
 
 
 class Line:
     """The job's end of the pipe, with the callbacks that the engine takes."""
 
-    def __init__(self, pipe: Connection) -> None:
+    def __init__(self, pipe: Connection, checks: bool = False) -> None:
         self._pipe = pipe
+        self.checks = checks
+        """Whether the server wants the job's `Outlook` before any work."""
         self._sending = threading.Lock()
 
     def send(self, message: object) -> None:
         with self._sending:
             self._pipe.send(message)
+        if isinstance(message, Outlook) or (isinstance(message, Event) and message.final):
+            # The server either says to go on, or ends this process.
+            self._pipe.recv()
 
     def claimed(self, folder: Path) -> None:
         self.send(Claimed(folder))
@@ -71,6 +85,11 @@ class Order:
     token: str | None = field(default=None, repr=False)
     quick: bool = False
     """Reads headers only, and so does not wait behind jobs."""
-    key: str | None = None
-    """With a key, the job goes on after its visitor leaves, and the same key rejoins it."""
+    checked: bool = False
+    """It is planned before it waits, can be resumed, and is joined by an equal request."""
     upload: Path | None = None
+
+    @classmethod
+    def spent(cls) -> "Order":
+        """What a finished job keeps in place of its own, which holds a token."""
+        return cls(id, quick=True)

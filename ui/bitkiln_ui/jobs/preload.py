@@ -31,6 +31,8 @@ importlib.import_module("numba.core.registry").cpu_target.target_context.refresh
 if not importlib.import_module("torch").cuda.is_available():
     # Most of what importing bitsandbytes costs. With a GPU, it might start CUDA.
     importlib.import_module("torch._inductor.compile_fx")
+# Timed once, so that a job decides by the same estimates as the plan that was shown for it.
+importlib.import_module("bitkiln.planning.speed").speed_of("cpu")
 # A collection in a child would otherwise write to, and so copy, every page that it inherited.
 gc.freeze()
 gc.set_threshold(*_usual)

@@ -7,28 +7,34 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 import bitkiln
-from bitkiln.records.events import Emit, Event
+from bitkiln.records.advice import Message
+from bitkiln.records.events import Emit, Event, ignore
+from bitkiln.records.plan import Outlook
 from bitkiln.records.wording import human_bytes, human_seconds
 from bitkiln.storage.work_folder import discard, work_root
-from bitkiln_ui.jobs import child
+from bitkiln_ui.jobs import child, tasks
 from bitkiln_ui.jobs.messages import Claimed, GpuWanted, Order, Outcome, SliceEnded, Started
 
 Lend = Callable[[GpuWanted, Emit, threading.Event], SliceEnded]
 """Does one slice on a GPU, and leaves early once the event is set."""
+Admit = Callable[[Outlook], float | None]
+"""Gives a checked job the seconds that it has from here on, or None if it may not go on now."""
 
 CANCELLED = Outcome(error="Cancelled.")
+CHECKED = Outcome()
 _DIED = Outcome(
     error="The job's process was killed, perhaps for lack of memory. Start it again to go on from "
     "its last finished part."
 )
 _WATCH_SECONDS = 0.1
+_TAKE_BACK_SECONDS = 60
 
 
 @cache
@@ -49,7 +55,15 @@ def launcher() -> Any:
 
 
 class JobProcess:
-    def __init__(self, order: Order, emit: Emit, run_on_gpu: Lend, stop: threading.Event) -> None:
+    def __init__(
+        self,
+        order: Order,
+        emit: Emit,
+        run_on_gpu: Lend,
+        stop: threading.Event,
+        admit: Admit | None = None,
+    ) -> None:
+        self._token, self._admit = order.token, admit
         self._emit, self._lend, self._stop = emit, run_on_gpu, stop
         self._pipe, self._far_end = launcher().Pipe()
         self._lender: threading.Thread | None = None
@@ -57,8 +71,8 @@ class JobProcess:
         self._claimed: Path | None = None
         self._resumable = True
         # Work that cannot be resumed names no folder, so it gets one to make its folders in.
-        self._scratch = None if order.key or order.quick else _scratch_folder()
-        arguments = (order, self._far_end, self._scratch)
+        self._scratch = None if order.checked or order.quick else _scratch_folder()
+        arguments = (order, self._far_end, self._scratch, bool(admit))
         self._process = launcher().Process(target=child.work, args=arguments, daemon=True)
 
     def run(self, seconds: float) -> Outcome:
@@ -70,13 +84,16 @@ class JobProcess:
                 outcome = self._watch(seconds)
             finally:
                 late = self._end()
+        if self._claimed and self._token and not self._resumable:
+            order = Order(partial(tasks.take_back, self._claimed, self._token), self._token, True)
+            JobProcess(order, ignore, self._lend, threading.Event()).run(_TAKE_BACK_SECONDS)
         for folder in (self._scratch, None if self._resumable else self._claimed):
             if folder:
                 discard(folder)
         return late or outcome
 
     def _watch(self, seconds: float) -> Outcome:
-        deadline = time.monotonic() + seconds
+        began, self._seconds = time.monotonic(), seconds
         while not self._stop.is_set():
             if outcome := self._read(_WATCH_SECONDS):
                 return outcome
@@ -85,10 +102,10 @@ class JobProcess:
             if self._resident() > self._memory:
                 self._resumable = False
                 limit = f" The limit here is {human_bytes(self._memory)}."
-                return Outcome(error=child.OUT_OF_MEMORY + limit)
-            if time.monotonic() > deadline:
+                return Outcome(error=Message(child.OUT_OF_MEMORY, limit))
+            if time.monotonic() > began + self._seconds:
                 return Outcome(
-                    error=f"Stopped after {human_seconds(seconds)}, the limit here. Start it "
+                    error=f"Stopped after {human_seconds(self._seconds)}, the limit here. Start it "
                     "again: a quantization goes on from its last finished part."
                 )
         self._resumable = False
@@ -104,6 +121,13 @@ class JobProcess:
                 return message
             case Event():
                 self._emit(message)
+                if message.final:
+                    self._let_go_on()
+            case Outlook() if self._admit and not self._stop.is_set():
+                if (seconds := self._admit(message)) is None:
+                    return CHECKED
+                self._seconds = seconds
+                self._let_go_on()
             case Started(budget):
                 self._memory = budget
             case Claimed(folder):
@@ -112,6 +136,11 @@ class JobProcess:
                 self._lender = threading.Thread(target=self._slice, args=(message,), daemon=True)
                 self._lender.start()
         return None
+
+    def _let_go_on(self) -> None:
+        with suppress(OSError):
+            if not self._stop.is_set():
+                self._pipe.send(None)
 
     def _slice(self, wanted: GpuWanted) -> None:
         def send(message: object) -> None:

@@ -1,131 +1,151 @@
 """Who runs now, who waits, and who is told to come back later."""
 
+import asyncio
 import math
 import sys
 import threading
-import time
 import traceback
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from bitkiln.records.errors import BitkilnError, redact
 from bitkiln.records.limits import limits
-from bitkiln_ui.jobs.job import Job
+from bitkiln.records.plan import Outlook
+from bitkiln_ui.jobs.job import Job, Progress
+from bitkiln_ui.jobs.lane import Lane
 from bitkiln_ui.jobs.messages import Order, Outcome
-from bitkiln_ui.jobs.process import CANCELLED
+from bitkiln_ui.jobs.process import CANCELLED, CHECKED
 
 _QUICK_AT_ONCE = 4
 _QUICK_WAITING = 64
 _QUICK_SECONDS = 300
-_UNSEEN_RESULTS = 100
-
-
-@dataclass
-class _Lane:
-    at_once: float
-    most_waiting: float
-    seconds: float
-    running: int = 0
-    waiting: list[Job] = field(default_factory=list)
+_RESULTS_KEPT = 100
 
 
 class JobQueue:
-    """Plans and inspections have a lane of their own, so that they stay quick beside a job."""
+    """Plans and inspections have a lane of their own, so that they stay quick beside a job.
+
+    An order that is `checked` starts there too, and changes lanes once its plan has passed.
+    """
 
     def __init__(self, *, hosted: bool) -> None:
         bounds = limits()
-        self._quick = _Lane(_QUICK_AT_ONCE, _QUICK_WAITING, _QUICK_SECONDS)
-        self._slow = _Lane(
+        self._quick = Lane(_QUICK_AT_ONCE, _QUICK_WAITING, _QUICK_SECONDS)
+        self._slow = Lane(
             bounds.max_jobs or math.inf,
             hosted * bounds.max_queue or math.inf,
             hosted * bounds.max_job_hours * 3600 or math.inf,
         )
-        self._jobs: dict[str, Job] = {}
+        self._made: list[Job] = []
         self._lock = threading.RLock()
         self.by_event: dict[str, Job] = {}
         """The job that each running API call follows, under Gradio's id for that call."""
 
-    def submit(self, order: Order, *, renews: bool = False) -> Job:
+    def submit(self, order: Order, *, visitor: str = "", renews: bool = False) -> Job:
+        """`visitor` shares out the turns, until a check finds the account."""
+        job = Job(order, visitor)
+        job.pay_with_this_request(renews=renews)
         with self._lock:
-            job = self._equal(order)
-            lane = self._lane(order)
-            if not job and len(lane.waiting) >= lane.most_waiting:
-                raise BitkilnError(
-                    f"The queue is full, with {len(lane.waiting)} waiting. Try again in a minute."
-                )
-            if not job:
-                job = Job(order)
-                self._jobs[job.id] = job
-                lane.waiting.append(job)
-            if not job.outcome:
-                job.pay_with_this_request(renews=renews)
-            self._advance(lane)
-            return job
+            (self._quick if order.quick or order.checked else self._slow).add(job)
+            self._advance()
+        return job
 
-    def find(self, job_id: object) -> Job | None:
-        return self._jobs.get(job_id) if isinstance(job_id, str) else None
-
-    def all(self) -> list[Job]:
+    def unfinished(self) -> list[Job]:
         with self._lock:
-            return list(self._jobs.values())
+            return [*self._quick.jobs, *self._slow.jobs]
+
+    def progress(self, job: Job) -> Progress:
+        with self._lock:
+            job = job.real
+            for lane in (self._quick, self._slow):
+                if job in lane.waiting:
+                    place = lane.waiting.index(job) + 1
+                    return Progress("queue", place=place, wait_seconds=lane.wait_of(job))
+            return job.progress
+
+    async def watch(self, job: Job) -> AsyncIterator[Progress]:
+        """Each change, until there is an outcome. It takes up none of Gradio's threads."""
+        shown, ended = None, False
+        while not ended:
+            ended = job.real.outcome is not None
+            if (progress := self.progress(job)) != shown:
+                yield (shown := progress)
+            await asyncio.sleep(0 if ended else 0.03 if job.real.order.quick else 0.2)
 
     def cancel(self, job: Job) -> None:
         with self._lock:
-            job.stop.set()
-            job.progress = replace(job.progress, stage="cancel", message="", total=0)
-            if job in (lane := self._lane(job.order)).waiting:
-                lane.waiting.remove(job)
-                self._finish(job, CANCELLED)
+            if (job := job.real).outcome or not job.cancel():
+                return
+            for lane in (self._quick, self._slow):
+                if job in lane.waiting:
+                    lane.waiting.remove(job)
+                    job.end(CANCELLED)
 
-    def leave(self, job: Job) -> Outcome | None:
-        """A watcher goes, and takes the outcome if there is one. Only a job with a key goes on."""
+    def twin_of(self, outlook: Outlook, since: float = math.inf) -> Job | None:
+        """The job that is making this very output, or that made what is in its way."""
         with self._lock:
-            outcome = job.outcome
-            if outcome or not job.order.key:
-                self._jobs.pop(job.id, None)
-                if not outcome:
-                    self.cancel(job)
-            return outcome
-
-    def forget_unseen(self, seconds: float = math.inf) -> None:
-        with self._lock:
-            ended = [job for job in self._jobs.values() if job.outcome]
-            for number, job in enumerate(reversed(ended)):
-                if number >= _UNSEEN_RESULTS or time.monotonic() - job.ended_at > seconds:
-                    del self._jobs[job.id]
-
-    def _equal(self, order: Order) -> Job | None:
-        """A job that is under way, or that succeeded after its visitor had left."""
-        for job in self._jobs.values():
-            useful = not job.outcome.error if job.outcome else job.progress.stage != "cancel"
-            if order.key and job.order.key == order.key and useful:
-                return job
+            for job in (*self._slow.jobs, *reversed(self._made)):
+                if not (outlook.key and job.key == outlook.key) or job.cancelled:
+                    continue
+                if not job.outcome or job.ended_at > since:
+                    return job
+                if outlook.problem and job.outcome.stamp == outlook.stamp:
+                    return job
         return None
 
-    def _lane(self, order: Order) -> _Lane:
-        return self._quick if order.quick else self._slow
+    def _advance(self) -> None:
+        for lane in (self._quick, self._slow):
+            while job := lane.start_next():
+                threading.Thread(target=self._run, args=(job, lane), daemon=True).start()
 
-    def _advance(self, lane: _Lane) -> None:
-        while lane.waiting and lane.running < lane.at_once:
-            job = lane.waiting.pop(0)
-            job.wait_at(0)
-            lane.running += 1
-            threading.Thread(target=self._run, args=(job, lane), daemon=True).start()
-        for place, job in enumerate(lane.waiting, 1):
-            job.wait_at(place)
+    def _run(self, job: Job, lane: Lane) -> None:
+        checks = job.order.checked and lane is self._quick
+        outlooks: list[Outlook] = []
 
-    def _run(self, job: Job, lane: _Lane) -> None:
+        def admit(outlook: Outlook) -> float | None:
+            outlooks.append(outlook)
+            return self._start_at_once(job, outlook)
+
         try:
-            outcome = job.run(lane.seconds)
+            outcome = job.run(lane.seconds, admit if checks else None)
         except BitkilnError as error:
-            outcome = Outcome(error=str(error))
+            outcome = Outcome.of(error)
         except Exception:
             print(redact(traceback.format_exc(), job.order.token), file=sys.stderr, flush=True)
             outcome = Outcome(error="The server could not run the job. Try again in a minute.")
         with self._lock:
-            lane.running -= 1
-            self._finish(job, outcome)
+            (self._quick if job in self._quick.running else self._slow).running.remove(job)
+            if outcome is CHECKED:
+                self._line_up(job, outlooks[0])
+            else:
+                job.end(outcome)
+                if job.key and not outcome.error:
+                    self._made = [*self._made[-_RESULTS_KEPT:], job]
+            self._advance()
 
-    def _finish(self, job: Job, outcome: Outcome) -> None:
-        job.ended_at, job.outcome = time.monotonic(), outcome
-        self.forget_unseen()
-        self._advance(self._lane(job.order))
+    def _start_at_once(self, job: Job, outlook: Outlook) -> float | None:
+        """The seconds that the job has, if the process that checked it can go straight on."""
+        with self._lock:
+            job.learn(outlook)
+            if outlook.problem or self.twin_of(outlook, job.began_at) or not self._slow.has_room:
+                return None
+            self._quick.running.remove(job)
+            self._slow.add(job)
+            self._slow.start_next()
+            job.admitted = True
+            self._advance()
+            return self._slow.seconds
+
+    def _line_up(self, job: Job, outlook: Outlook) -> None:
+        try:
+            if job.cancelled:
+                job.end(CANCELLED)
+            elif twin := self.twin_of(outlook, job.began_at):
+                job.join(twin)
+            elif outlook.problem:
+                job.end(Outcome.of(outlook.problem))
+            else:
+                self._slow.add(job)
+                job.admitted, job.progress = True, replace(job.progress, stage="start", message="")
+        except BitkilnError as error:
+            job.end(Outcome.of(error))

@@ -9,13 +9,13 @@ from typing import Any, Generic, TypeVar
 
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError, Interrupted
-from bitkiln.records.plan import Plan
+from bitkiln.records.plan import Outlook, Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.results.comparison import Answer, Comparison
 from bitkiln.records.results.inspection import Inspection
 from bitkiln.records.results.report import Report
-from bitkiln_ui.jobs.messages import Line
+from bitkiln_ui.jobs.messages import Line, Outcome
 
 T = TypeVar("T")
 
@@ -34,9 +34,9 @@ class Plotted(Generic[T]):
 class Preview:
     """`types` are those that fit the source, and may be known even where there is no plan."""
 
-    plan: Plan | None
+    outlook: Outlook | None = None
     types: tuple[str, ...] = ()
-    error: str | None = None
+    refusal: Outcome | None = None
 
 
 def plan(request: Request, zero_gpu: bool, line: Line) -> Plan:
@@ -47,23 +47,38 @@ def plan(request: Request, zero_gpu: bool, line: Line) -> Plan:
 
 def preview(request: Request, zero_gpu: bool, line: Line) -> Preview:
     try:
-        found = plan(request, zero_gpu, line)
+        found = _look_ahead(request, zero_gpu)
     except BitkilnError as error:
         if not isinstance(error, Interrupted):
             with suppress(BitkilnError):
                 dense = Recipe("none", revision=request.recipe.revision)
-                types = plan(replace(request, recipe=dense, others=()), zero_gpu, line).types
-                return Preview(None, types, str(error))
+                bare = Request(request.source, dense, request.access, push="")
+                types = _look_ahead(bare, zero_gpu).plan.types
+                return Preview(None, types, Outcome.of(error, request.access.token))
         raise
-    return Preview(found, found.types)
+    return Preview(found, found.plan.types)
 
 
-def quantize(request: Request, zero_gpu: bool, line: Line) -> Plotted[Report]:
+def take_back(folder: Path, token: str, line: Line) -> None:
+    from bitkiln.job import destinations
+
+    destinations.take_back(folder, Access(token))
+
+
+def quantize(request: Request, zero_gpu: bool, line: Line) -> Outcome:
     from bitkiln.commands import quantize as pipeline
+    from bitkiln.job.destinations import stamp_of
+
+    if line.checks:
+        line.send(_look_ahead(request, zero_gpu))
+    report = pipeline.run(_placed(request), line.send, line.gpu if zero_gpu else None, line.claimed)
+    stamp = stamp_of((own.commit, own.path) for own in (report, *report.others))
+    return Outcome(_plotted(report), stamp=stamp)
+
+
+def _plotted(report: Report) -> Plotted[Report]:
     from bitkiln.output.plots import plot_layers, plot_sizes
 
-    gpu = line.gpu if zero_gpu else None
-    report = pipeline.run(_placed(request), line.send, gpu, line.claimed)
     quality = report.quality
     if report.others:
         scored = [r for r in (report, *report.others) if r.quality and r.quality.kl is not None]
@@ -93,6 +108,12 @@ def generate(
     from bitkiln.commands.generate import answer_prompt
 
     return answer_prompt(sources, prompt, access, emit=line.send, **options)
+
+
+def _look_ahead(request: Request, zero_gpu: bool) -> Outlook:
+    from bitkiln.commands.quantize import look_ahead
+
+    return look_ahead(_placed(request), "cuda" if zero_gpu else None)
 
 
 def _placed(request: Request) -> Request:

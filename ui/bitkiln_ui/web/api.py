@@ -1,8 +1,10 @@
 """The endpoints for `gradio_client` and plain HTTP."""
 
 import asyncio
+import hashlib
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from contextlib import aclosing
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,6 +15,7 @@ from gradio.events import api
 from bitkiln.records.errors import BitkilnError
 from bitkiln_ui.jobs.messages import Order
 from bitkiln_ui.jobs.queue import JobQueue
+from bitkiln_ui.web.arguments import Arguments
 from bitkiln_ui.web.forms import (
     CompareForm,
     GenerateForm,
@@ -24,6 +27,7 @@ from bitkiln_ui.web.forms import (
 from bitkiln_ui.web.site import Site
 
 Json = dict[str, Any]
+_WORDS = Arguments()
 
 
 @dataclass(frozen=True)
@@ -37,21 +41,21 @@ class Endpoint:
 
 
 def _record(plotted: Any) -> Json:
-    return dict(plotted.record.to_dict())
+    return dict(_WORDS.record(plotted.record).to_dict())
 
 
 ENDPOINTS = (
     Endpoint(
         "plan",
-        "What /quantize would do, from the config and the file headers alone.",
+        "What quantize would do, from the config and the file headers alone.",
         QuantizeForm,
         QuantizeForm.plan,
-        lambda plan: plan.to_dict(),
+        lambda plan: _WORDS.record(plan).to_dict(),
         streams=False,
     ),
     Endpoint(
         "quantize",
-        "Quantize a model. Streams progress, and ends with the report.",
+        "Quantize a model into a new repo or folder, and end with its report.",
         QuantizeForm,
         QuantizeForm.job,
         _record,
@@ -98,42 +102,59 @@ def add_api(site: Site, queue: JobQueue) -> None:
         )
 
 
-def _handler(endpoint: Endpoint, site: Site, queue: JobQueue) -> Any:
-    async def stream(signed_in: gr.OAuthToken | None, *values: Any) -> AsyncIterator[Json]:
-        visitor = Visitor(site, signed_in.token if signed_in else None)
-        try:
-            order = await asyncio.to_thread(endpoint.order, endpoint.form(*values), visitor)
-            job = queue.submit(order)
-        except BitkilnError as error:
-            raise _refusal(str(error)) from None
-        call = LocalContext.event_id.get(None) or job.id
-        queue.by_event[call] = job
-        try:
-            async for progress in job.watch():
-                yield asdict(progress)
-        finally:
-            queue.by_event.pop(call, None)
-            queue.leave(job)
-        assert job.outcome
-        if job.outcome.error:
-            raise _refusal(job.outcome.error)
-        yield await asyncio.to_thread(endpoint.result, job.outcome.value)
+async def replies(
+    endpoint: Endpoint, form: Any, visitor: Visitor, queue: JobQueue
+) -> AsyncGenerator[Json, None]:
+    """The progress, and then the result."""
+    try:
+        order = await asyncio.to_thread(endpoint.order, form, visitor)
+        caller = hashlib.sha256((order.token or "").encode()).hexdigest()
+        job = queue.submit(order, visitor=caller)
+    except BitkilnError as error:
+        raise _refusal(error.message) from None
+    call = LocalContext.event_id.get(None) or ""
+    queue.by_event[call] = job
+    try:
+        async for progress in queue.watch(job):
+            yield asdict(progress)
+    finally:
+        queue.by_event.pop(call, None)
+        if not order.checked:
+            queue.cancel(job)
+    outcome = job.real.outcome
+    assert outcome
+    if outcome.error:
+        raise _refusal(outcome.error)
+    yield await asyncio.to_thread(endpoint.result, outcome.value)
 
-    async def answer(signed_in: gr.OAuthToken | None, *values: Any) -> Json:
-        return [reply async for reply in stream(signed_in, *values)][-1]
 
-    return _taking(endpoint.form, stream if endpoint.streams else answer)
-
-
-def _taking(form: type, handler: Any) -> Any:
+def taking(
+    handler: Any, first: tuple[str, Any], rest: Iterable[inspect.Parameter], result: Any
+) -> Any:
     """Gradio reads an endpoint's arguments from its signature, so give it the form's."""
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    first = inspect.Parameter("signed_in", kind, annotation=gr.OAuthToken | None)
-    parameters = [first, *inspect.signature(form).parameters.values()]
-    handler.__signature__ = inspect.Signature(parameters, return_annotation=Json)
+    own = inspect.Parameter(first[0], inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=first[1])
+    parameters = [own, *rest]
+    handler.__signature__ = inspect.Signature(parameters, return_annotation=result)
     handler.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return handler
 
 
+def _handler(endpoint: Endpoint, site: Site, queue: JobQueue) -> Any:
+    async def stream(signed_in: gr.OAuthToken | None, *values: Any) -> AsyncIterator[Json]:
+        visitor = Visitor(site, signed_in.token if signed_in else None)
+        async with aclosing(replies(endpoint, endpoint.form(*values), visitor, queue)) as each:
+            async for reply in each:
+                yield reply
+
+    async def answer(signed_in: gr.OAuthToken | None, *values: Any) -> Json:
+        return [reply async for reply in stream(signed_in, *values)][-1]
+
+    handler: Any = stream if endpoint.streams else answer
+    # Agents get the tools of agents.py, which take no token as an argument.
+    handler._mcp_type = None
+    fields = inspect.signature(endpoint.form).parameters.values()
+    return taking(handler, ("signed_in", gr.OAuthToken | None), fields, Json)
+
+
 def _refusal(message: str) -> gr.Error:
-    return gr.Error(message, print_exception=False)
+    return gr.Error(_WORDS(message), print_exception=False)

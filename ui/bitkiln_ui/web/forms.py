@@ -3,19 +3,19 @@
 A form's fields are its endpoint's arguments. They arrive as JSON that nothing has checked.
 """
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from gradio import FileData
 
 from bitkiln.records.access import Access
+from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.recipe import Recipe, check_flag, clean_text, required_text, type_names
+from bitkiln.records.recipe import check_flag, clean_text, required_text
 from bitkiln.records.request import Request
-from bitkiln.records.types import TYPES, QuantType
 from bitkiln_ui.jobs import tasks
 from bitkiln_ui.jobs.messages import Order
 from bitkiln_ui.web.site import Site
@@ -56,12 +56,10 @@ class QuantizeForm:
     measure: bool | None = None
     trust_remote_code: bool = False
     group_size: int | None = None
-
-    @property
-    def kinds(self) -> list[QuantType]:
-        given = self.quant_type
-        given = given if isinstance(given, list) else clean_text("quant_type", given) or ""
-        return [TYPES[name] for name in type_names(given or type(self).quant_type)]
+    runtime: str = ""
+    fit: str | float = ""
+    context: int | str | None = None
+    max_kl: float | str | None = None
 
     def job(self, visitor: Visitor) -> Order:
         request = self.request(visitor)
@@ -69,10 +67,10 @@ class QuantizeForm:
             how = "Sign in, or paste" if visitor.site.sign_in else "Paste"
             raise BitkilnError(
                 f"The new repo needs an account to go to. {how} a write token from "
-                "https://huggingface.co/settings/tokens."
+                "https://huggingface.co/settings/tokens.",
+                about="token",
             )
-        key = hashlib.sha256(ascii((request, request.access.token)).encode()).hexdigest()
-        return replace(_order(tasks.quantize, request, visitor.site), key=key)
+        return replace(_order(tasks.quantize, request, visitor.site), checked=True)
 
     def plan(self, visitor: Visitor) -> Order:
         return replace(_order(tasks.plan, self.request(visitor), visitor.site), quick=True)
@@ -86,39 +84,48 @@ class QuantizeForm:
         pushes = site.hosted or repo or Access(self.token).token or visitor.signed_in
         text, upload = _text("calibration", self.calibration, self.calibration_file)
         source = _needed("repo_id", self.repo_id)
-        recipe, *others = self._recipes(text)
-        return Request(
+        return Request.of(
             source,
-            recipe,
-            access,
+            self._options(text),
+            access=access,
             push=(repo or "") if pushes else None,
             private=self.private,
             overwrite=self.overwrite,
             measure=self.measure,
             device=site.device,
             calibration_uploaded=bool(upload),
-            others=tuple(others),
         )
 
-    def _recipes(self, calibration: str | None) -> tuple[Recipe, ...]:
+    def _options(self, calibration: str | None) -> dict[str, Any]:
         if check_flag("trust_remote_code", self.trust_remote_code):
             raise BitkilnError(
                 "The app never runs a repo's code. On your own machine, run `bitkiln quantize` "
                 "with --trust-remote-code."
             )
-        return Recipe.each(
-            type=[kind.name for kind in self.kinds],
-            dtype=self.dtype,
-            method=self.method,
-            keep=self.keep,
-            adapter=self.adapter,
-            revision=self.revision,
-            calibration=calibration,
-            requantize=self.requantize,
-            double_quant=self.double_quant,
-            quant_storage=self.quant_storage,
-            group_size=self.group_size,
-        )
+        return {
+            "type": self._type(),
+            "runtime": self.runtime,
+            "fit": self.fit,
+            "context": self.context,
+            "max_kl": self.max_kl,
+            "dtype": self.dtype,
+            "method": self.method,
+            "keep": self.keep,
+            "adapter": self.adapter,
+            "revision": self.revision,
+            "calibration": calibration,
+            "requantize": self.requantize,
+            "double_quant": self.double_quant,
+            "quant_storage": self.quant_storage,
+            "group_size": self.group_size,
+        }
+
+    def _type(self) -> object:
+        """A client fills in the default itself, so beside a goal that stands for no choice."""
+        given, default = self.quant_type, type(self).quant_type
+        if not isinstance(given, list):
+            given = clean_text("quant_type", given) or default
+        return None if given == QuantizeForm.quant_type and (self.runtime or self.fit) else given
 
 
 @dataclass(frozen=True)
@@ -176,7 +183,9 @@ class CompareForm:
             given = (clean_text("others", given) or "").replace(",", "\n").splitlines()
         names = [name for item in given if (name := clean_text("others", item))]
         if len(names) > _MOST_QUANTS:
-            raise BitkilnError(f"others has {len(names)} quants. Give at most {_MOST_QUANTS}.")
+            raise BitkilnError(
+                Option("others"), f" has {len(names)} quants. Give at most {_MOST_QUANTS}."
+            )
         return names
 
 
@@ -212,5 +221,7 @@ def _text(name: str, typed: object, file: object) -> tuple[str | None, Path | No
     """Where the text is, and the same again as a path if it is an upload."""
     text, upload = clean_text(name, typed), uploaded(f"{name}_file", file)
     if text and upload:
-        raise BitkilnError(f"Both a {name} dataset and a file were given. Leave one of them out.")
+        raise BitkilnError(
+            f"Both a {name} dataset and a file were given. Leave one of them out.", about=name
+        )
     return str(upload) if upload else text, upload

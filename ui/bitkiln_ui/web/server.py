@@ -59,10 +59,12 @@ def _launch(site: Site, host: str, port: int | None, open_browser: bool) -> "Job
 
     from bitkiln_ui.jobs.queue import JobQueue
     from bitkiln_ui.web.gate import Gate
-    from bitkiln_ui.web.page.layout import CSS, build_page, theme
+    from bitkiln_ui.web.page.layout import CSS, SCRIPT, build_page, theme
+    from bitkiln_ui.web.page.status import StatusRoute
 
     queue = JobQueue(hosted=site.hosted)
-    page = build_page(site, queue).queue(max_size=_EVENTS_WAITING, default_concurrency_limit=None)
+    built = build_page(site, queue)
+    page = built.blocks.queue(max_size=_EVENTS_WAITING, default_concurrency_limit=None)
     try:
         page.launch(
             server_name=host,
@@ -71,16 +73,19 @@ def _launch(site: Site, host: str, port: int | None, open_browser: bool) -> "Job
             prevent_thread_lock=True,
             share=False,
             ssr_mode=False,
-            mcp_server=False,
+            mcp_server=True,
             run_history=False,
             enable_monitoring=False,
             footer_links=["api", "settings"],
             max_file_size=int(limits().max_calibration_mb * MB) or None,
             state_session_capacity=_SESSIONS_KEPT,
             blocked_paths=[str(work_root())],
-            app_kwargs={"middleware": [Middleware(Gate, site, queue)]},
+            app_kwargs={
+                "middleware": [Middleware(Gate, site, queue), Middleware(StatusRoute, built)]
+            },
             theme=theme(),
             css=CSS,
+            head=f"<script>{SCRIPT}</script>",
             quiet=True,
         )
     except OSError as error:
@@ -104,6 +109,5 @@ def _keep_tidy(queue: "JobQueue") -> None:
         seconds = limits().keep_work_hours * 3600
         with suppress(OSError, BitkilnError):
             sweep(seconds)
-        queue.forget_unseen(seconds)
-        sweep_uploads({job.order.upload for job in queue.all() if not job.outcome})
+        sweep_uploads({job.order.upload for job in queue.unfinished()})
         time.sleep(_SWEEP_SECONDS)

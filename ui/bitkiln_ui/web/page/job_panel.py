@@ -1,128 +1,180 @@
 """A tab's button, and the job behind it: progress, Cancel, and then an error or a result."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from html import escape
 from typing import Any
 
 import gradio as gr
 
-from bitkiln.records.errors import BitkilnError
-from bitkiln_ui.jobs.job import Job, Progress
-from bitkiln_ui.jobs.messages import Order
+from bitkiln.records.errors import BitkilnError, redact
+from bitkiln_ui.jobs.job import Job
+from bitkiln_ui.jobs.messages import Order, Outcome
 from bitkiln_ui.jobs.process import CANCELLED
 from bitkiln_ui.web.forms import Visitor
-from bitkiln_ui.web.page.parts import EVENT, Page, Values, html
-from bitkiln_ui.web.page.wording import error_html, note_html, progress_html
-
-# Each chained event brings a fresh ZeroGPU token. Slices beyond these share the last.
-_RENEWALS = 6
+from bitkiln_ui.web.page.parts import EVENT, Page, Values, holder
+from bitkiln_ui.web.page.wording import Labels, note_html, progress_parts
 
 MakeOrder = Callable[[Values, Visitor], Awaitable[Order]]
 Show = Callable[[Any, Values], Values]
 
+_SKELETON = (
+    '<div class="job" data-tab="{tab}" data-button="{button}" tabindex="-1" role="group" '
+    'aria-label="The job"><div class="work" hidden><div class="heads"><b role="status"></b>'
+    '<span></span></div><progress aria-label="Progress"></progress><div class="heads">'
+    '<small></small><button type="button">Cancel</button></div></div>'
+    '<div class="notes" aria-live="polite"></div><div class="errors"></div></div>'
+)
+_MOUNT = "element.querySelector('.job').send = trigger; dispatchEvent(new Event('bitkiln-panel'));"
+# Replacing a repo is decided afresh each time.
+_NOT_RESTORED = ("token", "overwrite")
+
 
 class JobPanel:
+    """page.js draws `state` into it, and sends its events when there is more to show."""
+
     def __init__(self, page: Page, action: str) -> None:
         self._page = page
-        with gr.Row():
-            self._button = gr.Button(action, variant="primary", scale=3)
-            self._cancel = gr.Button("Cancel", visible=False, scale=1, min_width=100)
-        self._error = html()
-        self._status = html()
-        # The id is unguessable, and only this browser is told it.
-        self._job_id = gr.Textbox(visible=False)
+        self._button = gr.Button(action, variant="primary", elem_id=f"{action.lower()}-button")
+        self.tab = str(holder(self._button, gr.Tab).label)
+        self._view = gr.HTML(
+            _SKELETON.format(tab=escape(self.tab), button=self._button.elem_id),
+            js_on_load=_MOUNT,
+            apply_default_css=False,
+            elem_classes="bare",
+        )
+        self._shown = gr.Number(0, visible=False)
+        page.panels[self.tab] = self
 
     def connect(
         self,
-        inputs: Iterable[Any],
+        named: Mapping[str, Any],
         make_order: MakeOrder,
         show: Show,
         results: Sequence[Any],
         *,
         also_on: Sequence[Any] = (),
-        lists: Sequence[Any] = (),
         uses_gpu: bool = False,
-    ) -> None:
-        """`show` fills `results`, which each start empties, and adds to `lists`, which it keeps."""
-        self._make_order, self._show, self._results = make_order, show, results
+        linked: Callable[[gr.Request], dict[str, Any]] | None = None,
+    ) -> Any:
+        """`show` fills `results`. `linked` gives the fields that the page's address sets.
+
+        Returns the event that fills in the form when the page loads.
+        """
+        self._named, self._make_order, self._show = named, make_order, show
+        self._results, self._linked = results, linked
         self._renews = uses_gpu and self._page.site.zero_gpu
-        outputs = [self._button, self._cancel, self._error, self._status, self._job_id]
-        outputs += [*results, *lists]
-        triggers = [self._button.click, *also_on]
-        event = gr.on(triggers, self._start, {*inputs, *lists}, outputs, **EVENT)
-        for left in reversed(range(_RENEWALS * self._renews)):
-            event = event.success(self._renewal(left > 0), {self._job_id, *lists}, outputs, **EVENT)
-        self._cancel.click(self._stop, self._job_id, **EVENT)
+        self.words = Labels(named)
+        controls, view, tab = list(named.values()), self._view, repr(self.tab)
+        gr.on(
+            [self._button.click, *also_on],
+            self._start,
+            [gr.Textbox(visible=False), *controls],
+            js=f"(_, ...values) => [bitkiln.press({tab}), ...values]",
+            trigger_mode="multiple",
+            **EVENT,
+        ).then(None, js=f"() => bitkiln.pressed({tab})", **EVENT)
+        at_once = {"queue": False, "trigger_mode": "multiple", **EVENT}
+        view.select(self._result, None, [self._shown, *results], **at_once)
+        self._shown.change(None, self._shown, js=f"n => bitkiln.shown({tab}, n)", **EVENT)
+        if self._renews:
+            # Only a queued event brings a fresh ZeroGPU token.
+            view.submit(self._pay, trigger_mode="multiple", **EVENT)
+        self._folds = list({fold for c in controls if (fold := holder(c, gr.Accordion))})
+        return view.input(self._fill, set(controls), [*controls, *self._folds], **at_once)
 
-    async def _start(
-        self, values: Values, signed_in: gr.OAuthToken | None
-    ) -> AsyncIterator[Values]:
-        yield {
-            self._button: gr.update(interactive=False),
-            self._error: "",
-            self._status: progress_html(Progress(), running=True),
-            self._job_id: "",
-        } | dict.fromkeys(self._results, "")
-        try:
-            order = await self._make_order(values, self._page.visitor(signed_in))
-            job = self._page.queue.submit(order, renews=self._renews)
-        except BitkilnError as error:
-            yield self._idle(error_html(str(error)), "")
-            return
-        async for update in self._follow(job, values, until_gpu=self._renews):
-            yield update
-
-    def _renewal(self, more_follow: bool) -> Callable[[Values], AsyncIterator[Values]]:
-        async def renew(values: Values) -> AsyncIterator[Values]:
-            if not (job := self._page.queue.find(values[self._job_id])):
-                yield {self._job_id: gr.skip()}
-                return
-            job.pay_with_this_request(renews=more_follow)
-            async for update in self._follow(job, values, until_gpu=more_follow):
-                yield update
-
-        return renew
-
-    async def _follow(self, job: Job, values: Values, *, until_gpu: bool) -> AsyncIterator[Values]:
-        running = {self._job_id: job.id, self._cancel: gr.update(visible=True)}
-        try:
-            async for progress in job.watch(until_gpu=until_gpu):
-                yield {self._status: progress_html(progress, running=True)} | running
-        finally:
-            outcome = self._page.queue.leave(job)
-        notices = progress_html(job.progress, running=False)
-        if outcome is CANCELLED:
-            yield self._idle("", note_html("Cancelled."))
-        elif outcome and outcome.error:
-            yield self._idle(error_html(outcome.error), notices)
-        elif outcome:
-            yield self._idle("", notices) | self._show(outcome.value, values)
-
-    def _idle(self, error: str, status: str) -> Values:
+    def state(self, key: str) -> dict[str, Any]:
+        visits = self._page.visits
+        if not (visit := visits.latest(key, self.tab)):
+            return {"number": 0, "result": 0}
+        job, result = visit.job, visits.result(key, self.tab)
+        outcome, progress = job.outcome, self._page.queue.progress(job)
+        notes = "".join(note_html(self.words(note)) for note in progress.notices)
+        if outcome and not outcome.error:
+            earlier = job.ended_at < visit.asked.began_at
+            notes += note_html(
+                "Done: an earlier job made just this." if earlier else "Done.", "good"
+            )
+        elif outcome is CANCELLED:
+            notes = note_html("Cancelled." + " Nothing was published." * bool(job.key))
+        failed = outcome and outcome.error and outcome is not CANCELLED
         return {
-            self._button: gr.update(interactive=True),
-            self._cancel: gr.update(visible=False),
-            self._job_id: "",
-            self._error: error,
-            self._status: status,
+            "number": visit.number,
+            "result": result.number if result else 0,
+            "work": None if outcome else progress_parts(progress),
+            "notes": notes,
+            "error": self.words.error_html(outcome) if outcome and failed else "",
+            "pay": not outcome and job.wants_gpu and self._renews,
         }
 
-    async def _stop(self, job_id: str) -> None:
-        if job := self._page.queue.find(job_id):
-            self._page.queue.cancel(job)
+    async def _start(self, signed_in: gr.OAuthToken | None, key: str, *given: Any) -> None:
+        page, values = self._page, dict(zip(self._named.values(), given, strict=True))
+        order: Order | Outcome
+        try:
+            order = await self._make_order(values, page.visitor(signed_in))
+        except BitkilnError as error:
+            order = Outcome.of(error)
+        last = page.visits.latest(key, self.tab)
+        if not page.visits.accepts(key) or (last and not last.job.outcome):
+            return
+        try:
+            job = (
+                Job.refused(order)
+                if isinstance(order, Outcome)
+                else page.queue.submit(order, visitor=key, renews=self._renews)
+            )
+        except BitkilnError as error:
+            job = Job.refused(Outcome.of(error))
+        token = values[self._named["token"]] or ""
+        kept = {
+            control: _without(token, values[control])
+            for name, control in self._named.items()
+            if name not in _NOT_RESTORED and not isinstance(control, gr.File)
+        }
+        model = kept[self._named.get("repo_id") or self._named["original"]]
+        page.visits.add(key, self.tab, str(model or "").strip(), kept, job)
+
+    async def _result(self, event: gr.EventData) -> Values:
+        visit = self._page.visits.result(event._data, self.tab)
+        cleared = dict.fromkeys(self._results, "") | {self._shown: visit.number if visit else 0}
+        if not (visit and visit.job.outcome):
+            return cleared
+        return cleared | self._show(visit.job.outcome.value, visit.values)
+
+    async def _pay(self, event: gr.EventData) -> None:
+        if (visit := self._page.visits.latest(event._data, self.tab)) and not visit.job.outcome:
+            visit.job.pay_with_this_request(renews=True)
+
+    async def _fill(self, values: Values, event: gr.EventData, request: gr.Request) -> Values:
+        """A running job's form, or else a link's, or the last job's. What was typed stays."""
+        visit = self._page.visits.latest(event._data, self.tab)
+        linked = self._linked(request) if self._linked else {}
+        wanted = {self._named[name]: value for name, value in linked.items()}
+        if visit and not (wanted and visit.job.outcome):
+            wanted = visit.values
+        changes = {
+            control: value
+            for control, value in wanted.items()
+            if (values[control] or None) == (control.value or None) != (value or None)
+        }
+        folds = {holder(control, gr.Accordion) for control in changes} - {None}
+        return changes | {fold: gr.update(open=True) for fold in folds} or gr.skip()
 
 
-async def result_of(page: Page, order: Order) -> Any:
-    job = page.queue.submit(order)
+def _without(token: str, value: Any) -> Any:
+    """A token may have been pasted into the wrong box. A mistyped short one is no secret."""
+    return redact(value, token if len(token) > 8 else None) if isinstance(value, str) else value
+
+
+async def outcome_of(page: Page, order: Order, visitor: str) -> Outcome:
+    job = page.queue.submit(order, visitor=visitor)
     try:
-        async for _ in job.watch():
+        async for _ in page.queue.watch(job):
             pass
     finally:
-        page.queue.leave(job)
+        page.queue.cancel(job)
     assert job.outcome
-    if job.outcome.error:
-        raise BitkilnError(job.outcome.error)
-    return job.outcome.value
+    return job.outcome
 
 
 def ordering(form: Any, fields: Callable[[Values], dict[str, Any]]) -> MakeOrder:

@@ -7,6 +7,7 @@ import gradio as gr
 
 from bitkiln_ui.jobs.queue import JobQueue
 from bitkiln_ui.web.forms import Visitor
+from bitkiln_ui.web.page.visits import Visits
 from bitkiln_ui.web.site import Site
 
 Values = dict[Any, Any]
@@ -22,6 +23,9 @@ class Page:
     site: Site
     queue: JobQueue
     tokens: list[gr.Textbox] = field(default_factory=list)
+    visits: Visits = field(default_factory=Visits)
+    panels: dict[str, Any] = field(default_factory=dict)
+    """Each tab's `JobPanel`, under the tab's label."""
 
     def visitor(self, signed_in: gr.OAuthToken | None) -> Visitor:
         return Visitor(self.site, signed_in.token if signed_in else None)
@@ -81,7 +85,14 @@ def markdown(text: str = "", **more: Any) -> gr.Markdown:
 
 
 def html(**more: Any) -> gr.HTML:
-    return gr.HTML("", apply_default_css=False, elem_classes="bare", **more)
+    return gr.HTML("", js_on_load=None, apply_default_css=False, elem_classes="bare", **more)
+
+
+def holder(block: Any, kind: type) -> Any:
+    """The nearest tab or accordion around a control, or None."""
+    while block and not isinstance(block, kind):
+        block = block.parent
+    return block
 
 
 def by_name(controls: dict[str, Any], values: Values) -> dict[str, Any]:

@@ -102,4 +102,4 @@ def generate_tab(page: Page) -> None:
 def _connect(
     panel: JobPanel, form: type, named: dict[str, Any], show: Show, results: list[Any], **more: Any
 ) -> None:
-    panel.connect(named.values(), ordering(form, partial(by_name, named)), show, results, **more)
+    panel.connect(named, ordering(form, partial(by_name, named)), show, results, **more)

@@ -2,10 +2,21 @@
 
 import base64
 import re
+from collections.abc import Mapping, Sequence
 from html import escape
+from typing import Any
 
-from bitkiln.records.wording import human_seconds
+import gradio as gr
+
+from bitkiln.records.advice import Option, alternatives, either
+from bitkiln.records.results.report import Report
+from bitkiln.records.wording import human_bytes, human_seconds
 from bitkiln_ui.jobs.job import Progress
+from bitkiln_ui.jobs.messages import Outcome
+from bitkiln_ui.jobs.process import CANCELLED
+from bitkiln_ui.web.arguments import Arguments, field_of
+from bitkiln_ui.web.page.parts import holder
+from bitkiln_ui.web.page.visits import Visit
 
 _STAGES = {
     "start": "Starting",
@@ -21,57 +32,78 @@ _STAGES = {
     "generate": "Answering",
     "cancel": "Cancelling",
 }
-# The engine's advice names command-line options and API arguments.
-_CONTROLS = {
-    r"--method nearest": "the Fast method",
-    r"--method calibrated": "the Best method",
-    r"--type (\w+)": r"the type \1",
-    r"--dtype (\w+)": r"the dtype \1",
-    r"--keep\b": "\u201cKeep dense\u201d",
-    r"--public\b": "\u201cPrivate\u201d switched off",
-    r"--measure\b": "\u201cMeasure quality\u201d (under More options)",
-    r"--(overwrite|requantize|adapter|revision|private)\b": (
-        lambda found: f"\u201c{found[1].capitalize()}\u201d (under More options)"
-    ),
-    r"^repo_id is": "The model is",
-    r"^original is": "The original is",
-}
+_ANSWERS = {True: "yes", False: "no"}
 _HUB_LINK = re.compile(r"https://huggingface\.co/[\w/.-]*\w")
 
 
-def for_page(advice: str) -> str:
-    for pattern, words in _CONTROLS.items():
-        advice = re.sub(pattern, words, advice)  # type: ignore[call-overload]
-    return advice
+class Labels(Arguments):
+    """Words an option as the label of its control."""
+
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        self._named = named
+        for control in named.values():
+            for block in filter(None, (control, holder(control, gr.Accordion))):
+                block.elem_id = block.elem_id or f"control-{block._id}"
+
+    def noun(self, option: Option) -> str:
+        if not (control := self._named.get(field_of(option.name))):
+            return super().noun(option)
+        value = "" if option.value is None else f" {self._value(control, option)}"
+        return f"\u201c{control.label}\u201d{value}"
+
+    def command(self, option: Option) -> str:
+        if not (control := self._named.get(field_of(option.name))):
+            return super().command(option)
+        label = self.noun(Option(option.name))
+        if option.value is None:
+            return f"change {label}"
+        if isinstance(control, gr.Checkbox):
+            return f"switch {self._value(control, option)} {label}"
+        if isinstance(control, gr.CheckboxGroup) and "auto" in alternatives(option.value):
+            return f"clear {label}"
+        return f"set {label} to {self._value(control, option)}"
+
+    def error_html(self, outcome: Outcome) -> str:
+        """Lines after the first are a command to copy. page.js puts it beside its control."""
+        advice, _, command = self(outcome.error or "").partition("\n")
+        block = f'<pre tabindex="0">{escape(command)}</pre>' if command else ""
+        place = ""
+        if control := self._named.get(field_of(outcome.about or "")):
+            fold = holder(control, gr.Accordion)
+            place = f' data-beside="{control.elem_id}" data-fold="{fold.elem_id if fold else ""}"'
+        return f'<div class="note problem" role="alert"{place}>{_linked(advice)}{block}</div>'
+
+    @staticmethod
+    def _value(control: Any, option: Option) -> str:
+        if isinstance(option.value, bool):
+            on_off = "on" if option.value else "off"
+            return on_off if isinstance(control, gr.Checkbox) else _ANSWERS[option.value]
+        labels = {v: label for label, v in control.choices} if isinstance(control, gr.Radio) else {}
+        return either([labels.get(value, value) for value in alternatives(option.value or ())])
 
 
-def error_html(message: str | None) -> str:
-    """Lines after the first are a command to copy."""
-    if not message:
-        return ""
-    advice, _, command = message.partition("\n")
-    block = f'<pre tabindex="0">{escape(command)}</pre>' if command else ""
-    return f'<div class="note problem" role="alert">{_linked(advice)}{block}</div>'
+def note_html(text: str, kind: str = "") -> str:
+    return f'<div class="note {kind}">{_linked(text)}</div>'
 
 
-def note_html(text: str) -> str:
-    return f'<div class="note" role="status">{_linked(text)}</div>'
-
-
-def progress_html(progress: Progress, *, running: bool) -> str:
-    notices = "".join(map(note_html, progress.notices))
-    if not running:
-        return notices
+def progress_parts(progress: Progress) -> dict[str, Any]:
+    """Plain text, which page.js sets as such."""
     title = _STAGES.get(progress.stage, progress.stage.capitalize())
+    time = f"about {human_seconds(progress.seconds_left)} left" if progress.seconds_left else ""
     if progress.stage == "queue":
         title = f"Waiting: number {progress.place} in the queue"
-    left = progress.seconds_left
-    share = f'value="{progress.done / progress.total:.3f}"' if progress.total else ""
-    return (
-        f'<div class="work"><div class="heads"><b role="status">{escape(title)}</b>'
-        f"<span>{f'about {human_seconds(left)} left' if left else ''}</span></div>"
-        f'<progress aria-label="{escape(title)}" {share}></progress>'
-        f"<small>{escape(progress.message)}&nbsp;</small></div>{notices}"
+        time = f"starts in about {human_seconds(progress.wait_seconds or 0)}"
+    share = round(progress.done / progress.total, 3) if progress.total else None
+    return {"title": title, "time": time, "share": share, "detail": progress.message}
+
+
+def recent_html(visits: Sequence[Visit]) -> str:
+    items = "".join(
+        f"<li>{escape(visit.tab)} <code>{escape(visit.title[:200])}</code>: {_fate(visit)}</li>"
+        for visit in visits
+    )
+    return items and (
+        f"<h2>Your recent jobs</h2><ul>{items}</ul><small>Only this browser can see them.</small>"
     )
 
 
@@ -82,6 +114,25 @@ def plot_html(png: bytes | None, description: str) -> str:
     return f'<img class="plot" alt="{escape(description)}" src="{source}">'
 
 
+def _fate(visit: Visit) -> str:
+    if not (outcome := visit.job.outcome):
+        return "under way"
+    if outcome.error:
+        return "cancelled" if outcome is CANCELLED else "failed"
+    if not isinstance(report := getattr(outcome.value, "record", None), Report):
+        return "done"
+    return "; ".join(
+        f"{own.recipe.type}, {human_bytes(own.output_bytes)}, "
+        + (_link(own.url) if own.url else f"<code>{escape(own.path or '')}</code>")
+        for own in (report, *report.others)
+    )
+
+
+def _link(url: str) -> str:
+    name = escape(url.split("://")[-1])
+    return f'<a href="{escape(url)}" target="_blank" rel="noopener">{name}</a>'
+
+
 def _linked(text: str) -> str:
     link = r'<a href="\g<0>" target="_blank" rel="noopener">\g<0></a>'
-    return _HUB_LINK.sub(link, escape(for_page(text)))
+    return _HUB_LINK.sub(link, escape(text))

@@ -78,6 +78,7 @@ def history(source: Source, method: str, calibration: Calibration | None) -> dic
 
 def commands(location: str, file: str, label: str, chats: bool) -> dict[str, str]:
     """By runtime, and for `all`. `location` is a Hub id or a folder."""
+    private = []
     if Path(location).is_absolute() or location.startswith("./"):
         path, name = f"{location}/{file}", file.removesuffix(".gguf").lower()[-80:].lstrip("-._")
         model, studio = f"-m {shlex.quote(path)}", f"lms import --copy {shlex.quote(path)}"
@@ -91,16 +92,17 @@ def commands(location: str, file: str, label: str, chats: bool) -> dict[str, str
         studio = f"{download} && lms import {shlex.quote(file)}"
         lines = [
             f"ollama run {shlex.quote(f'hf.co/{location}:{label}')}",
-            "# For a private repo, llama-cli needs HF_TOKEN in its environment, and Ollama needs",
-            "# ~/.ollama/id_ed25519.pub added at https://huggingface.co/settings/keys",
+            "# A private repo needs ~/.ollama/id_ed25519.pub",
+            "# added at https://huggingface.co/settings/keys",
         ]
+        private = ["# For a private repo, llama.cpp needs HF_TOKEN in its environment."]
     plain = [
         "# This model has no chat template. To continue a text:",
         f'llama-completion {model} -p "The capital of France is" -n 20',
     ]
     return {
-        "all": "\n".join([f"llama-cli {model}", *lines, *([] if chats else plain)]),
-        "llama.cpp": f"llama-cli {model}" if chats else "\n".join(plain),
+        "all": "\n".join([f"llama-cli {model}", *private, *lines, *([] if chats else plain)]),
+        "llama.cpp": "\n".join([*([f"llama-cli {model}"] if chats else plain), *private]),
         "ollama": "\n".join(lines),
         "lmstudio": f"{studio}\nlms chat",
     }

@@ -1,0 +1,217 @@
+// Draws what the server says of this browser's jobs, and puts each message beside its control.
+(() => {
+  const RETRY_MS = 2000;
+  // The server holds a request for ten seconds. Silence beyond that is a lost connection.
+  const SILENCE_MS = 15000;
+  const LOST = "The connection is lost. The job goes on, and this page keeps trying.";
+
+  const visitor = ownKey();
+  const tabs = {};
+  let state = null;
+  let lost = false;
+  let request = null;
+  let drawing = false;
+
+  function ownKey() {
+    const bytes = crypto.getRandomValues(new Uint8Array(16));
+    const fresh = Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
+    try {
+      localStorage.bitkilnVisitor ??= fresh;
+      return localStorage.bitkilnVisitor;
+    } catch {
+      return fresh;
+    }
+  }
+
+  function tab(name) {
+    return (tabs[name] ??= { asked: 0, shown: 0, sent: {} });
+  }
+
+  function post(fields, signal) {
+    const root = (window.gradio_config?.root ?? "").replace(/\/$/, "");
+    const body = JSON.stringify({ visitor, ...fields });
+    return fetch(`${root}/bitkiln/jobs`, { method: "POST", body, signal });
+  }
+
+  // Asks until nothing is under way. A new call takes over from the one before.
+  async function follow() {
+    request?.abort();
+    const own = (request = new AbortController());
+    let seen = null;
+    do {
+      try {
+        const signal = AbortSignal.any([own.signal, AbortSignal.timeout(SILENCE_MS)]);
+        const reply = await post({ seen }, signal);
+        if (!reply.ok) throw new Error(reply.statusText);
+        const first = !state;
+        state = await reply.json();
+        [seen, lost] = [state.stamp, false];
+        if (first && !location.search.includes("repo_id")) openTab(state.last);
+      } catch {
+        if (own.signal.aborted) return;
+        [seen, lost] = [null, true];
+      }
+      draw();
+      if (lost) await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+    } while (!own.signal.aborted && (lost || unsettled()));
+  }
+
+  function unsettled() {
+    return Object.entries(state.tabs).some(([name, now]) => now.work || tab(name).pressed);
+  }
+
+  function openTab(name) {
+    const buttons = [...document.querySelectorAll("[role=tab]")];
+    if (name && !buttons.length) setTimeout(openTab, 100, name);
+    buttons.find((button) => button.textContent.trim() === name)?.click();
+  }
+
+  function set(element, property, value) {
+    if (element[property] !== value) element[property] = value;
+  }
+
+  function setHtml(element, html) {
+    if (element.drawn !== html) element.innerHTML = element.drawn = html;
+  }
+
+  // An event can be lost too, so it is repeated until the state shows that it arrived.
+  function send(panel, event, reason) {
+    const sent = tab(panel.dataset.tab).sent;
+    if (sent[event]?.reason === reason && Date.now() - sent[event].at < 2 * RETRY_MS) return;
+    sent[event] = { reason, at: Date.now() };
+    panel.send(event, visitor);
+    setTimeout(draw, 2 * RETRY_MS + 50);
+  }
+
+  function drawJob(panel) {
+    const own = tab(panel.dataset.tab);
+    const now = state.tabs[panel.dataset.tab];
+    if (own.pressed && own.pressed.after !== now.number) own.pressed = null;
+    const work = own.pressed ? { title: "Starting", time: "", detail: "", share: null } : now.work;
+    const box = panel.querySelector(".work");
+    const focused = document.activeElement;
+    if (work) {
+      set(box.querySelector("b"), "textContent", work.title);
+      set(box.querySelector("span"), "textContent", work.time);
+      set(box.querySelector("small"), "textContent", work.detail);
+      const bar = box.querySelector("progress");
+      work.share === null ? bar.removeAttribute("value") : set(bar, "value", work.share);
+      box.querySelector("button").onclick = () => post({ cancel: now.number }).catch(() => {});
+    }
+    set(box, "hidden", !work);
+    const button = document.getElementById(panel.dataset.button);
+    if (work ? focused === button : box.contains(focused)) panel.focus();
+    if (button) set(button, "disabled", Boolean(work));
+    const notes = lost && work ? `<div class="note">${LOST}</div>` : own.pressed ? "" : now.notes;
+    setHtml(panel.querySelector(".notes"), notes ?? "");
+    const current = !own.pressed && own.fixed !== now.number;
+    setHtml(panel.querySelector(".errors"), (current && now.error) || "");
+    if (lost) return;
+    if (!own.filled && (now.number || location.search)) panel.send("input", visitor);
+    own.filled = true;
+    if (now.result !== own.shown) send(panel, "select", now.result);
+    if (now.pay) send(panel, "submit", state.stamp);
+  }
+
+  function drawPlan(form, own) {
+    const planned = form.querySelector(".planned");
+    const card = form.querySelector(".block.plan");
+    card?.setAttribute("aria-busy", Number(planned?.dataset.asked ?? 0) !== own.asked);
+    const offered = planned?.dataset.types.split(" ");
+    for (const box of offered ? form.querySelectorAll(".types input") : []) {
+      set(box.closest("label"), "hidden", !box.checked && !offered.includes(box.name));
+    }
+  }
+
+  // A message is copied to its control. The original stays, hidden, as Gradio may redraw either.
+  function placeProblems(form) {
+    const wanted = new Map();
+    for (const problem of form.querySelectorAll(".problem:not(.beside)")) {
+      const control = document.getElementById(problem.dataset.beside);
+      const repeated = wanted.has(problem.textContent);
+      if (!repeated) wanted.set(problem.textContent, [problem, control]);
+      if (!problem.seen) {
+        const fold = document.getElementById(problem.dataset.fold);
+        fold?.querySelector(":scope > button:not(.open)")?.click();
+        if (!control && !fold) problem.scrollIntoView({ block: "nearest" });
+      }
+      problem.seen = true;
+      set(problem, "hidden", repeated || Boolean(control));
+    }
+    for (const copy of form.querySelectorAll(".beside")) {
+      if (!wanted.delete(copy.textContent)) copy.remove();
+    }
+    for (const [problem, control] of wanted.values()) {
+      if (!control) continue;
+      const copy = control.appendChild(problem.cloneNode(true));
+      copy.hidden = false;
+      copy.classList.add("beside");
+      setTimeout(() => copy.scrollIntoView({ block: "nearest" }), 100);
+    }
+  }
+
+  function draw() {
+    for (const panel of document.querySelectorAll(".job")) {
+      const form = panel.closest("[role=tabpanel]");
+      if (state && panel.send) drawJob(panel);
+      drawPlan(form, tab(panel.dataset.tab));
+      placeProblems(form);
+      form.querySelector(".block.result")?.closest(".column").setAttribute("aria-live", "polite");
+    }
+    for (const part of document.querySelectorAll(".card pre:not([tabindex])")) part.tabIndex = 0;
+    const recent = document.querySelector(".recent");
+    if (state && recent) setHtml(recent, state.recent);
+  }
+
+  function drawSoon() {
+    if (drawing) return;
+    drawing = true;
+    setTimeout(() => {
+      drawing = false;
+      draw();
+    }, 30);
+  }
+
+  // A job's error is about the form as it was, so it goes when that changes.
+  addEventListener("input", (event) => {
+    const name = event.target.closest("[role=tabpanel]")?.querySelector(".job")?.dataset.tab;
+    if (name && state && !state.tabs[name].work) tab(name).fixed = state.tabs[name].number;
+    drawSoon();
+  });
+  addEventListener("bitkiln-panel", drawSoon);
+  addEventListener("online", follow);
+  addEventListener("focus", follow);
+  new MutationObserver(drawSoon).observe(document.documentElement, { childList: true, subtree: true });
+
+  window.bitkiln = {
+    press(name) {
+      const now = state?.tabs[name];
+      if (!now?.work) tab(name).pressed = { after: now?.number ?? 0 };
+      draw();
+      follow();
+      return visitor;
+    },
+    async pressed(name) {
+      const press = tab(name).pressed;
+      await post({}).then(async (reply) => (state = await reply.json())).catch(() => {});
+      if (tab(name).pressed === press) tab(name).pressed = null;
+      follow();
+    },
+    shown(name, number) {
+      tab(name).shown = number;
+      // On a phone the result lies below the form. Only follow it if the visitor is still waiting.
+      const form = document.activeElement.closest(".job")?.closest("[role=tabpanel]");
+      const result = number && form?.querySelector(".block.result");
+      if (result) setTimeout(() => result.scrollIntoView({ block: "nearest" }), 300);
+    },
+    ask(name, values, again = false) {
+      const own = tab(name);
+      const form = JSON.stringify(values.map((value) => value || null));
+      if (again || form !== own.form) own.asked += 1;
+      own.form = form;
+      drawSoon();
+      return own.asked;
+    },
+  };
+  follow();
+})();
