@@ -87,7 +87,7 @@ def test_a_reload_or_another_spelling_rejoins_and_a_bad_token_does_not_wait(
             press(other, "hf_" + "x" * 34)
             expect(beside(other, "Hugging Face token")).to_contain_text("does not accept the token")
             expect(button(other, "Quantize")).to_be_enabled()
-            press(other, user.token)
+            press(other, shared_hub.add_user(user.name))
             expect(other.locator(".problem")).to_have_count(0)
             expect(shown(other, ".work")).to_have_text(shown(page, ".work").text_content())
         _has_result(page, user)
