@@ -24,6 +24,7 @@ from bitkiln_ui.cli.options import (
     Trust,
     job_command,
 )
+from bitkiln_ui.cli.start_up import keep_imports_light
 from bitkiln_ui.cli.terminal import progress, show_json, show_markdown
 from bitkiln_ui.process_settings import configure_process
 
@@ -142,6 +143,7 @@ def generate(
 
 def main() -> None:
     configure_process()
+    keep_imports_light()
     # Importing torch and transformers makes a million objects, not worth scanning for cycles.
     gc.set_threshold(200_000, 20, 20)
     try:
