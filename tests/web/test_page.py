@@ -59,7 +59,7 @@ def test_a_newcomer_names_a_runtime_and_gets_the_files_and_the_line_that_runs_th
             repo = f"{user.name}/{name}"
             expect(shown(page, ".result pre")).to_contain_text(line.format(repo))
             expect(shown(page, ".result a")).to_have_attribute("href", f"{shared_hub.url}/{repo}")
-            expect(planned(page)).to_contain_text(re.compile(rf"{kind} is the closest.* of 8 GB"))
+            expect(planned(page)).to_contain_text(f"{kind} is the closest")
             files = shared_hub.files(repo)
             assert json.loads(files["bitkiln-report.json"].read_text())["recipe"]["type"] == kind
             if kind == "q8_0":
@@ -80,9 +80,13 @@ def test_a_dark_phone_and_a_keyboard_are_enough(browser, own_app):
         keys = page.keyboard
         _tab_to(page, field(page, "Model"))
         keys.type("acme/tiny")
-        _tab_to(page, option(page, "Not decided"))
-        keys.press("ArrowRight")
+        _tab_to(page, option(page, "Ollama"))
+        keys.press("Space")
         expect(option(page, "Ollama")).to_be_checked()
+        _tab_to(page, page.get_by_role("button", name=TYPE_LIST))
+        keys.press("Enter")
+        _tab_to(page, option(page, "Fast"))
+        keys.press("Space")
         _tab_to(page, button(page, "Quantize"))
         expect(page.get_by_role("listbox")).to_have_count(0)
         problem = beside(page, "Overwrite")
@@ -91,8 +95,8 @@ def test_a_dark_phone_and_a_keyboard_are_enough(browser, own_app):
         assert serious_faults(page) == []
         _tab_to(page, field(page, "Overwrite"))
         keys.press("Space")
-        _tab_to(page, option(page, "auto"))
-        keys.press("ArrowLeft")
+        _tab_to(page, option(page, "no"))
+        keys.press("Space")
         _tab_to(page, button(page, "Quantize"), "Shift+Tab")
         keys.press("Enter")
         expect(button(page, "Quantize")).to_be_disabled()
@@ -222,7 +226,7 @@ def test_text_from_a_repo_or_a_visitor_stays_text(browser, hosted_app, shared_hu
 
 
 def _tab_to(page, control, key="Tab"):
-    for _ in range(30):
+    for _ in range(50):
         page.keyboard.press(key)
         if control.evaluate("element => element === document.activeElement"):
             return

@@ -32,6 +32,7 @@ class Planned:
     problem: BitkilnError | None = None
 
 
+@concerning("source")
 def plan_job(request: Request, device: str, *, preview: bool = False) -> Planned:
     """A `preview` explains its choices, and goes on past a destination that is refused."""
     recipe = request.recipe
@@ -45,8 +46,7 @@ def plan_job(request: Request, device: str, *, preview: bool = False) -> Planned
         outputs = [_measured_like_siblings(o, destinations) for o in outputs_of(request, repos)]
         with concerning("calibration"):
             corpus = calibration_corpus(request.calibrating)
-        with concerning("source"):
-            return make_plans(request, outputs, repos, device, disk, estimate, corpus), corpus
+        return make_plans(request, outputs, repos, device, disk, estimate, corpus), corpus
 
     (plan, corpus), why = plan_of(request), ""
     if request.goal.open_method and not plan.needs_recordings:

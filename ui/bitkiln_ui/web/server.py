@@ -25,6 +25,7 @@ _SWEEP_SECONDS = 600
 # Gradio keeps a copy of the page for each session. This app stores nothing of its own there.
 _SESSIONS_KEPT = 16
 _EVENTS_WAITING = 1000
+_IDLE_SECONDS = 0.025
 
 
 def serve(host: str | None = None, port: int | None = None, open_browser: bool = False) -> None:
@@ -92,6 +93,9 @@ def _launch(site: Site, host: str, port: int | None, open_browser: bool) -> "Job
         raise BitkilnError(
             f"The app cannot listen on {host}. Try another --port or --host. ({error})"
         ) from None
+    # Gradio looks at its queue a thousand times a second, which takes a tenth of a core.
+    page._queue.sleep_when_free = _IDLE_SECONDS
+    page._queue.progress_update_sleep_when_free = 10 * _IDLE_SECONDS
     # The command line makes collections rare, which suits a short run but not a server.
     gc.freeze()
     gc.set_threshold(700, 10, 10)

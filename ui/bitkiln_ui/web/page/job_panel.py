@@ -37,7 +37,7 @@ class JobPanel:
         self._page = page
         self._button = gr.Button(action, variant="primary", elem_id=f"{action.lower()}-button")
         self.tab = str(holder(self._button, gr.Tab).label)
-        self._view = gr.HTML(
+        self.view = gr.HTML(
             _SKELETON.format(tab=escape(self.tab), button=self._button.elem_id),
             js_on_load=_MOUNT,
             apply_default_css=False,
@@ -65,7 +65,7 @@ class JobPanel:
         self._results, self._linked = results, linked
         self._renews = uses_gpu and self._page.site.zero_gpu
         self.words = Labels(named)
-        controls, view, tab = list(named.values()), self._view, repr(self.tab)
+        controls, view, tab = list(named.values()), self.view, repr(self.tab)
         gr.on(
             [self._button.click, *also_on],
             self._start,
@@ -73,15 +73,15 @@ class JobPanel:
             js=f"(_, ...values) => [bitkiln.press({tab}), ...values]",
             trigger_mode="multiple",
             **EVENT,
-        ).then(None, js=f"() => bitkiln.pressed({tab})", **EVENT)
+        ).then(None, js=f"() => bitkiln.pressed({tab})", trigger_mode="multiple", **EVENT)
         at_once = {"queue": False, "trigger_mode": "multiple", **EVENT}
         view.select(self._result, None, [self._shown, *results], **at_once)
         self._shown.change(None, self._shown, js=f"n => bitkiln.shown({tab}, n)", **EVENT)
         if self._renews:
             # Only a queued event brings a fresh ZeroGPU token.
             view.submit(self._pay, trigger_mode="multiple", **EVENT)
-        self._folds = list({fold for c in controls if (fold := holder(c, gr.Accordion))})
-        return view.input(self._fill, set(controls), [*controls, *self._folds], **at_once)
+        folds = {fold for control in controls if (fold := holder(control, gr.Accordion))}
+        return view.input(self._fill, set(controls), [*controls, *folds], **at_once)
 
     def state(self, key: str) -> dict[str, Any]:
         visits = self._page.visits

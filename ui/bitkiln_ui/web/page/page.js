@@ -3,6 +3,7 @@
   const RETRY_MS = 2000;
   // The server holds a request for ten seconds. Silence beyond that is a lost connection.
   const SILENCE_MS = 15000;
+  const PLAN_MS = 60000;
   const LOST = "The connection is lost. The job goes on, and this page keeps trying.";
 
   const visitor = ownKey();
@@ -113,10 +114,19 @@
     if (now.pay) send(panel, "submit", state.stamp);
   }
 
-  function drawPlan(form, own) {
+  function drawPlan(form, panel) {
+    const own = tab(panel.dataset.tab);
     const planned = form.querySelector(".planned");
-    const card = form.querySelector(".block.plan");
-    card?.setAttribute("aria-busy", Number(planned?.dataset.asked ?? 0) !== own.asked);
+    const stale = Number(planned?.dataset.asked ?? 0) !== own.asked;
+    form.querySelector(".block.plan")?.setAttribute("aria-busy", stale);
+    // One request at a time, unless its answer seems lost.
+    const last = own.planning;
+    const free = !last || (last.ended && last.asked !== own.asked) || Date.now() > last.overdue;
+    if (stale && free && !lost && panel.send) {
+      own.planning = { asked: own.asked, overdue: Date.now() + PLAN_MS };
+      panel.send("apply", own.asked);
+      setTimeout(draw, PLAN_MS + 50);
+    }
     const offered = planned?.dataset.types.split(" ");
     for (const box of offered ? form.querySelectorAll(".types input") : []) {
       set(box.closest("label"), "hidden", !box.checked && !offered.includes(box.name));
@@ -154,7 +164,7 @@
     for (const panel of document.querySelectorAll(".job")) {
       const form = panel.closest("[role=tabpanel]");
       if (state && panel.send) drawJob(panel);
-      drawPlan(form, tab(panel.dataset.tab));
+      drawPlan(form, panel);
       placeProblems(form);
       form.querySelector(".block.result")?.closest(".column").setAttribute("aria-live", "polite");
     }
@@ -169,7 +179,7 @@
     setTimeout(() => {
       drawing = false;
       draw();
-    }, 30);
+    }, 50);
   }
 
   // A job's error is about the form as it was, so it goes when that changes.
@@ -204,13 +214,16 @@
       const result = number && form?.querySelector(".block.result");
       if (result) setTimeout(() => result.scrollIntoView({ block: "nearest" }), 300);
     },
-    ask(name, values, again = false) {
+    planned(name) {
+      tab(name).planning.ended = true;
+      drawSoon();
+    },
+    changed(name, values, again = false) {
       const own = tab(name);
       const form = JSON.stringify(values.map((value) => value || null));
       if (again || form !== own.form) own.asked += 1;
       own.form = form;
       drawSoon();
-      return own.asked;
     },
   };
   follow();

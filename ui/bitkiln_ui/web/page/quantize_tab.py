@@ -1,6 +1,7 @@
 """The Quantize tab, and Restore, which is the same job with other defaults."""
 
 import asyncio
+from html import escape
 
 import gradio as gr
 
@@ -58,27 +59,31 @@ class QuantizeTab:
             uses_gpu=True,
             linked=(lambda request: shared_fields(request.query_params)) if self._first else None,
         )
-        # The browser counts the changes, so that the last one's plan is the one that stays.
-        self._asked = asked = gr.Number(0, visible=False)
+        # page.js counts the changes, and asks for plans until it shows that of the last.
         controls, tab = list(named.values()), repr(self._panel.tab)
         boxes = [control for control in controls if isinstance(control, gr.Textbox)]
-        changes = [box.blur for box in boxes] + [c.change for c in controls if c not in boxes]
-        count = f"(...values) => bitkiln.ask({tab}, values.slice(0, {len(controls)}))"
-        gr.on(changes, None, controls, asked, js=count, **EVENT)
-        again = f"(...values) => bitkiln.ask({tab}, values.slice(0, {len(controls)}), true)"
-        gr.on([box.submit for box in boxes], None, controls, asked, js=again, **EVENT)
-        picks = (
-            button.click(None, None, self._model, js=f"() => {model!r}", **EVENT)
+        picks = [
+            button.click(None, None, self._model, js=f"() => {model!r}", **EVENT).then
             for button, model in self._examples.items()
-        )
-        for event in (filled, *picks):
-            event.then(None, controls, asked, js=count, **EVENT)
+        ]
+        changes = [box.blur for box in boxes] + [c.change for c in controls if c not in boxes]
+        each = {"trigger_mode": "multiple", **EVENT}
+        changed = f"(...values) => bitkiln.changed({tab}, values)"
+        gr.on(changes, None, controls, js=changed, **each)
+        for then in (filled.then, *picks):
+            then(None, controls, js=changed, **each)
+        again = f"(...values) => bitkiln.changed({tab}, values, true)"
+        gr.on([box.submit for box in boxes], None, controls, js=again, **each)
         outputs = [*self._controls.outputs, self._plan, self._plan_state]
-        inputs = {*controls, asked}
-        asked.change(self._preview, inputs, outputs, trigger_mode="always_last", **EVENT)
+        planned = self._panel.view.apply(self._preview, set(controls), outputs, **each)
+        planned.then(None, js=f"() => bitkiln.planned({tab})", **each)
 
     async def _preview(
-        self, values: Values, request: gr.Request, signed_in: gr.OAuthToken | None
+        self,
+        values: Values,
+        event: gr.EventData,
+        request: gr.Request,
+        signed_in: gr.OAuthToken | None,
     ) -> Values:
         controls, words = self._controls, self._panel.words
         form, found, text = controls.read(values), Preview(), _NO_PLAN
@@ -100,7 +105,7 @@ class QuantizeTab:
             if not runtime or TYPES[name].family in runtime.families
         )
         state = (
-            f'<div class="planned" data-asked="{int(values[self._asked])}" '
+            f'<div class="planned" data-asked="{escape(str(event._data))}" '
             f'data-types="{" ".join(offered)}">{words.error_html(refusal) if refusal else ""}</div>'
         )
         return controls.fitted(values, plan) | {self._plan: text, self._plan_state: state}
