@@ -25,7 +25,7 @@ PROMPTS = {"query": "find: ", "document": "text: "}
 @pytest.fixture(autouse=True)
 def _few_inputs(few_windows, monkeypatch):
     monkeypatch.setattr(windows, "CALIBRATION_WINDOWS", 4)
-    monkeypatch.setattr(transcripts, "_MOST_TOKENS", 12)
+    monkeypatch.setattr(transcripts, "_MOST_TOKENS", 11)
     with torch.no_grad():
         yield
 

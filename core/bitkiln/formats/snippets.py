@@ -23,7 +23,8 @@ _CALLS = {
     tasks.VISION_LANGUAGE: _PICTURE
     + """\
 content = [{"type": "image", "image": picture}, {"type": "text", "text": "What is this?"}]
-answer = pipe(text=[{"role": "user", "content": content}], max_new_tokens=20)
+chat = [{"role": "user", "content": content}]
+answer = pipe(text=chat, max_new_tokens=20)
 print(answer[0]["generated_text"][-1]["content"])""",
     tasks.EMBEDDING: 'print(pipe("The weather is lovely.", return_tensors=True)[0].mean(0))',
     tasks.REWARD: """\
@@ -44,6 +45,11 @@ print(pipe(text, function_to_apply="none", add_special_tokens=special)[0]["score
     tasks.CTC: _SOUND + 'print(pipe(audio)["text"])',
     tasks.AUDIO_LABELS: _SOUND + "print(pipe(audio))",
 }
+_TILING = ("idefics2", "idefics3", "smolvlm")
+_NO_TILES = """\
+# With tiles it sees finer detail, and takes many times as long.
+whole = {"do_image_splitting": False}
+answer = """
 _ENCODE = """\
 queries = model.encode_query(["Which planet is red?"])
 documents = model.encode_document(["Mars looks red because of its dust.", "Venus is cloudy."])
@@ -83,7 +89,7 @@ def snippet(plan: Plan, location: str, source: Source, library: str) -> str:
         # The pipeline takes a picture in a chat.
         ready = ready and any(name.startswith("chat_template") for name in files)
     if task in _CALLS and task and ready:
-        return _pipeline(plan, location, task)
+        return _pipeline(plan, location, task, source)
     return _model(plan, location, task)
 
 
@@ -99,8 +105,10 @@ def _sentence_transformers(plan: Plan, location: str, source: Source) -> str:
     )
 
 
-def _pipeline(plan: Plan, location: str, task: Task) -> str:
+def _pipeline(plan: Plan, location: str, task: Task, source: Source) -> str:
     call = _CALLS[task]
+    if task is tasks.VISION_LANGUAGE and source.skeleton.model_type in _TILING:
+        call = call.replace("answer = ", _NO_TILES).replace("=20)", "=20, processor_kwargs=whole)")
     imports = "import numpy\n" * call.startswith(_SOUND)
     imports += "import skimage\nfrom PIL import Image\n" * call.startswith(_PICTURE)
     return (
