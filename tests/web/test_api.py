@@ -7,6 +7,9 @@ import pytest
 from gradio_client import handle_file
 from gradio_client.exceptions import AppError
 
+from bitkiln.commands.generate import answer_prompt
+from bitkiln.records.access import Access
+from support import kinds
 from support.app_outputs import check_stock_nf4
 
 
@@ -81,6 +84,15 @@ def test_generate_answers_with_the_original_first(client, quant):
     options = {"original": "acme/tiny", "max_new_tokens": 3}
     answers = client.predict(quant["path"], "Hello", **options, api_name="/generate")["answers"]
     assert [answer["source"] for answer in answers] == ["acme/tiny", quant["path"]]
+
+
+def test_generate_takes_an_uploaded_picture(client, tmp_path):
+    model, pictures = kinds.save(tmp_path / "vit", "vit"), kinds.pictures(tmp_path / "pictures")
+    found = client.predict(
+        str(model), "", file=handle_file(pictures / "0.png"), api_name="/generate"
+    )
+    (expected,) = answer_prompt([str(model)], "", Access(), file=pictures / "0.png")
+    assert found["answers"][0]["text"] == expected.text
 
 
 @pytest.mark.parametrize(

@@ -121,24 +121,29 @@ def inspection_view(seen: Inspection) -> str:
 
 
 def comparison_view(comparison: Comparison) -> str:
+    figures = [row.quality.columns() if row.quality else {} for row in comparison.results]
+    columns = list(dict.fromkeys(name for own in figures for name in own))
     rows = [
         (
             code(row.name),
             plain(row.format),
             _bits(row.bits_per_weight),
             human_bytes(row.weight_bytes),
-            f"{row.kl:.3g}" + (f" \u00b1 {row.kl_error:.2g}" if row.kl_error else ""),
-            f"{row.top1:.1%}",
-            f"{row.perplexity:.4g}",
+            *(own.get(name, "") for name in columns),
         )
-        for row in comparison.results
+        for row, own in zip(comparison.results, figures, strict=True)
     ]
+    inputs = f". The figures are against it, on {plain(comparison.text)}."
+    if comparison.original_perplexity is not None:
+        inputs = (
+            f" and has a perplexity of {comparison.original_perplexity:.4g}, on "
+            f"{comparison.tokens:,} tokens of {plain(comparison.text)}."
+        )
     notes = [f"{row.name}: {note}" for row in comparison.results for note in row.notes]
     return _join(
-        table(("Quant", "Format", "Bits", "Memory", "KL", "Top-1", "Perplexity"), rows),
-        f"The original takes {human_bytes(comparison.original_weight_bytes)} and has a "
-        f"perplexity of {comparison.original_perplexity:.4g}, on {comparison.tokens:,} tokens of "
-        f"{plain(comparison.text)}. Lower KL is closer to it.",
+        table(("Quant", "Format", "Bits", "Memory", *columns), rows),
+        f"The original takes {human_bytes(comparison.original_weight_bytes)}{inputs}"
+        + " Lower KL is closer to it." * ("KL" in columns),
         _notes(tuple(notes)),
     )
 

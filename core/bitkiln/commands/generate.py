@@ -3,18 +3,27 @@
 import gc
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from bitkiln.commands.load import load_temporary, working_dtype
 from bitkiln.commands.temporary_model import TemporaryModel, check_room, temporary_model
+from bitkiln.commands.try_task import Trial
+from bitkiln.formats.reading.source import Source
+from bitkiln.media import decode
+from bitkiln.media.files import MediaFile, open_media
 from bitkiln.planning.resources import choose_device
+from bitkiln.planning.task import measured_task
+from bitkiln.records import tasks
 from bitkiln.records.access import Access
-from bitkiln.records.errors import BitkilnError
+from bitkiln.records.advice import Option
+from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.comparison import Answer
+from bitkiln.samples.encode import QUESTION, Inputs, SampleEncoder, for_model
 from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.text.render import chat_text
 
@@ -32,24 +41,24 @@ def answer_prompt(
     max_new_tokens: int = 64,
     device: str = "auto",
     emit: Emit = ignore,
+    file: Path | None = None,
 ) -> list[Answer]:
-    """Greedy, so that differences come from the weights. `recipe` holds `load`'s options."""
+    """Greedy, so that differences come from the weights. `recipe` holds `load`'s options.
+
+    `file` is a picture or a recording, for a model that takes one.
+    """
     recipe = recipe or Recipe(type="none")
-    if not isinstance(prompt, str) or not prompt.strip() or len(prompt) > _LONGEST_PROMPT:
+    if not isinstance(prompt, str) or not (prompt.strip() or file) or len(prompt) > _LONGEST_PROMPT:
         raise BitkilnError(f"prompt must be text of 1 to {_LONGEST_PROMPT:,} characters.")
     if type(max_new_tokens) is not int or not 0 < max_new_tokens <= MOST_NEW_TOKENS:
         raise BitkilnError(f"max_new_tokens must be a whole number from 1 to {MOST_NEW_TOKENS}.")
+    with concerning("file"):
+        media = _one_file(file) if file else None
     with ExitStack() as stack:
         models = [
             stack.enter_context(temporary_model(source, access, recipe)) for source in sources
         ]
-        for model in models:
-            module = model.source.skeleton.module
-            if not module.can_generate() or module.main_input_name != "input_ids":
-                raise BitkilnError(
-                    f"{model.name} does not answer text prompts. Give a language model."
-                )
-            model.tokenizer()
+        trials = [_trial(model, prompt, media) for model in models]
         if choose_device(device) == "cpu":
             widest = max(
                 working_dtype(m.source.skeleton.dtype, recipe, True).itemsize for m in models
@@ -58,21 +67,64 @@ def answer_prompt(
         answers = []
         for number, (source, model) in enumerate(zip(sources, models, strict=True)):
             emit(Event("generate", model.name, number, len(models)))
-            answers.append(
-                Answer(source, _answer(model, recipe, prompt, max_new_tokens, device, emit))
-            )
+            loaded = load_temporary(model, recipe, device, emit)
+            if trial := trials[number]:
+                text = trial.answer(loaded[0])
+            else:
+                text = _answer(model, *loaded, prompt, media, max_new_tokens)
+            answers.append(Answer(source, text))
+            del loaded
             gc.collect()
         return answers
 
 
+def _one_file(path: Path) -> MediaFile:
+    if not path.is_file() or not (found := open_media(path)):
+        raise BitkilnError(f"{path.name} is not a picture or a recording. Give one such file.")
+    return found[0]
+
+
+def _trial(model: TemporaryModel, prompt: str, file: MediaFile | None) -> Trial | None:
+    """None for a model that writes text. Refuses what cannot be tried."""
+    source, files = model.source, model.side_files()
+    task, module = measured_task(source, files), source.skeleton.module
+    takes = "pictures" if task is tasks.VISION_LANGUAGE else task and task.reads
+    if task and file and file.kind != takes:
+        raise BitkilnError(
+            f"{model.name} takes no {file.kind}. Leave ", Option("file"), " out, or give another."
+        )
+    if task and task.reads != "text":
+        return Trial.of(source, prompt, file)
+    if not module.can_generate() or module.main_input_name != "input_ids":
+        raise BitkilnError(
+            f"bitkiln has nothing to try {model.name} ({source.skeleton.architecture}) with. Give "
+            "a language model, an embedding model, a reranker, a classifier or a speech model."
+        )
+    model.tokenizer()
+    return None
+
+
+def _prompt_inputs(source: Source, tokenizer: Any, prompt: str, file: MediaFile | None) -> Inputs:
+    if file:
+        encoder = SampleEncoder(source)
+        question = encoder.picture_question(prompt.strip() or QUESTION)
+        return encoder.with_picture(question, decode.picture(file))
+    chat = chat_text([{"role": "user", "content": prompt}], tokenizer, add_generation_prompt=True)
+    inputs = tokenizer(chat or prompt, return_tensors="pt", add_special_tokens=not chat)
+    return {name: inputs[name] for name in ("input_ids", "attention_mask")}
+
+
 @torch.no_grad()
 def _answer(
-    temporary: TemporaryModel, recipe: Recipe, prompt: str, count: int, device: str, emit: Emit
+    temporary: TemporaryModel,
+    model: Any,
+    tokenizer: Any,
+    prompt: str,
+    file: MediaFile | None,
+    count: int,
 ) -> str:
-    model, tokenizer = load_temporary(temporary, recipe, device, emit)
-    chat = chat_text([{"role": "user", "content": prompt}], tokenizer, add_generation_prompt=True)
-    inputs: Any = tokenizer(chat or prompt, return_tensors="pt", add_special_tokens=not chat)
-    length = inputs.input_ids.shape[1]
+    inputs = _prompt_inputs(temporary.source, tokenizer, prompt, file)
+    length = inputs["input_ids"].shape[1]
     room = (
         getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", 0) or 1 << 30
     )
@@ -90,7 +142,6 @@ def _answer(
             for name in ("bos_token_id", "eos_token_id", "decoder_start_token_id")
         },
     )
-    ids, mask = (inputs[name].to(model.device) for name in ("input_ids", "attention_mask"))
-    output = model.generate(input_ids=ids, attention_mask=mask)[0]
+    output = model.generate(**for_model(inputs, model))[0]
     start = 0 if getattr(model.config, "is_encoder_decoder", False) else length
     return str(tokenizer.decode(output[start:], skip_special_tokens=True))

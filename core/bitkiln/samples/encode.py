@@ -179,6 +179,14 @@ def stacked(samples: Sequence[Sample], device: torch.device | None = None) -> In
     return {name: torch.cat([s.inputs[name] for s in samples]).to(device) for name in names}
 
 
+def for_model(inputs: Inputs, model: Any) -> Inputs:
+    """On a loaded model's device, and in its dtype."""
+    return {
+        name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
+        for name, tensor in inputs.items()
+    }
+
+
 def same_shapes(samples: Sequence[Sample], most: int) -> list[list[int]]:
     """The samples' numbers, in batches that need no padding."""
     alike: dict[object, list[int]] = {}

@@ -3,6 +3,7 @@
 import gc
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +16,7 @@ from bitkiln.records.errors import BitkilnError, PastLimit
 from bitkiln.records.recipe import Recipe
 from bitkiln_ui import views
 from bitkiln_ui.cli.options import (
+    INPUTS,
     Adapter,
     Device,
     Dtype,
@@ -90,14 +92,12 @@ def inspect(
 def compare(
     original: Source,
     others: Annotated[list[str], Argument(help="Its quants, in any format.")],
-    text: Annotated[
-        str | None, Option(help="A txt, jsonl, csv or parquet file, or a Hub dataset.")
-    ] = None,
+    text: Annotated[str | None, Option("--text", "--inputs", help=INPUTS)] = None,
     plot: Annotated[str | None, Option(help="A .png, .svg or .pdf file to draw.")] = None,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Measure quants against their original on the same text."""
+    """Measure quants against their original on the same inputs."""
     with progress() as emit:
         found = bitkiln.compare(
             original, others, text=text, plot=plot, device=device, on_event=emit
@@ -108,7 +108,7 @@ def compare(
 @app.command()
 def generate(
     source: Source,
-    prompt: str,
+    prompt: Annotated[str | None, Argument(help='To rank texts: "query | one | another".')] = None,
     original: Annotated[str | None, Option(help="A second model to answer first.")] = None,
     max_new_tokens: int = 64,
     quantize: Annotated[str, Option(help="nf4, fp4 or int8, while loading.")] = "none",
@@ -118,6 +118,7 @@ def generate(
     trust_remote_code: Trust = False,
     device: Device = "auto",
     as_json: Json = False,
+    file: Annotated[Path | None, Option(help="A picture or a recording.")] = None,
 ) -> None:
     """Answer a prompt with a model, or with a quant and its original."""
     recipe = Recipe(
@@ -128,10 +129,11 @@ def generate(
 
         answers = answer_prompt(
             [original, source] if original else [source],
-            prompt,
+            prompt or "",
             own_access(None),
             recipe=recipe,
             max_new_tokens=max_new_tokens,
+            file=file,
             device=device,
             emit=emit,
         )

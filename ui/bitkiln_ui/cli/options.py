@@ -16,6 +16,10 @@ from bitkiln.records.recipe import DTYPES, METHODS, STORAGES
 from bitkiln.records.request import DEVICES
 from bitkiln.records.types import TYPES
 
+INPUTS = (
+    "A txt, jsonl, csv or parquet file, a Hub dataset, or a folder or zip of pictures or audio."
+)
+
 
 def _recipe(text: str, *flags: str) -> Any:
     return Option(*flags, help=text, rich_help_panel="Recipe")
@@ -57,9 +61,7 @@ class JobFlags:
     ] = None
     adapter: Adapter = None
     revision: Revision = None
-    calibration: Annotated[
-        str | None, _recipe("A txt, jsonl, csv or parquet file, or a Hub dataset.")
-    ] = None
+    calibration: Annotated[str | None, _recipe(INPUTS)] = None
     requantize: Annotated[
         bool, _recipe("Accept a source that is already quantized.", "--requantize")
     ] = False

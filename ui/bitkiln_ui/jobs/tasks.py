@@ -81,7 +81,7 @@ def _plotted(report: Report) -> Plotted[Report]:
 
     quality = report.quality
     if report.others:
-        scored = [r for r in (report, *report.others) if r.quality and r.quality.kl is not None]
+        scored = [r for r in (report, *report.others) if r.quality and r.quality.ran]
         return Plotted(report, _png(plot_sizes, scored) if scored else None)
     return Plotted(report, _png(plot_layers, quality) if quality and quality.layers else None)
 

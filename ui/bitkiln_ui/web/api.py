@@ -70,7 +70,7 @@ ENDPOINTS = (
     ),
     Endpoint(
         "compare",
-        "Measure quants against their original on the same text.",
+        "Measure quants against their original on the same inputs.",
         CompareForm,
         CompareForm.job,
         _record,

@@ -196,9 +196,11 @@ class GenerateForm:
     token: str = field(default="", repr=False)
     original: str = ""
     max_new_tokens: int = 64
+    file: FileData | None = None
 
     def job(self, visitor: Visitor) -> Order:
         access = visitor.access(self.token)
+        upload = uploaded("file", self.file)
         sources = [clean_text("original", self.original), _needed("repo_id", self.repo_id)]
         task = partial(
             tasks.generate,
@@ -207,8 +209,9 @@ class GenerateForm:
             access,
             max_new_tokens=self.max_new_tokens,
             device=visitor.site.device,
+            file=upload,
         )
-        return Order(task, access.token)
+        return Order(task, access.token, upload=upload)
 
 
 def _order(task: Callable[..., object], request: Request, site: Site) -> Order:

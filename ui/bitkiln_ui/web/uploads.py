@@ -1,4 +1,4 @@
-"""The text files that visitors upload."""
+"""The files that visitors upload."""
 
 import os
 import time

@@ -5,6 +5,7 @@ from typing import Any
 
 import gradio as gr
 
+from bitkiln.media.files import ARCHIVES, AUDIO, PICTURES
 from bitkiln_ui.jobs.queue import JobQueue
 from bitkiln_ui.web.forms import Visitor
 from bitkiln_ui.web.page.visits import Visits
@@ -77,6 +78,10 @@ def line_box(label: str, **more: Any) -> gr.Textbox:
 
 def text_upload(label: str) -> gr.File:
     kinds = [".txt", ".md", ".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".gz"]
+    return upload(label, [*kinds, *ARCHIVES, *PICTURES, *AUDIO])
+
+
+def upload(label: str, kinds: list[str]) -> gr.File:
     return gr.File(label=label, file_types=kinds, height=140, elem_classes="upload")
 
 

@@ -112,7 +112,7 @@ class RecipeControls:
                 placeholder="A Hub dataset's id",
             )
             self.named["calibration_file"] = text_upload(
-                "Calibration file (txt, jsonl, csv or parquet)"
+                "Calibration file (txt, jsonl, csv or parquet, or a zip of pictures or audio)"
             )
 
     def _add_layout(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import gradio as gr
 
+from bitkiln.media.files import AUDIO, PICTURES
 from bitkiln.records.results.comparison import Answer
 from bitkiln_ui import views
 from bitkiln_ui.web.forms import CompareForm, GenerateForm, InspectForm
@@ -18,6 +19,7 @@ from bitkiln_ui.web.page.parts import (
     markdown,
     model_box,
     text_upload,
+    upload,
 )
 from bitkiln_ui.web.page.wording import plot_html
 
@@ -59,16 +61,19 @@ def compare_tab(page: Page) -> None:
                 "token": page.token_box(),
             }
             panel = JobPanel(page, "Compare")
-            with gr.Accordion("Measure on your own text", open=False):
+            with gr.Accordion("Measure on your own text, pictures or audio", open=False):
                 named["text"] = line_box("Dataset", placeholder="A Hub dataset's id")
-                named["text_file"] = text_upload("Text file (txt, jsonl, csv or parquet)")
+                named["text_file"] = text_upload(
+                    "File (txt, jsonl, csv or parquet, or a zip of pictures or audio)"
+                )
         with gr.Column(scale=3, min_width=300):
             result, plot = markdown(elem_classes="card result"), html()
 
     def show(done: Any, values: Values) -> Values:
+        loss = done.record.results[0].quality.loss[0]
         return {
             result: views.comparison_view(done.record),
-            plot: plot_html(done.png, "Each quant's KL divergence against its bits per weight"),
+            plot: plot_html(done.png, f"Each quant's {loss} against its bits per weight"),
         }
 
     _connect(panel, CompareForm, named, show, [result, plot])
@@ -80,7 +85,13 @@ def generate_tab(page: Page) -> None:
             "original": model_box("Original (optional)", page.site),
             "repo_id": model_box("Quant", page.site),
         }
-    named["prompt"] = gr.Textbox("Explain in two sentences why the sky is blue.", label="Prompt")
+    named["prompt"] = gr.Textbox(
+        "Explain in two sentences why the sky is blue.",
+        label="Prompt",
+        info='To embed or rerank: a query and its candidates, with " | " between.',
+    )
+    with gr.Accordion("A picture or a recording", open=False):
+        named["file"] = upload("Picture or recording", [*PICTURES, *AUDIO])
     with gr.Row():
         named["max_new_tokens"] = gr.Number(
             GenerateForm.max_new_tokens, label="Longest answer", info="In tokens.", precision=0
