@@ -30,8 +30,12 @@ def work(order: Order, pipe: Connection, scratch: Path | None, checks: bool) -> 
     # Blanking a mistyped one-letter token would shred the message.
     token = order.token if len(order.token or "") >= _SHORTEST_TOKEN else None
     try:
+        import torch
+
         from bitkiln.planning.resources import memory_budget
 
+        # torch remakes its thread pool after a fork, and fails if two threads set that off at once.
+        torch.set_num_threads(torch.get_num_threads())
         line.send(Started(memory_budget()))
         result = order.task(line)
         line.send(result if isinstance(result, Outcome) else Outcome(result))
