@@ -1,16 +1,20 @@
 """A job's folder: what a worker without network or token needs, and what it has finished."""
 
+import shutil
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import torch
+
 from bitkiln.formats.base import Format
 from bitkiln.formats.reading.source import Component, Source
 from bitkiln.formats.registry import format_for
+from bitkiln.model.stacks import unsplit
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.numerics.survival import SurvivalTally
 from bitkiln.records.errors import Interrupted
@@ -20,10 +24,13 @@ from bitkiln.source.open import Repos, open_source
 from bitkiln.storage.durable import read_record, read_unchecked, write_record
 from bitkiln.storage.marks import Marks
 from bitkiln.storage.mirror.mirror import Mirror
+from bitkiln.storage.tensors.decoded import Decoded
 
 T = TypeVar("T")
 
+SOURCE = "source"
 _VARIANTS = "variants"
+_DECODED = "decoded"
 
 
 @dataclass(frozen=True)
@@ -104,6 +111,17 @@ class Workspace:
         assert isinstance(self.source, Source)
         return self.source
 
+    def decoded_folder(self, name: str) -> Path:
+        """For the job's `SOURCE`, or the output of one of its types."""
+        return self.root / _DECODED / name
+
+    def to_run(self, source: Source, name: str = SOURCE) -> Source:
+        """For a walk: with whatever of its weights was decoded ahead."""
+        return replace(source, tensors=Decoded(unsplit(source.tensors), self.decoded_folder(name)))
+
+    def drop_decoded(self) -> None:
+        shutil.rmtree(self.root / _DECODED, ignore_errors=True)
+
     @cached_property
     def format(self) -> Format[Any]:
         return format_for(self.plan.recipe, self.source)
@@ -117,6 +135,17 @@ class Workspace:
     ) -> None:
         """Store a dataclass as the mark that the work called `name` has finished these files."""
         self.marks.add(name, asdict(record) if record else {}, files, synced)
+
+    def save_state(self, name: str, file: str, state: Any, record: Any = None) -> None:
+        """Tensors and plain data to resume from, in place of what the mark had."""
+        partial = self.folder / f"{file}.partial"
+        # Through a Python file, so that a full disk is an OSError.
+        with partial.open("wb") as stream:
+            try:
+                torch.save(state, stream)
+            except RuntimeError as error:
+                raise error.__context__ or error from None
+        self.marks.swap_in(name, partial, self.folder / file, asdict(record) if record else {})
 
     def is_done(self, name: str) -> bool:
         return self.marks.has(name)

@@ -89,6 +89,7 @@ def test_a_list_gives_a_repo_each_from_one_download(jobs, hub, model):
 
 
 @pytest.mark.parametrize("stop", [("calibrate", "block 3"), ("publish", "nf4: committing")])
+@pytest.mark.usefixtures("gpu_pays")
 def test_a_list_resumes_and_runs_in_slices(jobs, hub, model, work_root, monkeypatch, stop):
     monkeypatch.setattr("bitkiln.calibration.run._SAVE_EVERY_SECONDS", -1)
     options = {"type": "none,fp4,nf4", **model.recipes["calibrated"]}
@@ -96,7 +97,7 @@ def test_a_list_resumes_and_runs_in_slices(jobs, hub, model, work_root, monkeypa
     if stop[0] == "calibrate":
         next(work_root.glob("*/variants/fp4/solved/0.safetensors")).write_bytes(b"")
 
-    def gpu(folder, seconds, emit):
+    def gpu(folder, need, emit):
         for event in advance(folder, "cpu", 0):
             emit(event)
 

@@ -5,6 +5,7 @@ fork, pickle and fail as on a Space, and then compute on the CPU.
 """
 
 import json
+import math
 import runpy
 import sys
 import threading
@@ -24,10 +25,16 @@ class Call:
 
 
 class Scheduler:
-    """`answers` are given to /schedule in turn, and then grants. A callable one is called first."""
+    """`answers` are given to /schedule in turn, and then grants. A callable one is called first.
 
-    def __init__(self):
-        self.calls, self.answers = [], []
+    With a `quota`, a request must fit the seconds that are `left` of it. It has no clock: whoever
+    stands in for the GPU says what was spent. A call that outruns its grant is in `overruns`.
+    """
+
+    def __init__(self, quota=math.inf):
+        self.calls, self.answers, self.overruns = [], [], []
+        self.quota = self.left = quota
+        self._granted = 0
         scheduler = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -60,8 +67,19 @@ class Scheduler:
         self.calls.append(call)
         if call.path != "/schedule":
             return 200, {}
+        self._granted = int(call.query["durationSeconds"])
+        if self._granted > self.left:
+            return 429, {"left": int(self.left), "wait": 80_000}
         answer = self.answers.pop(0) if self.answers else GRANT
         return answer() if callable(answer) else answer
+
+    def spend(self, seconds):
+        self.left, self._granted = self.left - seconds, self._granted - seconds
+        if self._granted < 0:
+            self.overruns.append(self.seen("/schedule")[-1])
+
+    def next_day(self):
+        self.left = self.quota
 
     def seen(self, path):
         return [call.query for call in self.calls if call.path == path]
@@ -74,6 +92,8 @@ def _import_spaces_without_cuda():
     torch.version.cuda = "12.8"
     torch._C._cuda_init = lambda: None
     torch.cuda._is_in_bad_fork = bool
+    # bitsandbytes looks this up as it is imported, and a CPU build of torch has none.
+    torch._C._cuda_getCurrentRawStream = None
     import spaces.zero.torch
 
     torch.version.cuda = built_for

@@ -82,6 +82,7 @@ def space(shared_hub, tmp_path_factory):
         "OAUTH_SCOPES": "openid profile",
         "OPENID_PROVIDER_URL": shared_hub.url,
         "BITKILN_GPU_SLICE_SECONDS": "2",
+        "BITKILN_GPU_LEAST_SAVING_SECONDS": "0",
     }
     folder = tmp_path_factory.mktemp("space")
     with Scheduler() as scheduler, App(shared_hub, folder, scheduler, **settings) as app:

@@ -62,6 +62,10 @@ def test_a_granted_job_runs_in_a_worker_on_the_callers_quota(
     check_stock_nf4(shared_hub.export(f"{user.name}/tiny-nf4", tmp_path), shared_hub.model)
 
 
+def test_workers_are_forked_with_bitsandbytes_loaded(space):
+    assert any("libbitsandbytes" in found.path for found in space.process.memory_maps())
+
+
 def test_a_refused_job_says_so_and_runs_on_the_cpu(client, scheduler, shared_hub, user, tmp_path):
     scheduler.answers[:] = [NO_QUOTA]
     notices = _notices(client.submit("acme/tiny", token=user.token, api_name="/quantize"))
@@ -101,7 +105,7 @@ def test_a_refusal_in_the_worker_keeps_its_message(client, scheduler, shared_hub
     shared_hub.add_repo("acme/broken", shared_hub.model)
     shared_hub.add_repo("acme/broken", {"model.safetensors": save(tensors, {"format": "pt"})})
     with pytest.raises(AppError, match=name):
-        client.predict("acme/broken", token=user.token, api_name="/quantize")
+        client.predict("acme/broken", token=user.token, method="calibrated", api_name="/quantize")
     assert scheduler.seen("/release")
 
 

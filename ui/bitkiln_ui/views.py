@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from bitkiln.records.files import SourceFile, by_fate, missing_weights
+from bitkiln.records.limits import DAILY_GPU_SECONDS
 from bitkiln.records.plan import Plan
 from bitkiln.records.results.comparison import Comparison
 from bitkiln.records.results.inspection import Inspection
@@ -23,7 +24,6 @@ from bitkiln.records.wording import (
     types_table,
 )
 
-_DEVICES = {"cpu": "the CPU", "cuda": "a GPU"}
 _FATES = {"use": "used", "copy": "copied", "leave": "left out"}
 _FILES_SHOWN = 6
 
@@ -40,7 +40,7 @@ def plan_view(plan: Plan) -> str:
         "Size": size_change(plan.source_bytes, plan.output_bytes),
         "Bits per weight": _bits(plan.bits_per_weight),
         "Loads in": plan.loads_in,
-        "Time": f"about {human_seconds(plan.seconds())} on {_DEVICES[plan.device]}",
+        **_times(plan),
         "Quality": "will be measured" if plan.measure else "will not be measured",
     }
     kept = kept_table(plan.kept) if plan.quantized else ""
@@ -148,6 +148,20 @@ def comparison_view(comparison: Comparison) -> str:
     )
 
 
+def _times(plan: Plan) -> dict[str, str]:
+    time = f"about {human_seconds(plan.seconds())}"
+    if not plan.gpu_seconds:
+        return {"Time": f"{time} on the CPU"}
+    used = f"{max(plan.gpu_seconds, 1):,.0f} s"
+    times = {"Time": f"{time}, of which {used} on a GPU. GPU times are estimates, not measured"}
+    if plan.gpu and plan.gpu.lent:
+        days = ", ".join(f"{seconds:,} s {name}" for name, seconds in DAILY_GPU_SECONDS.items())
+        times["GPU quota"] = f"about {used} of your day's ({days})" + (
+            ". If it runs out, the job goes on on the CPU or pauses until the next day"
+        ) * (plan.gpu_seconds > min(DAILY_GPU_SECONDS.values()))
+    return times
+
+
 def _choice(plan: Plan) -> str:
     if not (choice := plan.choice):
         return ""
@@ -210,7 +224,7 @@ def _several_plans(plan: Plan) -> str:
     ]
     facts = {
         "Model": f"{code(plan.source.name)}, {plan.kind}, {plan.parameters:,} parameters",
-        "Time": f"about {human_seconds(plan.seconds())} on {_DEVICES[plan.device]}",
+        **_times(plan),
     }
     return _join(
         _choice(plan),

@@ -15,12 +15,10 @@ from bitkiln.evaluation.tokens import calibration_batches
 from bitkiln.formats.encoder import Encoder
 from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.model.walk.replay import BatchState, Replay
-from bitkiln.numerics.dtypes import DTYPE_NAMES
 from bitkiln.records.events import Event
 from bitkiln.records.plan import Weight
 from bitkiln.records.results.report import Calibration
-from bitkiln.records.tensors import TensorInfo
-from bitkiln.storage.tensors.safetensors import write_shard
+from bitkiln.storage.tensors.safetensors import write_tensors
 from bitkiln.workspace import Deadline, Workspace
 
 STREAMS = "streams.pt"
@@ -49,7 +47,7 @@ def calibrate(
 
     Several types go through each block in step, so that the original runs once for them all.
     """
-    source = workspaces[0].source
+    source = workspaces[0].to_run(workspaces[0].transformers_source)
     replay = Replay(Skeleton(source.config, code=source.code), source.tensors, device)
     if replay.skeleton.language_model:
         accept_embedded(replay.skeleton)
@@ -97,14 +95,8 @@ def _solve_block(replay: Replay, index: int, walks: Sequence[_Walk]) -> Iterator
         _store(walk.workspace, str(index), solver.solved)
 
 
-def saved_state(workspace: Workspace) -> int:
-    """Changes whenever a calibration has saved progress."""
-    path = workspace.folder / STREAMS
-    return path.stat().st_mtime_ns if path.exists() else 0
-
-
 def _resume(workspace: Workspace, replay: Replay) -> Generator[Event, None, tuple[int, Streams]]:
-    if saved_state(workspace):
+    if (workspace.folder / STREAMS).exists():
         state = torch.load(
             workspace.folder / STREAMS, map_location=replay.device, weights_only=True
         )
@@ -121,23 +113,11 @@ def _resume(workspace: Workspace, replay: Replay) -> Generator[Event, None, tupl
 
 def _save(workspace: Workspace, block: int, streams: Streams) -> None:
     sides = [[vars(state) for state in side] for side in (streams.original, streams.quantized)]
-    partial = workspace.folder / f"{STREAMS}.partial"
-    # Through a Python file, so that a full disk is an OSError.
-    with partial.open("wb") as stream:
-        try:
-            torch.save({"block": block, "streams": sides}, stream)
-        except RuntimeError as error:
-            raise error.__context__ or error from None
-    workspace.marks.swap_in("streams", partial, workspace.folder / STREAMS)
+    workspace.save_state("streams", STREAMS, {"block": block, "streams": sides})
 
 
 def _store(workspace: Workspace, name: str, solved: Solved) -> None:
-    tensors = solved.tensors
-    infos = {k: TensorInfo(tuple(t.shape), DTYPE_NAMES[t.dtype]) for k, t in tensors.items()}
-    path = workspace.solved / f"{name}.safetensors"
-    with write_shard(path, infos.items()) as shard:
-        for key, tensor in tensors.items():
-            shard.add(key, tensor)
+    write_tensors(path := workspace.solved / f"{name}.safetensors", solved.tensors)
     record = Calibration("", 0, solved.starved_experts, tuple(solved.fallback_layers))
     workspace.mark_done(f"block-{name}", record, [path])
 

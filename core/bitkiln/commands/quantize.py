@@ -1,6 +1,7 @@
 """One job, from a request to a published model."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -8,19 +9,22 @@ from pathlib import Path
 
 import torch
 
+from bitkiln.job.fall_back import fall_back
 from bitkiln.job.outlook import outlook_of, plan_job
 from bitkiln.job.progress import Progress
-from bitkiln.job.stages import Gpu, Job, run_stages
+from bitkiln.job.runner import Gpu, Job
+from bitkiln.job.stages import run_stages
 from bitkiln.job.workspace_setup import open_variants
-from bitkiln.planning.resources import AUTO_MEASURE_SECONDS, choose_device
+from bitkiln.planning.devices import Card, card_of
+from bitkiln.planning.resources import choose_device
 from bitkiln.records.events import Emit, Event, ignore, relay
+from bitkiln.records.limits import limits
 from bitkiln.records.plan import Outlook, Plan
 from bitkiln.records.request import Request
 from bitkiln.records.results.report import Report
-from bitkiln.records.wording import human_seconds
 from bitkiln.storage.disk import full_disk_interrupts
 from bitkiln.storage.hub.waits import waits_shown
-from bitkiln.workspace import Workspace
+from bitkiln.workspace import Deadline
 
 
 @full_disk_interrupts()
@@ -37,8 +41,8 @@ def run(
 
 def _run(request: Request, emit: Emit, gpu: Gpu | None, claimed: Callable[[Path], None]) -> Report:
     emit(Event("plan", "reading the config and the headers"))
-    device = "cpu" if gpu else choose_device(request.device)
-    planned = plan_job(request, "cuda" if gpu else device)
+    limit = Deadline(3600 * limits().max_job_hours * request.access.hosted or math.inf)
+    planned = plan_job(request, _card(request, "cuda" if gpu else None))
     request, repos, corpus = planned.request, planned.repos, planned.corpus
     destinations = planned.destinations
     card_notes = destinations[0].card_notes()
@@ -53,12 +57,12 @@ def _run(request: Request, emit: Emit, gpu: Gpu | None, claimed: Callable[[Path]
         progress = Progress(Plan.of_all([workspace.plan for workspace in workspaces]), emit)
         job = Job(
             variants,
-            torch.device(device),
+            torch.device("cuda"),
             corpus=corpus,
             max_kl=request.goal.max_kl,
             emit=progress,
-            gpu=None if workspaces[0].plan.streamed else gpu,
-            on_refusal=partial(_go_on_with_cpu, workspaces, request, progress),
+            gpu=gpu,
+            on_refusal=partial(fall_back, workspaces, request, progress, limit),
         )
         with waits_shown(progress), ExitStack() as reservations:
             for found in destinations:
@@ -78,22 +82,9 @@ def preview(request: Request, device: str | None = None) -> Plan:
 
 @full_disk_interrupts()
 def look_ahead(request: Request, device: str | None = None) -> Outlook:
-    """`device` names one that this process cannot see."""
-    return outlook_of(plan_job(request, device or choose_device(request.device), preview=True))
+    """`device` names one that is lent, and that this process cannot see."""
+    return outlook_of(plan_job(request, _card(request, device), preview=True))
 
 
-def _go_on_with_cpu(
-    workspaces: Sequence[Workspace], request: Request, progress: Progress, refusal: str
-) -> None:
-    slow = request.measure is None and any(
-        w.plan.measure and w.plan.cpu.measure > AUTO_MEASURE_SECONDS for w in workspaces
-    )
-    for workspace in workspaces:
-        measure = workspace.plan.measure and not slow
-        workspace.plan = replace(workspace.plan, device="cpu", measure=measure)
-    progress.switch(Plan.of_all([workspace.plan for workspace in workspaces]))
-    message = (
-        f"{refusal} The job goes on from the same point on the CPU, with the same method: about "
-        f"{human_seconds(progress.seconds_left)} more."
-    )
-    progress(Event("plan", message + " Quality will not be measured." * slow, notice=True))
+def _card(request: Request, lent: str | None) -> Card | None:
+    return card_of(lent or choose_device(request.device), lent=bool(lent))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitkiln.evaluation.bookmark import Bookmark
 from bitkiln.formats.reading.source import Source
 from bitkiln.model.roles import Roles
 from bitkiln.model.skeleton import Skeleton
@@ -31,15 +32,17 @@ def score_pictures(
     qualities: Sequence[Quality],
     samples: Samples,
     device: torch.device,
+    bookmark: Bookmark | None = None,
 ) -> Generator[Event, None, list[Quality]]:
     """Add to each text figure. An output that holds only the text model stays as it is."""
     features: dict[int, Any] = {}
     found, expected = [], None
-    for other, quality in zip(others, qualities, strict=True):
+    answer = partial(_answers, samples, device, bookmark or Bookmark())
+    for side, (other, quality) in enumerate(zip(others, qualities, strict=True), 1):
         if other.skeleton.kind == original.skeleton.kind:
-            expected = expected or (yield from _answers(original, samples, device, features))
+            expected = expected or (yield from answer(original, 0, features))
             shared = features if _same_towers(original, other) else {}
-            answers = yield from _answers(other, samples, device, shared)
+            answers = yield from answer(other, side, shared)
             divergence = Divergence()
             for pair in zip(expected, answers, strict=True):
                 divergence.add(*pair)
@@ -57,7 +60,12 @@ def score_pictures(
 
 
 def _answers(
-    source: Source, samples: Samples, device: torch.device, features: dict[int, Any]
+    samples: Samples,
+    device: torch.device,
+    bookmark: Bookmark,
+    source: Source,
+    side: int,
+    features: dict[int, Any],
 ) -> Generator[Event, None, list[Tensor]]:
     """The logits of each answer. `features` keeps what the tower made of each picture."""
     model = Stream(Skeleton(source.config, code=source.code), source.tensors, device).model
@@ -68,15 +76,18 @@ def _answers(
             features[number] = see(*args, **kwargs)
         return features[number]
 
-    logits = []
+    names = [f"picture {number} of side {side}" for number in range(len(samples.items))]
     for number, sample in enumerate(samples.items):
+        if names[number] in bookmark.values:
+            continue
+        bookmark.begin()
         yield Event("measure", f"picture {number + 1} of {len(samples.items)}", 1, 1)
         if tower:
             model.base_model.get_image_features = partial(once, number, tower)
         with torch.no_grad():
             output = model(**stacked([sample], device), use_cache=False)
-        logits.append(output.logits[0].cpu()[sample.counted])
-    return logits
+        bookmark.keep(names[number], output.logits[0].cpu()[sample.counted])
+    return [bookmark.values[name].cpu() for name in names]
 
 
 def _same_towers(original: Source, other: Source) -> bool:

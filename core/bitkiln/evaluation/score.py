@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import astuple
 
 import torch
 from torch import Tensor
 
+from bitkiln.evaluation.bookmark import Bookmark
 from bitkiln.formats.reading.source import Source
 from bitkiln.model.names import natural_order
 from bitkiln.model.skeleton import Skeleton
@@ -27,7 +29,10 @@ Layers = tuple[LayerError, ...]
 
 
 def walk_together(
-    sources: Sequence[Source], inputs: Sequence[dict[str, Tensor]], device: torch.device
+    sources: Sequence[Source],
+    inputs: Sequence[dict[str, Tensor]],
+    device: torch.device,
+    bookmark: Bookmark,
 ) -> Generator[Event, None, tuple[list[Replay], list[list[BatchState]], list[Layers]]]:
     """Take every batch through every block. The first source is the original, and runs once.
 
@@ -40,8 +45,13 @@ def walk_together(
     first = replays[0]
     states = [[BatchState(batch) for batch in inputs] for _ in replays]
     layers: list[list[LayerError]] = [[] for _ in sources[1:]]
-    total = len(first.blocks) * 1.3
-    for index, block in enumerate(first.blocks):
+    start, total = 0, len(first.blocks) * 1.3
+    if "walk" in bookmark.values:
+        start, sides, errors = bookmark.values["walk"]
+        states = [[BatchState(**batch) for batch in side] for side in sides]
+        layers = [[LayerError(*layer) for layer in found] for found in errors]
+    for index, block in list(enumerate(first.blocks))[start:]:
+        bookmark.begin()
         yield Event("measure", f"block {index + 1} of {len(first.blocks)}", index, total)
         for replay, batches in zip(replays, states, strict=True):
             with replay.loaded(index):
@@ -51,14 +61,24 @@ def walk_together(
             for mine, theirs in zip(batches, states[0], strict=True):
                 error.add_tokens(replay.hidden(mine, index), first.hidden(theirs, index))
             found.append(LayerError(block, error.value))
+        sides = [[vars(batch) for batch in side] for side in states]
+        bookmark.keep("walk", (index + 1, sides, [list(map(astuple, found)) for found in layers]))
+        bookmark.share = (index + 1) / total
+    bookmark.begin()
     return replays, states, [tuple(found) for found in layers]
 
 
 def score_text(
-    original: Source, others: Sequence[Source], windows: Tensor, device: torch.device
+    original: Source,
+    others: Sequence[Source],
+    windows: Tensor,
+    device: torch.device,
+    bookmark: Bookmark | None = None,
 ) -> Generator[Event, None, list[Quality]]:
     start = [model_inputs(window, original.skeleton) for window in windows.to(device).split(1)]
-    replays, states, layers = yield from walk_together([original, *others], start, device)
+    replays, states, layers = yield from walk_together(
+        [original, *others], start, device, bookmark or Bookmark()
+    )
     first, total = replays[0], len(replays[0].blocks) * 1.3
     divergences = [Divergence() for _ in others]
     for number, state in enumerate(states[0]):

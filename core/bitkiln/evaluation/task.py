@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from bitkiln.evaluation import transcripts
+from bitkiln.evaluation.bookmark import Bookmark
 from bitkiln.evaluation.outputs import Tally, result
 from bitkiln.evaluation.score import measuring_notes, walk_together
 from bitkiln.formats.reading.source import Source
@@ -25,23 +26,29 @@ _AT_ONCE = 8
 
 
 def score_task(
-    original: Source, others: Sequence[Source], samples: Samples, device: torch.device
+    original: Source,
+    others: Sequence[Source],
+    samples: Samples,
+    device: torch.device,
+    bookmark: Bookmark | None = None,
 ) -> Generator[Event, None, list[Quality]]:
     """Inputs, pooling and decoding are the original's, since a quant may come without them."""
     encoder, items, config = SampleEncoder(original), samples.items, original.skeleton.config
-    task, heard = encoder.task, []
+    task, heard, bookmark = encoder.task, [], bookmark or Bookmark()
     if task is tasks.TRANSCRIPTION:
-        for source in (original, *others):
-            heard.append(
-                (yield from transcripts.transcribe(source, original, items, device, "measure"))
-            )
+        for number, source in enumerate((original, *others)):
+            listen = partial(transcripts.transcribe, source, original, items, device, "measure")
+            clips = yield from bookmark.once(f"heard {number}", listen)
+            heard.append([tokens.cpu() for tokens in clips])
         tokenizer = original.beside.tokenizer
         items = [transcripts.following(*p, tokenizer) for p in zip(items, heard[0], strict=True)]
     # A decoder with no padding token takes its texts one at a time.
     alone = task.reads == "audio" or getattr(config, "pad_token_id", 0) is None
     batches = same_shapes(items, 1 if alone else _AT_ONCE)
     inputs = [stacked([items[number] for number in batch], device) for batch in batches]
-    replays, states, layers = yield from walk_together([original, *others], inputs, device)
+    replays, states, layers = yield from walk_together(
+        [original, *others], inputs, device, bookmark
+    )
     tallies = [Tally(task) for _ in others]
     for at, batch in enumerate(batches):
         yield Event(

@@ -83,7 +83,16 @@ def measuring_samples(workspace: Workspace) -> choose.Samples:
     return choose.for_measuring(encoder, default_corpus("measure"))
 
 
+def save_measuring_windows(workspace: Workspace) -> None:
+    """So that a slice need not load the tokenizer."""
+    if workspace.plan.measures_text and not workspace.is_done(_WINDOWS):
+        tensors = {_WINDOWS: measuring_windows(workspace).contiguous()}
+        _save(workspace, _WINDOWS, f"{_WINDOWS}.safetensors", tensors, Calibration("", 0))
+
+
 def measuring_windows(workspace: Workspace) -> Tensor:
+    if workspace.is_done(_WINDOWS):
+        return _load(workspace, f"{_WINDOWS}.safetensors")[_WINDOWS]
     skeleton = workspace.transformers_source.skeleton
     tokenizer = workspace.transformers_source.beside.tokenizer
     return windows.cut_windows(

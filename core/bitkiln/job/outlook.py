@@ -11,6 +11,7 @@ from bitkiln.job.workspace_setup import interrupted_method, settings_of, usable_
 from bitkiln.output.gate import check_measurable
 from bitkiln.output.report import planned_files
 from bitkiln.planning.choose import Chooser, choose_method
+from bitkiln.planning.devices import Card
 from bitkiln.planning.several import Output, make_plans, outputs_of
 from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.plan import Outlook, Plan
@@ -33,7 +34,7 @@ class Planned:
 
 
 @concerning("source")
-def plan_job(request: Request, device: str, *, preview: bool = False) -> Planned:
+def plan_job(request: Request, card: Card | None, *, preview: bool = False) -> Planned:
     """A `preview` explains its choices, and goes on past a destination that is refused."""
     recipe = request.recipe
     repos = open_repos(request.source, request.access, recipe.revision, recipe.adapter)
@@ -46,7 +47,7 @@ def plan_job(request: Request, device: str, *, preview: bool = False) -> Planned
         outputs = [_measured_like_siblings(o, destinations) for o in outputs_of(request, repos)]
         with concerning("calibration"):
             corpus = calibration_corpus(request.calibrating)
-        return make_plans(request, outputs, repos, device, disk, estimate, corpus), corpus
+        return make_plans(request, outputs, repos, card, disk, estimate, corpus), corpus
 
     (plan, corpus), why = plan_of(request), ""
     if request.goal.open_method and not plan.needs_recordings:

@@ -25,13 +25,15 @@ class Progress:
         self._left = plan.stages()
         self._shares: dict[str, float] = {}
         self._starts: dict[str, tuple[float, float]] = {}
+        self._counted: set[str] = set()
         self._sent = 0.0
 
-    def switch(self, plan: Plan) -> None:
-        """Use another plan's estimates for the work that remains."""
+    def switch(self, plan: Plan, shares: dict[str, float]) -> None:
+        """Use another plan's estimates for the work that remains after these shares."""
         with self._lock:
-            self._plan = plan
+            self._plan, self._shares = plan, dict(shares)
             self._starts.clear()
+            self._counted.clear()
             self._left = {s: t * (1 - self._shares.get(s, 0)) for s, t in plan.stages().items()}
 
     @property
@@ -59,6 +61,10 @@ class Progress:
 
     def _update(self, event: Event, now: float) -> None:
         share = min(event.done / event.total, 1) if event.total else 0
+        if event.total and event.stage not in self._counted:
+            # A resumed stage may first do something that it does not count.
+            self._counted.add(event.stage)
+            self._starts.pop(event.stage, None)
         began, first = self._starts.setdefault(event.stage, (now, share))
         for stage in self._left.keys() & _OVER.get(event.stage, ()):
             self._left[stage], self._shares[stage] = 0, 1

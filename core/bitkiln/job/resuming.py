@@ -33,7 +33,9 @@ def resume(workspace: Workspace, earlier: Plan | None, destinations: Destination
     finished = [part for part in earlier.parts if workspace.is_done(part.file)]
     plan = workspace.plan
     if not plan.streamed and not all(_on_disk(workspace, part) for part in finished):
-        plan = replace(plan, streamed=True, measure=False, device="cpu", notes=earlier.notes)
+        plan = replace(
+            plan, streamed=True, measure=False, device="cpu", gpu=None, notes=earlier.notes
+        )
     if (workspace.folder / PUBLISHING).exists() and plan.measure == earlier.measure:
         # Notes quote today's disk and speed, and a commit that has landed is known by its content.
         plan = replace(plan, notes=earlier.notes)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bitkiln.job.destinations import Destinations
 from bitkiln.job.resuming import resume
-from bitkiln.job.stages import Variant
+from bitkiln.job.runner import Variant
 from bitkiln.records.events import Emit, Event
 from bitkiln.records.plan import Plan
 from bitkiln.records.request import Request

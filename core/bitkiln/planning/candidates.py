@@ -36,18 +36,20 @@ class Draft:
 
     def seconds(self, plan: Plan, estimate: Estimator) -> float:
         """What `plan` would take with this type in place of its own."""
-        size, speed = Size.of(self.weights, self.format), speed_of(plan.device)
-        own, stages = (
-            estimate(Work(size, speed, plan.measures_text, 0, 0, plan.measures_task)),
-            plan.stages(),
+        size, work = (
+            Size.of(self.weights, self.format),
+            (plan.measures_text, 0, 0, plan.measures_task),
         )
+        cpu, cuda = (estimate(Work(size, speed_of(device), *work)) for device in ("cpu", "cuda"))
+        stages = plan.stages()
+        own = replace(plan, cpu=cpu, cuda=cuda, others=()).stages()
         calibrates = "calibrate" in stages and TYPES[self.name].calibrates
         return (
             stages["fetch"]
             + stages["publish"] * self.output_bytes / max(plan.output_bytes, 1)
-            + own.quantize
-            + own.calibrate * calibrates
-            + own.measure * plan.measure
+            + own["quantize"]
+            + own.get("calibrate", 0) * calibrates
+            + own.get("measure", 0)
         )
 
 

@@ -15,7 +15,7 @@ from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.choosing.choice import Candidate, Choice, Memory
 from bitkiln.records.choosing.runtimes import RUNTIMES, Runtime, home_of
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.limits import limits
+from bitkiln.records.limits import DAILY_GPU_SECONDS, limits
 from bitkiln.records.plan import Plan
 from bitkiln.records.request import Request
 from bitkiln.records.types import TYPES
@@ -25,8 +25,8 @@ from bitkiln.source.open import Repos, open_source
 _ANYWHERE = ("nf4", "w4a16", "fp8", "q8_0")
 _NEIGHBOURS = 2
 _PLENTY_OF_BITS = 8
-# What a free ZeroGPU account can ask for in a day, with room for the estimate to be wrong.
-_QUOTA_SECONDS = 100
+# Of a free ZeroGPU account's day, with room for the estimate to be wrong.
+_QUOTA_SECONDS = DAILY_GPU_SECONDS["on a free account"] / 2
 
 
 class Chooser:
@@ -191,7 +191,7 @@ def choose_method(plan: Plan, hosted: bool) -> tuple[str, str]:
     allowed = 60 * bounds.auto_method_minutes
     if hosted and bounds.max_job_hours:
         allowed = min(allowed, 3600 * bounds.max_job_hours / 2)
-    if hosted and plan.device == "cuda":
+    if plan.gpu and plan.gpu.lent and plan.device_of("calibrate") == "cuda":
         allowed = min(allowed, _QUOTA_SECONDS)
     if seconds > allowed:
         return "nearest", f"it is not calibrated, as that would add about {human_seconds(seconds)}"

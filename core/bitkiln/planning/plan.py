@@ -9,6 +9,7 @@ from bitkiln.formats.reading.source import Component, Source
 from bitkiln.formats.registry import format_for, types_for
 from bitkiln.planning import resources
 from bitkiln.planning.dense_share import dense_note
+from bitkiln.planning.devices import Card, with_device
 from bitkiln.planning.estimate import Estimator, Size
 from bitkiln.planning.hf_jobs import jobs_command
 from bitkiln.planning.rehearsal.apply import rehearsed
@@ -34,7 +35,7 @@ from bitkiln.text.corpus import Corpus
 def make_plan(
     request: Request,
     repos: Repos,
-    device: str,
+    card: Card | None,
     disk: int,
     estimate: Estimator,
     corpus: Corpus | None = None,
@@ -72,7 +73,7 @@ def make_plan(
         files=sides.account(standalone=format.standalone),
     )
     setting = resources.Setting(
-        device=device,
+        card=card,
         disk=disk,
         estimate=estimate,
         hosted=hosted,
@@ -88,7 +89,7 @@ def make_plan(
         on_a_space = hosted or "SPACE_ID" in os.environ
         advice = f" {jobs_command(error, request)}" if on_a_space else ""
         raise BitkilnError(error.message, advice) from None
-    plan = rehearsed(plan, format)
+    plan = with_device(rehearsed(plan, format), size)
     notes = (*_notes(plan, repos, source, format.rounds_again), *plan.notes)
     notes += (NO_RECORDINGS,) * (runs.needs_recordings and plan.measure)
     notes += (*dense_note(plan, partial(_decide_again, repos, not hosted)),)

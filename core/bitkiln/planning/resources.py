@@ -12,6 +12,7 @@ import torch
 
 from bitkiln.formats.base import Format
 from bitkiln.planning import estimate
+from bitkiln.planning.devices import Card, share_out
 from bitkiln.planning.estimate import Estimator, Work
 from bitkiln.planning.shards import split
 from bitkiln.planning.speed import speed_of
@@ -33,7 +34,7 @@ _STREAMED_PARTS = 32
 class Setting:
     """Where and how a job would run."""
 
-    device: str
+    card: Card | None
     disk: int
     estimate: Estimator
     hosted: bool = False
@@ -69,7 +70,6 @@ def fit(
     work = plan.measures_text, fetched, pushed, plan.measures_task
     plan = replace(
         plan,
-        device=setting.device,
         parts=split(format, plan.weights, to_fetch, pushed=setting.pushes),
         cpu=setting.estimate(Work(size, speed_of("cpu"), *work)),
         cuda=setting.estimate(Work(size, speed_of("cuda"), *work)),
@@ -81,6 +81,7 @@ def fit(
         and solving <= setting.disk
         and estimate.calibrating_memory(size) <= memory,
     )
+    plan = share_out(plan, size, setting.card)
     streams = not calibrated and format.sharded
     # As small as parts get, since a bundle is never divided.
     least = beside + _largest(plan, split(format, plan.weights, to_fetch, 1), to_fetch)
@@ -146,14 +147,14 @@ def _streamed(
         "Calibrating and measuring would need more disk than there is."
     )
     return replace(
-        plan, parts=parts, streamed=True, device="cpu", disk_bytes=peak, notes=(*plan.notes, note)
+        plan, parts=parts, streamed=True, gpu=None, disk_bytes=peak, notes=(*plan.notes, note)
     )
 
 
 def _decide_measuring(plan: Plan, size: estimate.Size, setting: Setting, memory: int) -> Plan:
     if setting.measure is False or plan.streamed:
         return plan
-    seconds = (plan.cuda if plan.device == "cuda" else plan.cpu).measure
+    seconds = replace(plan, measure=True).stages()["measure"]
     needed = estimate.measuring_memory(size) if plan.task else 0
     if needed > memory:
         note = f"Quality is not measured: that needs about {human_bytes(needed)} of memory."

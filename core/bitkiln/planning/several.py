@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from bitkiln.formats.registry import format_for
+from bitkiln.planning.devices import Card
 from bitkiln.planning.estimate import Estimator
 from bitkiln.planning.plan import make_plan
 from bitkiln.records import types
@@ -54,7 +55,7 @@ def make_plans(
     request: Request,
     outputs: list[Output],
     repos: Repos,
-    device: str,
+    card: Card | None,
     disk: int,
     estimate: Estimator,
     corpus: Corpus | None = None,
@@ -67,7 +68,7 @@ def make_plans(
         measure = True if asked.others and asked.measure is None else asked.measure
         for recipe in asked.recipes:
             own = replace(asked, recipe=recipe, others=(), measure=measure)
-            plans[recipe.type] = make_plan(own, repos, device, disk, estimate, corpus)
+            plans[recipe.type] = make_plan(own, repos, card, disk, estimate, corpus)
     whole = Plan.of_all([plans[recipe.type] for recipe in request.recipes])
     if whole.others:
         _check_room(whole, request, repos, disk)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from bitkiln.records.advice import PYTHON, Message, Option
 
+OUT_OF_GPU_MEMORY = "The GPU's memory ran out."
 _TOKEN = re.compile(r"\bhf_(?:oauth_[\w.-]{8,}|jwt_[\w.-]{8,}|[A-Za-z0-9]{20,})")
 
 
@@ -51,6 +52,10 @@ def concerning(option: str) -> Iterator[None]:
 
 class Interrupted(BitkilnError):
     """A failure that may pass (network, disk, token). Finished work is kept for the next try."""
+
+
+class GpuFailed(Exception):
+    """The GPU could not do a stage, and the CPU may go on with it. The message says why."""
 
 
 class PastLimit(Interrupted):

@@ -95,6 +95,27 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class GpuUse:
+    """A GPU that the job may use."""
+
+    stages: tuple[str, ...]
+    """Those that it takes, whether or not the job has them."""
+    memory: int
+    lent: bool
+    """In slices, against the visitor's daily quota."""
+    decoding_seconds: float = 0
+    """What the CPU does before a lent one measures."""
+
+
+@dataclass(frozen=True)
+class GpuNeed:
+    """Estimated seconds on a GPU: for the rest of a stage, and for the least that can be saved."""
+
+    seconds: float
+    step_seconds: float
+
+
+@dataclass(frozen=True)
 class Origin:
     """A source or adapter. A folder goes by its last component, and has no commit."""
 
@@ -165,6 +186,8 @@ class Plan:
     """The name of the task that measuring runs. Without one it gives weight error."""
     needs_recordings: bool = False
     """Calibrating would, and none were given."""
+    gpu: GpuUse | None = None
+    """`device` is `cuda` if this takes any stage that the job has."""
 
     @staticmethod
     def of_all(plans: Sequence["Plan"]) -> "Plan":
@@ -204,17 +227,39 @@ class Plan:
     def kept(self) -> tuple[Kept, ...]:
         return summarize_kept(self.weights)
 
+    def device_of(self, stage: str) -> str:
+        if not self.gpu:
+            return self.device
+        # Without a task, measuring only decodes and compares weights.
+        return "cuda" if stage in self.gpu.stages and (self.task or stage != "measure") else "cpu"
+
+    @property
+    def gpu_seconds(self) -> float:
+        """An estimate, for all of the job's types."""
+        return sum(
+            seconds
+            for own in self.variants
+            for stage, seconds in own.stages("cuda").items()
+            if own.device_of(stage) == "cuda"
+        )
+
     def stages(self, device: str | None = None, method: str | None = None) -> dict[str, float]:
-        """Estimated seconds for each stage that the job has, in order."""
-        estimate = self.cuda if (device or self.device) == "cuda" else self.cpu
+        """Estimated seconds for each stage that the job has, in order.
+
+        Without a `device`, each is on the one that it will use.
+        """
+        cpu, cuda = asdict(self.cpu), asdict(self.cuda)
+        if self.gpu and not device:
+            cuda["measure"] += self.gpu.decoding_seconds
+        times = {s: (cuda if (device or self.device_of(s)) == "cuda" else cpu)[s] for s in cpu}
         absent = {
             "calibrate": (method or self.recipe.method) != "calibrated",
             "measure": not self.measure,
         }
-        own = {stage: time for stage, time in asdict(estimate).items() if not absent.get(stage)}
+        own = {stage: time for stage, time in times.items() if not absent.get(stage)}
         for other in self.others:
             more = other.stages(device, method if other.can_calibrate else None) | {"fetch": 0}
-            own = {s: own.get(s, 0) + more.get(s, 0) for s in asdict(estimate) if s in own | more}
+            own = {s: own.get(s, 0) + more.get(s, 0) for s in times if s in own | more}
         return own
 
     def seconds(self, device: str | None = None, method: str | None = None) -> float:
@@ -227,6 +272,7 @@ class Plan:
             "groups": self.groups,
             "kept": [asdict(kept) for kept in self.kept],
             "estimated_seconds": self.seconds(),
+            "gpu_seconds": self.gpu_seconds,
             "others": [other.to_dict() for other in self.others],
         }
 

@@ -55,13 +55,13 @@ class Marks:
             sync(path)
         self._write(name, fields, stamps)
 
-    def swap_in(self, name: str, partial: Path, path: Path) -> None:
+    def swap_in(self, name: str, partial: Path, path: Path, fields: Mapping[str, Any]) -> None:
         """Give a mark a new file. The old one stays good while the new one is flushed and read."""
         self.check()
         sync(partial)
         known, value = stamp(partial), digest(partial)
         partial.replace(path)
-        self._write(name, {}, {path: known}, lambda _: value)
+        self._write(name, fields, {path: known}, lambda _: value)
 
     def watch(self, name: str, files: Iterable[Path]) -> None:
         """For files that every run writes anew."""

@@ -90,8 +90,12 @@ def sweep(max_age_seconds: float) -> None:
 
 def held_bytes(identity: str, near: Path | None = None) -> int:
     """What an earlier run of the job has left on the disk."""
+    return bytes_in(place_of(identity, near))
+
+
+def bytes_in(folder: Path) -> int:
     total = 0
-    for path in place_of(identity, near).rglob("*"):
+    for path in folder.rglob("*"):
         with suppress(OSError):
             total += path.lstat().st_size
     return total

@@ -13,7 +13,6 @@ from bitkiln import BitkilnError
 from bitkiln.commands import quantize
 from bitkiln.formats import encoder
 from bitkiln.formats.gguf.diffusers import DiffusersGguf
-from bitkiln.job.stages import advance
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from support import pipelines
@@ -145,16 +144,10 @@ def test_a_file_that_is_written_wrongly_is_not_published(
     assert not (tmp_path / "out").exists()
 
 
-def test_a_worker_with_only_the_jobs_folder_writes_the_same_file(pipeline_folder, hub, tmp_path):
+def test_a_job_that_runs_no_model_asks_for_no_gpu(pipeline_folder, hub, tmp_path, gpu_pays):
     hub.add_repo("acme/flux", pipeline_folder())
-    stages = set()
-
-    def worker(folder, seconds, emit):
-        stages.update(event.stage for event in advance(folder, "cpu", 1000))
-
     request = Request("acme/flux", Recipe(type="q5_1"), out=str(tmp_path / "lent"))
-    assert quantize.run(request, gpu=worker).quality.layers
-    assert stages == {"quantize", "verify", "measure"}
+    assert quantize.run(request, gpu=lambda *asked: pytest.fail("asked")).quality.layers
     bitkiln.quantize(pipeline_folder(), out=tmp_path / "own", type="q5_1", measure=False)
     lent, own = (tmp_path / name / "transformer-Q5_1.gguf" for name in ("lent", "own"))
     assert lent.read_bytes() == own.read_bytes()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bitkiln.records.errors import BitkilnError, redacted
 from bitkiln.records.events import Emit, Event
-from bitkiln.records.plan import Outlook
+from bitkiln.records.plan import GpuNeed, Outlook
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Claimed:
 @dataclass(frozen=True)
 class GpuWanted:
     folder: Path
-    seconds: float
+    need: GpuNeed
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class Line:
     def claimed(self, folder: Path) -> None:
         self.send(Claimed(folder))
 
-    def gpu(self, folder: Path, seconds: float, emit: Emit) -> str | None:
-        self.send(GpuWanted(folder, seconds))
+    def gpu(self, folder: Path, need: GpuNeed, emit: Emit) -> str | None:
+        self.send(GpuWanted(folder, need))
         while isinstance(reply := self._pipe.recv(), Event):
             emit(reply)
         ended: SliceEnded = reply

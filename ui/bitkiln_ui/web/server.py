@@ -26,6 +26,11 @@ _SWEEP_SECONDS = 600
 _SESSIONS_KEPT = 16
 _EVENTS_WAITING = 1000
 _IDLE_SECONDS = 0.025
+_FOR_GPU_WORKERS = (
+    "bitkiln.job.stages",
+    "transformers.models.llama.modeling_llama",
+    "compressed_tensors",
+)
 
 
 def serve(host: str | None = None, port: int | None = None, open_browser: bool = False) -> None:
@@ -55,7 +60,9 @@ def _launch(site: Site, host: str, port: int | None, open_browser: bool) -> "Job
     importlib.import_module("spaces")
     if site.zero_gpu:
         # GPU workers are forks of this process. Importing there would use up a visitor's quota.
-        importlib.import_module("bitkiln.job.stages")
+        for module in _FOR_GPU_WORKERS:
+            importlib.import_module(module)
+        importlib.import_module("bitkiln.numerics.bitsandbytes_import").bitsandbytes_functions()
     from starlette.middleware import Middleware
 
     from bitkiln_ui.jobs.queue import JobQueue

@@ -176,7 +176,8 @@ class Replay:
         tensors = {}
         for key, path in self._names.paths.items():
             if wanted(path):
-                tensor = self._tensors.read(key)
+                # Moved while it is narrow, so that a GPU does the widening.
+                tensor = self._tensors.read(key).to(self.device)
                 tensors[key] = (
                     checked_cast(tensor, "F32", key) if tensor.is_floating_point() else tensor
                 )

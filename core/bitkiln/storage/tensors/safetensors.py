@@ -225,3 +225,10 @@ def write_shard(
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    infos = {k: TensorInfo(tuple(t.shape), DTYPE_NAMES[t.dtype]) for k, t in tensors.items()}
+    with write_shard(path, infos.items()) as shard:
+        for key, tensor in tensors.items():
+            shard.add(key, tensor)

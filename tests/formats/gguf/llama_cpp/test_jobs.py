@@ -56,16 +56,15 @@ def test_a_killed_job_resumes_to_the_same_bytes(method, stage, message, jobs):
     assert whole.read_bytes() == resumed.read_bytes()
 
 
-def test_a_worker_without_the_network_writes_the_file(jobs):
-    def worker(folder, seconds, emit):
+def test_a_worker_without_the_network_measures_the_file(jobs, gpu_pays):
+    def worker(folder, need, emit):
         before = len(jobs.hub.seen("GET", ""))
-        list(advance(folder, "cpu", 1000))
+        stages.update(event.stage for event in advance(folder, "cpu", 1000))
         assert len(jobs.hub.seen("GET", "")) == before
-        wrote.extend(path.name for path in folder.rglob("*.gguf"))
 
-    wrote = []
+    stages = set()
     assert jobs.run(type="q8_0", gpu=worker, measure=True).quality.kl < 1e-3
-    assert wrote == ["tiny-Q8_0.gguf"]
+    assert stages == {"measure"}
 
 
 def test_a_lora_with_new_tokens_goes_to_gguf_in_one_step(tmp_path, make):

@@ -1,0 +1,82 @@
+"""Where a measurement stands, so that the next slice or the CPU can go on from there."""
+
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from bitkiln.records.events import Event
+from bitkiln.workspace import Deadline, Workspace
+
+T = TypeVar("T")
+
+MARK = "measuring"
+_FILE = "measuring.pt"
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, which measuring would take for a model that cannot run."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    types: tuple[str, ...]
+    share: float
+
+
+class Bookmark:
+    """The results of finished steps, by name: tensors and plain data, which must not change."""
+
+    def __init__(self, deadline: Deadline | None = None) -> None:
+        self.values: dict[str, Any] = {}
+        self.share = 0.0
+        self._deadline = deadline or Deadline()
+        self._began, self._last = time.monotonic(), -1.0
+
+    def begin(self) -> None:
+        """Raises if another step like the last would not fit. The first always may begin."""
+        if self._last >= 0 and not self._deadline.allows(self._last + 1):
+            raise OutOfTime
+        self._began = time.monotonic()
+
+    def keep(self, name: str, value: Any) -> None:
+        self.values[name], self._last = value, time.monotonic() - self._began
+
+    def once(
+        self, name: str, step: Callable[[], Generator[Event, None, T]]
+    ) -> Generator[Event, None, T]:
+        if name not in self.values:
+            self.begin()
+            self.keep(name, (yield from step()))
+        found: T = self.values[name]
+        return found
+
+    def load(self, workspaces: Sequence[Workspace], device: torch.device) -> None:
+        """What was saved for just these types, if anything."""
+        saved = workspaces[0].load_mark(MARK, Saved)
+        if saved and saved.types == _types(workspaces):
+            path = workspaces[0].folder / _FILE
+            self.values = torch.load(path, map_location=device, weights_only=True)
+            self.share = saved.share
+
+    def save(self, workspaces: Sequence[Workspace]) -> None:
+        if self._last >= 0:
+            saved = Saved(_types(workspaces), self.share)
+            workspaces[0].save_state(MARK, _FILE, self.values, saved)
+            for other in workspaces[1:]:
+                other.mark_done(MARK, Saved((), self.share))
+
+
+def saved_share(workspace: Workspace) -> float:
+    return saved.share if (saved := workspace.load_mark(MARK, Saved)) else 0
+
+
+def drop_bookmark(workspace: Workspace) -> None:
+    workspace.marks.forget(MARK)
+    (workspace.folder / _FILE).unlink(missing_ok=True)
+
+
+def _types(workspaces: Sequence[Workspace]) -> tuple[str, ...]:
+    return tuple(workspace.plan.recipe.type for workspace in workspaces)
