@@ -25,5 +25,11 @@ get_llama_cpp() {
     micromamba "$verb" --quiet --yes --prefix "$PWD/.tools" --channel conda-forge 'llama.cpp=9222=cpu*'
 }
 
+get_triton() {
+    [ "$(uname)" != Linux ] || [ -d .tools/triton/triton ] && return
+    .venv/bin/pip install --quiet --no-deps --target .tools/triton 'triton==3.7.1'
+}
+
 get_browser
 get_llama_cpp
+get_triton

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from bitkiln.calibration.experts import solve_experts
@@ -19,6 +20,9 @@ from bitkiln.numerics.matmul import bf16_autocast
 from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.records.plan import Weight
 
+_BATCH_VALUES = 1 << 22
+_MOST_WINDOWS = 8
+
 LastPass = dict[object, Captured]
 """The original's latest pass, which the solvers of other types are about to ask for too."""
 
@@ -29,6 +33,14 @@ class Streams:
 
     original: list[BatchState]
     quantized: list[BatchState]
+
+
+def windows_per_batch(weights: Sequence[Weight], length: int, device: torch.device) -> int:
+    """A CPU is fastest with what its cache holds, and a GPU with few passes through experts."""
+    if device.type != "cpu":
+        return _MOST_WINDOWS * (2 if any(weight.expert for weight in weights) else 1)
+    widest = max((max(weight.shape) for weight in weights if weight.linear), default=1)
+    return min(max(_BATCH_VALUES // (widest * length), 2), _MOST_WINDOWS)
 
 
 class BlockSolver:
@@ -130,7 +142,7 @@ class BlockSolver:
             else:
                 statistics.add_inputs(mine.input(layer), theirs.input(layer))
             yield
-        self._weights.solve(weights, statistics, gradients=gradients)
+        self._weights.solve(weights, statistics, gradients)
 
     def _stream(self, captured: Captured, group: LayerGroup) -> Tensor:
         return sum((captured.output(layer) for layer in group.stream), captured.input(self._block))

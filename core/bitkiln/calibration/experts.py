@@ -8,10 +8,13 @@ from torch import Tensor
 from bitkiln.calibration.weights import BlockWeights, owner_of
 from bitkiln.model import experts
 from bitkiln.model.walk.capture import Captured
+from bitkiln.numerics import rounding
 from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.records.plan import Weight
 
 FEWEST_EXPERT_TOKENS = 128
+# Of all the Gram matrices of a batch. The solver needs about fifteen times as much.
+_BATCH_VALUES = 1 << 28
 
 
 def solve_experts(
@@ -37,22 +40,57 @@ def solve_experts(
         numbers = range(weight.shape[0]) if weight.role == "stack" else [_expert_of(weight)]
         for number in numbers:
             by_number.setdefault(number, []).append(weight)
-    for number, matrices in by_number.items():
-        down = [weight for weight in matrices if block.projection(weight) in experts.DOWN]
-        gate_up = [weight for weight in matrices if weight not in down]
-        tokens, slots = torch.where(routes == number)
-        if len(tokens) < FEWEST_EXPERT_TOKENS:
-            block.solved.starved_experts += 1
-            block.solve(matrices, None, number)
-            continue
+    numbers, size = list(by_number), _batch_size(inputs, weights)
+    for start in range(0, len(numbers), size):
+        batch = {number: by_number[number] for number in numbers[start : start + size]}
+        routed = {number: torch.where(routes == number) for number in batch}
         # A token counts by the share that the router gives this expert.
-        share, ours, theirs = shares[tokens, slots, None], inputs[tokens], originals[tokens]
-        block.solve(gate_up, _statistics(ours * share, theirs * share, bf16), number)
-        theirs = experts.activate(module, number, theirs)
-        with block.quantized():
-            ours = experts.activate(module, number, ours)
-        block.solve(down, _statistics(ours * share, theirs * share, bf16), number)
+        seen = {
+            number: (inputs[tokens], originals[tokens], shares[tokens, slots, None])
+            for number, (tokens, slots) in routed.items()
+            if len(tokens) >= FEWEST_EXPERT_TOKENS
+        }
+        block.solved.starved_experts += len(batch) - len(seen)
+        _solve(block, batch, seen, bf16, down=False)
+        for number, (ours, theirs, share) in seen.items():
+            theirs = experts.activate(module, number, theirs)
+            with block.quantized():
+                seen[number] = experts.activate(module, number, ours), theirs, share
+        _solve(block, batch, seen, bf16, down=True)
         yield
+
+
+def _batch_size(inputs: Tensor, weights: Sequence[Weight]) -> int:
+    """A GPU is kept busy only by many experts at once. A CPU gains nothing, and so holds one."""
+    if rounding.fused(inputs):
+        return 1
+    width = max(weight.matrix[1] for weight in weights)
+    return max(_BATCH_VALUES // width**2, 1)
+
+
+def _solve(
+    block: BlockWeights,
+    batch: dict[int, list[Weight]],
+    seen: dict[int, tuple[Tensor, Tensor, Tensor]],
+    bf16: bool,
+    down: bool,
+) -> None:
+    """The experts' down projections, or their others."""
+
+    def statistics(ours: Tensor, theirs: Tensor, share: Tensor) -> Statistics:
+        found = Statistics.empty(ours, ours.shape[1], bf16)
+        found.add_inputs(ours * share, theirs * share)
+        return found
+
+    block.solve_experts(
+        {
+            number: (
+                [w for w in weights if (block.projection(w) in experts.DOWN) == down],
+                statistics(*seen[number]) if number in seen else None,
+            )
+            for number, weights in batch.items()
+        }
+    )
 
 
 def _unrouted(ours: Tensor, theirs: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -62,12 +100,6 @@ def _unrouted(ours: Tensor, theirs: Tensor, count: int) -> tuple[Tensor, ...]:
     ours, theirs = ours[rows], theirs[rows]
     theirs = torch.where(theirs.any(1, keepdim=True), theirs, ours)
     return ours, routes, torch.ones_like(ours[:, :1]), theirs
-
-
-def _statistics(inputs: Tensor, originals: Tensor, bf16: bool) -> Statistics:
-    statistics = Statistics.empty(inputs, inputs.shape[1], bf16)
-    statistics.add_inputs(inputs, originals)
-    return statistics
 
 
 def _expert_of(weight: Weight) -> int:

@@ -1,22 +1,37 @@
 """Rounding matrices for a calibration, with statistics where there are any."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bitkiln.formats.encoder import Encoder
+from bitkiln.numerics.grid import Grid, Rounded
 from bitkiln.numerics.solver.problem import UnusableStatistics
 from bitkiln.numerics.solver.scale_search import round_with_search
-from bitkiln.numerics.solver.solve import solve
+from bitkiln.numerics.solver.solve import Layer, solve, solve_batch
 from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.records.plan import Weight
 
 # Of a head or an embedding, which may be far larger than any matrix of a block.
 _WEIGHTS_AT_ONCE = 1 << 23
+
+
+Packed = tuple[dict[str, Tensor], Tensor]
+"""A matrix as its codec's tensors, and its rounded values."""
+
+
+class Matrices(NamedTuple):
+    """They share an input."""
+
+    weights: Sequence[Weight]
+    values: Sequence[Tensor]
+    statistics: Statistics | None
 
 
 @dataclass
@@ -42,8 +57,8 @@ def round_matrices(
     statistics: Statistics | None,
     solved: Solved,
     gradients: Sequence[Tensor | None] = (),
-) -> list[tuple[dict[str, Tensor], Tensor]]:
-    """Each fp32 matrix packed, and its rounded values. They share an input.
+) -> list[Packed]:
+    """Round fp32 matrices that share an input.
 
     Without `statistics` they get a scale search alone. `solved` is told of layers that fall back.
     """
@@ -56,10 +71,7 @@ def round_matrices(
         ]
     if (order := orders[0] if orders else None) is not None:
         matrices, statistics = [matrices[0][:, order]], statistics and _reordered(statistics, order)
-    stored = [
-        encoder.cast(w, matrix).contiguous() for w, matrix in zip(weights, matrices, strict=True)
-    ]
-    grids = [encoder.grid(weight, values) for weight, values in zip(weights, stored, strict=True)]
+    stored, grids = _grids(encoder, weights, matrices)
     if statistics is None or not weights:
         results = [
             round_with_search(m.contiguous(), g) for m, g in zip(matrices, grids, strict=True)
@@ -71,6 +83,46 @@ def round_matrices(
             known = set(solved.fallback_layers)
             solved.fallback_layers += [w.module for w in weights if w.module not in known]
             results = [grid.nearest(values) for grid, values in zip(grids, stored, strict=True)]
+    return _packed(encoder, weights, grids, results, order)
+
+
+def round_batch(encoder: Encoder, layers: Sequence[Matrices], solved: Solved) -> list[list[Packed]]:
+    """`round_matrices` for each of several layers of one shape, in the same steps where it can."""
+    seen = {
+        number: Layer(matrices, _grids(encoder, weights, matrices)[1], deepcopy(statistics))
+        for number, (weights, matrices, statistics) in enumerate(layers)
+        if layers[1:]
+        and statistics
+        and [w.codec for w in weights] == [w.codec for w in layers[0].weights]
+        and weights
+        and all(encoder.column_order(weight) is None for weight in weights)
+    }
+    results: dict[int, list[Rounded]] = {}
+    # One by one, the layer at fault is found and named.
+    with suppress(UnusableStatistics):
+        results = dict(zip(seen, solve_batch(list(seen.values())) if seen else (), strict=True))
+    return [
+        _packed(encoder, layer.weights, seen[number].grids, results[number], None)
+        if number in results
+        else round_matrices(encoder, *layer, solved)
+        for number, layer in enumerate(layers)
+    ]
+
+
+def _grids(
+    encoder: Encoder, weights: Sequence[Weight], matrices: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Grid]]:
+    stored = [encoder.cast(w, m).contiguous() for w, m in zip(weights, matrices, strict=True)]
+    return stored, list(map(encoder.grid, weights, stored))
+
+
+def _packed(
+    encoder: Encoder,
+    weights: Sequence[Weight],
+    grids: Sequence[Grid],
+    results: Sequence[Rounded],
+    order: Tensor | None,
+) -> list[Packed]:
     back = slice(None) if order is None else order.argsort()
     dense = (grid.values(rounded)[:, back] for grid, rounded in zip(grids, results, strict=True))
     return [

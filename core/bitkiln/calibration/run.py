@@ -3,11 +3,12 @@
 import time
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 
 import torch
 
-from bitkiln.calibration.block import BlockSolver, LastPass, Streams
+from bitkiln.calibration.block import BlockSolver, LastPass, Streams, windows_per_batch
 from bitkiln.calibration.head import solve_outside
 from bitkiln.calibration.matrices import Solved
 from bitkiln.evaluation.pictures import accept_embedded
@@ -23,7 +24,6 @@ from bitkiln.workspace import Deadline, Workspace
 
 STREAMS = "streams.pt"
 _SAVE_EVERY_SECONDS = 20
-_BATCH_VALUES = 1 << 22
 
 
 class _Walk:
@@ -103,10 +103,8 @@ def _resume(workspace: Workspace, replay: Replay) -> Generator[Event, None, tupl
         if all(workspace.is_done(f"block-{index}") for index in range(state["block"])):
             sides = ([BatchState(**batch) for batch in side] for side in state["streams"])
             return state["block"], Streams(*sides)
-    widest = max((max(w.shape) for w in workspace.plan.quantized if w.linear), default=1)
-    batches = yield from calibration_batches(
-        workspace, lambda length: min(max(_BATCH_VALUES // (widest * length), 2), 8), replay.device
-    )
+    size = partial(windows_per_batch, workspace.plan.quantized, device=replay.device)
+    batches = yield from calibration_batches(workspace, size, replay.device)
     states = [BatchState(batch) for batch in batches]
     return 0, Streams(states, list(states))
 

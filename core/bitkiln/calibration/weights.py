@@ -1,11 +1,11 @@
 """A loaded block's weights: as they were, and as far as they have been rounded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from bitkiln.calibration.matrices import Solved, round_matrices
+from bitkiln.calibration.matrices import Matrices, Packed, Solved, round_batch, round_matrices
 from bitkiln.formats.encoder import Encoder
 from bitkiln.model import experts
 from bitkiln.model.walk.replay import Replay
@@ -20,17 +20,25 @@ class BlockWeights:
         self._rounded: dict[nn.Parameter, Tensor] = {}
 
     def solve(
-        self,
-        weights: Sequence[Weight],
-        statistics: Statistics | None,
-        expert: int = 0,
-        gradients: Sequence[Tensor | None] = (),
+        self, weights: Sequence[Weight], statistics: Statistics, gradients: Sequence[Tensor | None]
     ) -> None:
-        """Round the weights, or that expert's share of a stack, and put the result in place."""
-        matrices = [self.matrix(weight, expert) for weight in weights]
-        results = round_matrices(
-            self.encoder, weights, matrices, statistics, self.solved, gradients
-        )
+        """Round weights that share an input, and put the result in place."""
+        given = weights, list(map(self.matrix, weights)), statistics
+        self._put(weights, 0, round_matrices(self.encoder, *given, self.solved, gradients))
+
+    def solve_experts(
+        self, experts: Mapping[int, tuple[Sequence[Weight], Statistics | None]]
+    ) -> None:
+        """The same for several experts, by number. Of a stack, each has its own share."""
+        layers = [
+            Matrices(weights, [self.matrix(weight, number) for weight in weights], statistics)
+            for number, (weights, statistics) in experts.items()
+        ]
+        results = round_batch(self.encoder, layers, self.solved)
+        for number, layer, packed in zip(experts, layers, results, strict=True):
+            self._put(layer.weights, number, packed)
+
+    def _put(self, weights: Sequence[Weight], expert: int, results: Sequence[Packed]) -> None:
         for weight, (packed, values) in zip(weights, results, strict=True):
             self.solved.add_rows(packed)
             for parameter in self.owner(weight).parameters():

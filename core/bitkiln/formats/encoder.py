@@ -10,7 +10,7 @@ from torch import Tensor
 from bitkiln.formats.base import Codec, Format, stored_key
 from bitkiln.model.adapter.merge import Merged
 from bitkiln.model.stacks import unsplit
-from bitkiln.numerics.dtypes import DTYPE_NAMES, TORCH_DTYPES, checked_cast, require_finite
+from bitkiln.numerics.dtypes import DTYPE_NAMES, TORCH_DTYPES, checked_cast, finite_peak
 from bitkiln.numerics.grid import Grid, Rounded, Scales
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.numerics.survival import sampled_columns
@@ -134,8 +134,7 @@ class Encoder:
         peak = 0.0
         for read in self._tensors.chunks(weight.key):
             for chunk in read.to(self._device).split(CHUNK):
-                bounds = require_finite(torch.stack(torch.aminmax(chunk)), weight.key)
-                peak = max(peak, bounds.abs().max().item())
+                peak = max(peak, finite_peak(chunk, weight.key))
                 yield chunk
         self._peaks[weight.key] = peak
 

@@ -1,7 +1,9 @@
 """Mixtures of experts, whose matrices transformers fuses into one parameter per layer."""
 
+from itertools import zip_longest
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from bitkiln.model.skeleton import Skeleton
@@ -65,17 +67,54 @@ def matrix_of(experts: nn.Module, number: int, projection: str) -> Tensor:
 
 def activate(experts: nn.Module, number: int, inputs: Tensor) -> Tensor:
     """The input of an expert's down projection."""
-    fused: Any = experts
-    stack = stack_name(experts, "")
-    biases = getattr(experts, f"{stack}_bias", None)
-    inner = linear(
-        inputs, matrix_of(experts, number, ""), None if biases is None else biases[number]
+    (layer,) = _layers(experts, stack_name(experts, ""), inputs.dtype, slice(number, number + 1))
+    return _gated(experts, linear(inputs, *layer))
+
+
+def has_plain_forward(module: nn.Module) -> bool:
+    """Whether transformers declares these to be experts that `forward` computes rightly."""
+    declared = hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+    return declared and not getattr(module, "has_post_expert_norm", False)
+
+
+def forward(
+    experts: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """What the module computes, in a third of the operations."""
+    inputs, routes, shares = hidden_states, top_k_index, top_k_weights
+    order, output = routes.flatten().argsort(stable=True), torch.zeros_like(inputs)
+    if torch.is_autocast_enabled(device := inputs.device.type):
+        inputs = inputs.to(torch.get_autocast_dtype(device))
+    firsts, lasts = (_layers(experts, s, inputs.dtype) for s in (stack_name(experts, ""), DOWN[0]))
+    counts = routes.flatten().bincount(minlength=len(firsts)).tolist()
+    shares = shares.take(order)[:, None].to(output.dtype)
+    routed = (order // routes.shape[1]).split(counts), shares.split(counts)
+    # Routes past the last expert mean none.
+    for first, last, tokens, share in zip(firsts, lasts, *routed, strict=False):
+        if len(tokens):
+            added = linear(_gated(experts, linear(inputs[tokens], *first)), *last) * share
+            output.index_add_(0, tokens, added)
+    return output
+
+
+def _layers(
+    experts: nn.Module, stack: str, dtype: torch.dtype, chosen: slice = slice(None)
+) -> list[tuple[Tensor, Tensor | None]]:
+    """Each expert's matrix [outputs, inputs] and bias."""
+    matrices, biases = (
+        getattr(experts, stack)[chosen].to(dtype),
+        getattr(experts, f"{stack}_bias", None),
     )
-    if stack != GATE_UP:
-        activated: Tensor = fused.act_fn(inner)
-    elif hasattr(fused, "_apply_gate"):
-        activated = fused._apply_gate(inner)
+    matrices = matrices.mT if is_transposed(experts) else matrices
+    return list(zip_longest(matrices, () if biases is None else biases[chosen].to(dtype)))
+
+
+def _gated(experts: Any, inner: Tensor) -> Tensor:
+    if not hasattr(experts, GATE_UP):
+        activated: Tensor = experts.act_fn(inner)
+    elif hasattr(experts, "_apply_gate"):
+        activated = experts._apply_gate(inner)
     else:
         gate, up = inner.chunk(2, dim=-1)
-        activated = fused.act_fn(gate) * up
+        activated = experts.act_fn(gate) * up
     return activated

@@ -1,5 +1,7 @@
 """Torch dtypes by their safetensors names, and casts that lose no value silently."""
 
+import math
+
 import torch
 
 from bitkiln.records.advice import Use
@@ -32,22 +34,32 @@ def checked_cast(tensor: torch.Tensor, dtype: str, key: str) -> torch.Tensor:
     """`tensor` as `dtype`. Refuses NaN, infinity and values that `dtype` cannot hold."""
     target = TORCH_DTYPES[dtype]
     if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel():
-        largest = require_finite(torch.stack(torch.aminmax(tensor)), key).abs().max()
-        if not largest.to(target).isfinite():
+        largest = finite_peak(tensor, key)
+        stored = torch.tensor(largest, dtype=torch.float64, device="cpu").to(target).item()
+        if not math.isfinite(stored):
             raise BitkilnError(
-                f"{key} holds {largest.item():.3g}, which is too large for "
+                f"{key} holds {largest:.3g}, which is too large for "
                 f"{TO_RECIPE.get(dtype, dtype)}. ",
                 Use("dtype", ("bf16", "fp32")),
                 ".",
             )
-        if largest > 0 and largest.to(target) == 0:
+        if largest and not stored:
             raise BitkilnError(
-                f"{key} reaches only {largest.item():.3g}, so all of it would be zero in "
+                f"{key} reaches only {largest:.3g}, so all of it would be zero in "
                 f"{TO_RECIPE.get(dtype, dtype)}. ",
                 Use("dtype", ("bf16", "fp32")),
                 ".",
             )
     return tensor.to(target)
+
+
+def finite_peak(values: torch.Tensor, key: str) -> float:
+    """The largest magnitude."""
+    bounds = torch.stack(torch.aminmax(values))
+    low, high = bounds.tolist()
+    if not math.isfinite(high - low):
+        require_finite(bounds, key)
+    return float(max(-low, high))
 
 
 def require_finite(values: torch.Tensor, key: str) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """A grid is the set of values that a tensor type can store: level x scale + offset."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -17,6 +17,20 @@ class Scales:
     """The tensors that a file holds for them, by the codec's own names."""
     offsets: Tensor | None = None
     """Like `values`, on a grid that has offsets."""
+
+    @staticmethod
+    def joined(parts: "Sequence[Scales]") -> "Scales":
+        """For scales that are stored row by row. `rows` takes them apart again."""
+        stored = {name: torch.cat([one.stored[name] for one in parts]) for name in parts[0].stored}
+        offsets = [one.offsets for one in parts if one.offsets is not None]
+        values = torch.cat([one.values for one in parts])
+        return Scales(values, stored, torch.cat(offsets) if offsets else None)
+
+    def rows(self, chosen: slice | Tensor) -> "Scales":
+        stored = {name: tensor[chosen] for name, tensor in self.stored.items()}
+        return Scales(
+            self.values[chosen], stored, None if self.offsets is None else self.offsets[chosen]
+        )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The fastest matrix products that the device offers."""
 
 import platform
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
@@ -36,6 +37,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> Tensor:
     """Add `sign * left @ right` to `total` in place. They are matrices, or batches of them."""
+    if not left.shape[-1]:
+        return total
     if total.ndim == 3 and len(total) > 1:
         return total.baddbmm_(left, right, alpha=sign)
     into, left, right = (
@@ -53,6 +56,21 @@ def fast_at_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """fp32 products in fp32, whatever the caller has set. TF32 has 10 bits: too few to factor."""
+    try:
+        before = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        # It was lowered through torch's newer settings.
+        before = "high"
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def bf16_autocast(device: torch.device, enabled: bool) -> AbstractContextManager[object]:

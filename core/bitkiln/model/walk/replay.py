@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitkiln.model import internals
+from bitkiln.model import experts, internals
 from bitkiln.model.names import Names
 from bitkiln.model.roles import Roles
 from bitkiln.model.skeleton import Skeleton, within
@@ -72,6 +72,8 @@ class Replay:
         for layer in skeleton.linears.values():
             if type(layer) is nn.Linear:
                 vars(layer)["forward"] = partial(_fast_forward, layer)
+        for module in filter(experts.has_plain_forward, self._model.modules()):
+            vars(module)["forward"] = partial(experts.forward, module)
         roles = Roles(skeleton)
         self._load(
             lambda path: (

@@ -5,6 +5,7 @@ the calibration text and does worse on any other. Both are multiples of the medi
 since a few huge inputs set the mean.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -59,11 +60,14 @@ def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] 
     """
     hessian = statistics.hessian()
     unit = hessian.diagonal().mean()
-    if not (unit.isfinite() and unit > 0):
+    if not 0 < unit.item() < math.inf:
         raise UnusableStatistics
     hessian /= unit
     energy = hessian.diagonal().clone()
-    order, typical = energy.argsort(stable=True), energy[energy > 0].median()
+    order, typical = (
+        energy.argsort(stable=True),
+        torch.where(energy > 0, energy, torch.nan).nanmedian(),
+    )
     for size in sorted(groups):
         ranks = energy.view(-1, size).sum(1).argsort(stable=True).argsort()
         order = order[ranks[order // size].argsort(stable=True)]
@@ -77,7 +81,7 @@ def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] 
     )
     correction = statistics.correction(weight).T[order].div_(unit)
     shift = torch.cholesky_solve(correction, _factor(hessian, energy + ridge, order))
-    if not shift.isfinite().all():
+    if not math.isfinite(shift.sum()):
         raise UnusableStatistics
     target = weight.T.clone(memory_format=torch.contiguous_format).index_add_(0, order, shift)
     del correction, shift
@@ -99,6 +103,6 @@ def _factor(hessian: Tensor, diagonal: Tensor, order: Tensor) -> Tensor:
         lower = hessian[order[:, None], order].T
         failed = torch.empty((), dtype=torch.int32, device=hessian.device)
         torch.linalg.cholesky_ex(lower, out=(lower, failed))
-        if not failed and lower.diagonal().isfinite().all():
+        if not failed and math.isfinite(lower.diagonal().sum()):
             return lower
     raise UnusableStatistics

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from bitkiln.numerics.grid import Grid, reciprocal
 from bitkiln.numerics.matmul import add_product
+from bitkiln.numerics.solver import gpu
 from bitkiln.numerics.solver.solution import Solution, panel_size
 from bitkiln.numerics.two_level import TwoLevelGrid
 
@@ -37,10 +38,13 @@ def refit_scales(
     grid, fit = solution.grid, _fit_of(solution, hessian)
     errors = errors.view(fit.levels.shape)
     size = max(panel_size(errors) // grid.group, 1) * grid.group
+    refit = (
+        gpu.refit_panel if gpu.takes(errors) and grid.group in gpu.REFIT_GROUPS else _refit_panel
+    )
     for start in range(0, errors.shape[1], size):
         panel = slice(start, start + size)
-        moves = add_product(torch.zeros_like(errors[:, panel]), hessian[:, panel], errors)
-        _refit_panel(grid, fit, start, moves, hessian[:, panel, panel])
+        moves = add_product(errors.new_zeros(errors[:, panel].shape), hessian[:, panel], errors)
+        refit(grid, fit, start, moves, hessian[:, panel, panel])
         errors[:, panel] -= moves
     return fit.scales.flatten(0, 1), None if fit.offsets is None else fit.offsets.flatten(0, 1)
 
@@ -51,7 +55,11 @@ def _fit_of(solution: Solution, hessian: Tensor) -> Fit:
     inner = hessian.view(*shape[:2], size, shape[1], size).diagonal(0, 1, 3).permute(0, 3, 1, 2)
     levels = solution.levels(slice(None)).view(*shape[:2], size, -1)
     scales, offsets = solution.scales.view(shape).clone(), None
-    total, mean, floor = inner.sum((2, 3))[..., None], torch.zeros_like(scales), 0.0 * scales
+    total, mean, floor = (
+        inner.sum((2, 3))[..., None].contiguous(),
+        torch.zeros_like(scales),
+        0.0 * scales,
+    )
     if solution.offsets is not None:
         offsets = solution.offsets.view(shape).clone()
         mean = (inner.sum(2, keepdim=True) @ levels)[:, :, 0] / total

@@ -12,7 +12,7 @@ from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
 from bitkiln.numerics.jit import Kernel, in_slices
 from bitkiln.numerics.levels import table_of
 from bitkiln.numerics.simd import LANES
-from bitkiln.numerics.solver import kernels
+from bitkiln.numerics.solver import gpu, kernels
 from bitkiln.numerics.two_level import TwoLevelGrid
 
 _CANDIDATES = 16
@@ -31,6 +31,12 @@ def search_scales(weight: Tensor, importance: Tensor, grid: Grid, quick: bool = 
     if isinstance(grid, TwoLevelGrid) and (not quick or len(grid.steps) <= 16):
         return search.best_steps(grid, stored)
     return stored
+
+
+def search_units(weight: Tensor, importance: Tensor, grid: Grid) -> Scales:
+    """Quickly, for a two-level grid whose steps will be chosen again."""
+    found = _Search(weight, importance, grid, grid.emphasis).ideal(candidates(grid, quick=True))
+    return grid.store(found.values, found.offsets)
 
 
 def round_with_search(weight: Tensor, grid: Grid, quick: bool = False) -> Rounded:
@@ -78,6 +84,9 @@ class _Search:
 
     def ideal(self, tried: np.ndarray) -> Scales:
         found = self._grid.plain_scales(self._weight)
+        if gpu.takes(self._weight) and self._grid.group <= gpu.LARGEST_SEARCHED_GROUP:
+            given = self._weight, self._importance, self._emphasis
+            return gpu.search_groups(self._grid, *given, found, found.values.new_tensor(tried))
         if not rounding.fused(self._weight):
             return self._ideal_in_torch(found, tried.tolist())
         offsets = None if found.offsets is None else found.offsets[None]

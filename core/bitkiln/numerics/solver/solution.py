@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import copy
 from functools import cached_property, partial
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
 from bitkiln.numerics.jit import in_slices
 from bitkiln.numerics.levels import table_of
 from bitkiln.numerics.matmul import add_product
-from bitkiln.numerics.solver import kernels
+from bitkiln.numerics.solver import gpu, kernels
 from bitkiln.numerics.solver.scale_search import candidates
 from bitkiln.numerics.solver.steps import Turn, round_group
 from bitkiln.numerics.two_level import TwoLevelGrid
@@ -23,7 +24,7 @@ _TURN = 64
 
 def panel_size(like: Tensor) -> int:
     """How many columns share one product with all the others."""
-    return 512 if rounding.fused(like) else 128
+    return 512 if rounding.fused(like) else gpu.PANEL
 
 
 class Solution:
@@ -35,6 +36,10 @@ class Solution:
     def __init__(
         self, grids: Sequence[Grid], scales: Sequence[Scales], pruned: Tensor, layers: int = 1
     ) -> None:
+        self._ends = list(accumulate((len(scale.values) for scale in scales), initial=0))
+        if layers > 1 and isinstance(grids[0], TwoLevelGrid):
+            # Such grids hold nothing of their weight, so all scales are rounded in the same steps.
+            grids, scales = grids[:1], [Scales.joined(scales)]
         self.grid, self._grids, self._layers = grids[0], grids, layers
         self.codes = torch.zeros_like(pruned, dtype=torch.uint8)
         self._sizes = [len(scale.values) for scale in scales]
@@ -84,8 +89,9 @@ class Solution:
         if self.offsets is not None:
             aims -= (offsets := self.offsets[groups])
             shortfalls -= offsets
-        for start in range(0, columns.shape[1], _TURN):
-            turn = slice(start, start + _TURN)
+        size = gpu.PANEL if gpu.takes(aims) else _TURN
+        for start in range(0, columns.shape[1], size):
+            turn = slice(start, start + size)
             add_product(aims[:, turn], coupling[:, turn, :start], shortfalls[:, :start])
             parts = (part[:, turn] for part in (aims, scales, factors, shortfalls, codes))
             self._round(coupling[:, turn, turn], *parts)
@@ -137,6 +143,9 @@ class Solution:
         shortfalls: Tensor,
         codes: Tensor,
     ) -> None:
+        if gpu.takes(aims):
+            gpu.round_in_turn(self.grid.levels, coupling, aims, scales, factors, shortfalls, codes)
+            return
         if rounding.fused(aims):
             table, size = table_of(self.grid.levels), aims.shape[2]
             for layer in zip(
@@ -165,7 +174,11 @@ class Solution:
         return torch.sub(target, values := self.values(), out=values)
 
     def results(self) -> list[Rounded]:
-        return list(map(Rounded, self._split(self.codes), self._stored))
+        found = list(map(Rounded, self._split(self.codes), self._stored))
+        if len(found) == len(self._ends) - 1:
+            return found
+        spans = starmap(slice, pairwise(self._ends))
+        return [Rounded(found[0].codes[rows], found[0].scales.rows(rows)) for rows in spans]
 
     def _take(self, scales: Sequence[Scales]) -> None:
         self._stored = scales

@@ -24,7 +24,7 @@ from bitkiln.numerics.grid import Grid, Rounded
 from bitkiln.numerics.matmul import add_product
 from bitkiln.numerics.solver.problem import Problem, UnusableStatistics, build_problem, join
 from bitkiln.numerics.solver.refit import refit_scales
-from bitkiln.numerics.solver.scale_search import search_scales
+from bitkiln.numerics.solver.scale_search import search_scales, search_units
 from bitkiln.numerics.solver.sensitivity import cancel_errors, find_sensitivity
 from bitkiln.numerics.solver.solution import Solution, panel_size
 from bitkiln.numerics.solver.statistics import Statistics
@@ -115,10 +115,10 @@ def _first_solution(layers: Sequence[Layer], alike: slice, problem: Problem) -> 
         pruned.mT.copy_(torch.cat([weight == 0 for weight in weights]).view(pruned.mT.shape))
     pieces = target.masked_fill(pruned, 0).mT.flatten(0, 1).split([len(w) for w in weights])
     importances = problem.importance.repeat_interleave(len(grids) // len(layers), 0)
-    # Of a two-level grid's scales only the units are kept, so a quick search will do.
     in_turn = isinstance(grids[0], TwoLevelGrid)
+    search = search_units if in_turn else search_scales
     scales = [
-        search_scales(piece.contiguous(), importance, grid, quick=in_turn)
+        search(piece.contiguous(), importance, grid)
         for piece, importance, grid in zip(pieces, importances, grids, strict=True)
     ]
     del pieces

@@ -16,6 +16,7 @@ from bitkiln.numerics import rounding
 from bitkiln.numerics.grid import reciprocal
 from bitkiln.numerics.jit import in_slices, summing_kernel, wide_vectors
 from bitkiln.numerics.levels import nearest, table_of
+from bitkiln.numerics.solver import gpu
 from bitkiln.numerics.two_level import TwoLevelGrid
 
 _TILE = 128
@@ -40,6 +41,9 @@ def round_group(
     grid: TwoLevelGrid, candidates: Tensor, coupling: Tensor, importance: Tensor, turn: Turn
 ) -> None:
     """Fill `turn`. A candidate multiplies the plain scale, and moves the offset by some scales."""
+    if gpu.takes(turn.aims):
+        gpu.round_group(grid, candidates, coupling, importance, turn)
+        return
     if not rounding.fused(turn.aims):
         _round_in_torch(grid, candidates, coupling, importance, turn)
         return
