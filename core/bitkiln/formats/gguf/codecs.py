@@ -55,10 +55,10 @@ class Blocks(Codec):
         def field(*names: str) -> Tensor:
             """Empty where the type has no such field."""
             found = next((stored[name] for name in names if name in stored), codes[:, :0])
-            found = found.reshape(len(codes), found.numel() // len(codes))
-            return (
-                found.view(torch.uint8) if found.dtype == torch.float16 else (found - lowest).byte()
-            )
+            # Flat, since the last stride of a single column may be anything.
+            flat = found.flatten().contiguous()
+            flat = flat.view(torch.uint8) if flat.dtype == torch.float16 else (flat - lowest).byte()
+            return flat.view(len(codes), len(flat) // len(codes))
 
         names = (("scales", "unit"), ("offsets", "offset_unit"), ("steps",), ("offset_steps",))
         fields = self._fields(_Parts(codes, *(field(*name) for name in names)))
