@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import bitkiln
 from bitkiln.storage.work_folder import place_of
-from support import released, stock, tiny
+from support import llama_cpp, mlx, released, stock, tiny
 from support.hub_jobs import tensor_bytes
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
@@ -23,10 +23,11 @@ def release(request, tmp_path, monkeypatch):
     return request.param
 
 
-def resume(work, change=lambda folder: None):
+def resume(work, change=lambda folder: None, **options):
     change(shutil.copytree(work, place_of(str(Path("out").absolute()), None)))
     events = []
-    bitkiln.quantize("source", out="out", measure=False, on_event=events.append, **released.RECIPE)
+    options |= released.RECIPE
+    bitkiln.quantize("source", out="out", measure=False, on_event=events.append, **options)
     assert any("Resuming" in event.message for event in events)
     return events
 
@@ -94,3 +95,33 @@ def test_a_job_that_was_cut_off_after_writing_is_not_calibrated_again(release):
     assert tensor_bytes([Path("out/model.safetensors")]) == tensor_bytes(
         [release / "written/output/model.safetensors"]
     )
+
+
+@pytest.mark.parametrize(
+    ("release", "prefix", "moment"),
+    [
+        pytest.param(work.parent, f"{kind}-", moment, id=f"{work.parent.name}-{work.name}")
+        for work in sorted(Path(__file__).parent.glob("*/*-*/"))
+        for kind, moment in [work.name.split("-")]
+    ],
+    indirect=["release"],
+)
+def test_a_job_for_another_runtime_ends_as_its_release_would_have(release, prefix, moment):
+    events = resume(release / (prefix + moment), **released.FORMATS[prefix])
+    redone = {event.message for event in events if event.stage in ("calibrate", "quantize")}
+    if moment == "written":
+        assert not redone
+    else:
+        assert {message for message in redone if "block" in message} == {"block 3 of 3"}
+    outs = Path("out"), release / f"{prefix}written/output"
+    if prefix == "gguf-":
+        ours, theirs = map(llama_cpp.tensors, outs)
+        logits = [
+            llama_cpp.last_logits(llama_cpp.file_in(out), released.TEXT[:60])[1] for out in outs
+        ]
+    else:
+        ours, theirs = (dict(tensor_bytes(out.glob("*.safetensors"))) for out in outs)
+        logits = [mlx.logits(out) for out in outs]
+    assert ours.keys() == theirs.keys()
+    assert all(ours[key] == theirs[key] for key in ours if ".0." in key or ".1." in key)
+    assert tiny.distance(*logits) < 0.05

@@ -24,6 +24,8 @@ import bitkiln
 
 TEXT = " ".join(f"The {n}th kiln holds {n * n} bricks." for n in range(10))
 RECIPE = {"method": "calibrated", "calibration": "text.txt", "device": "cpu"}
+FORMATS = {"": {}, "gguf-": {"type": "q4_0"}, "mlx-": {"type": "mlx4", "group_size": 32}}
+"""By what their work folders' names begin with."""
 
 
 def lay_out_inputs(source):
@@ -67,16 +69,18 @@ def _parameters(function):
     return [describe(parameter) for parameter in inspect.signature(function).parameters.values()]
 
 
-def _cut_off(folder, stage, message):
+def _cut_off(folder, stage, message, options):
+    from bitkiln.storage.durable import read_record, write_record
+
     def stop(event):
         if event.stage == stage and message in event.message:
             raise KeyboardInterrupt
 
     with suppress(KeyboardInterrupt):
-        bitkiln.quantize("source", out="out", measure=False, on_event=stop, **RECIPE)
+        bitkiln.quantize("source", out="out", measure=False, on_event=stop, **RECIPE, **options)
     (work,) = Path("work").iterdir()
-    record = json.loads((work / "source/mirror.json").read_text())
-    (work / "source/mirror.json").write_text(json.dumps(record | {"folder": "source"}))
+    mirror = work / "source/mirror.json"
+    write_record(mirror, read_record(mirror) | {"folder": "source"})
     shutil.move(work, folder)
 
 
@@ -89,10 +93,11 @@ def main(folder):
     os.environ["BITKILN_WORK_DIR"] = "work"
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         lay_out_inputs(folder / "source")
-        # A clock that leaps ahead makes the calibration save after every block.
-        with mock.patch("time.monotonic", iter(range(0, 10**9, 100)).__next__):
-            _cut_off(folder / "calibrating", "calibrate", "block 3")
-        _cut_off(folder / "written", "card", "")
+        for prefix, options in FORMATS.items():
+            # A clock that leaps ahead makes the calibration save after every block.
+            with mock.patch("time.monotonic", iter(range(0, 10**9, 100)).__next__):
+                _cut_off(folder / f"{prefix}calibrating", "calibrate", "block 3", options)
+            _cut_off(folder / f"{prefix}written", "card", "", options)
         bitkiln.quantize("source", out="output", measure=True, **RECIPE)
         shutil.move("output", folder / "output")
 
