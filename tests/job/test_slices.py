@@ -72,7 +72,7 @@ def test_tiny_slices_without_network_give_the_bytes_of_one_run(jobs, hub, model,
     assert not hosted or report.quality.kl > 0
 
 
-@pytest.mark.parametrize("disk", ["room", "no room"])
+@pytest.mark.parametrize("disk", ["room", pytest.param("no room", marks=pytest.mark.slow)])
 def test_the_cpu_merges_and_decodes_before_a_slice(
     jobs, hub, model, tmp_path, monkeypatch, few_windows, disk
 ):
@@ -129,7 +129,7 @@ def test_measuring_goes_on_on_the_cpu_when_the_gpus_memory_runs_out(
     assert (report.quality, report.others[0].quality) == (whole.quality, whole.others[0].quality)
 
 
-@pytest.mark.parametrize("name", ["whisper", "llava"])
+@pytest.mark.parametrize("name", ["whisper", pytest.param("llava", marks=pytest.mark.slow)])
 def test_a_task_is_measured_in_slices_as_in_one_run(name, hub, tmp_path, monkeypatch, few_windows):
     monkeypatch.setattr(transcripts, "_MOST_TOKENS", 6)
     source = kinds.save(tmp_path / "source", name)

@@ -1,7 +1,7 @@
 """Starting the app."""
 
 import gc
-import importlib
+import importlib.util
 import os
 import signal
 import sys
@@ -63,6 +63,8 @@ def _launch(site: Site, host: str, port: int | None, open_browser: bool) -> "Job
         for module in _FOR_GPU_WORKERS:
             importlib.import_module(module)
         importlib.import_module("bitkiln.numerics.bitsandbytes_import").bitsandbytes_functions()
+        if importlib.util.find_spec("triton"):
+            importlib.import_module("bitkiln.numerics.solver.gpu_kernels")
     from starlette.middleware import Middleware
 
     from bitkiln_ui.jobs.queue import JobQueue
