@@ -1,6 +1,6 @@
 """Seven real models: each card's snippet, and its figure beside that of the stock library.
 
-The quant is loaded with the library's defaults, so it computes in bf16. `-s` shows the figures.
+The quant is loaded by the snippet, so it computes in bf16. `-s` shows the figures.
 """
 
 import re
@@ -34,10 +34,17 @@ def card(make, monkeypatch, capsys):
         exec(code, names := {})
         printed = capsys.readouterr().out
         print(source, printed, make.report.quality.columns(), make.report.quality.summary)
+        monkeypatch.setattr(torch.nn.functional, "linear", wide_linear)
         return make.report.quality, printed, names
 
     with torch.no_grad():
         yield run
+
+
+def wide_linear(inputs, weight, bias=None, linear=torch.nn.functional.linear):
+    """A bf16 product sums in fp32 too, but a CPU without bf16 takes nine times as long over it."""
+    wide = (None if one is None else one.float() for one in (inputs, weight, bias))
+    return linear(*wide).to(inputs.dtype)
 
 
 def agree(ours, stock):
@@ -64,18 +71,17 @@ def test_minilm(card):
     assert "1.0000" in printed
 
 
-def test_calibrating_minilm_halves_its_loss_on_other_text(make, tmp_path):
+@pytest.mark.parametrize("source", [MINILM, "intfloat/e5-small-v2"])
+def test_calibrating_halves_an_embedding_models_loss_on_other_text(source, make, tmp_path):
     # Python's own documentation.
     from pydoc_data.topics import topics
 
     paragraphs = (" ".join(p.split()) for text in topics.values() for p in text.split("\n\n"))
     (text := tmp_path / "text.txt").write_text("\n".join(p for p in paragraphs if len(p) > 80))
-    quants = [make(MINILM, method=method) for method in ("nearest", "calibrated")]
-    nearest, calibrated = (
-        row.quality.loss[1] for row in bitkiln.compare(MINILM, quants, text=text).results
-    )
-    print(f"nearest {nearest:.5f}, calibrated {calibrated:.5f}")
-    assert calibrated <= nearest / 2
+    quants = [make(source, method=method) for method in ("nearest", "calibrated")]
+    nearest, calibrated = (r.quality for r in bitkiln.compare(source, quants, text=text).results)
+    print(source, nearest.columns(), calibrated.columns())
+    assert 1 - calibrated.cosine <= (1 - nearest.cosine) / 2
 
 
 def test_ms_marco(card):
@@ -102,10 +108,14 @@ def test_labels_of_text(source, answer, card):
     quality, printed, names = card(source)
 
     def logits_of(model):
-        for text in passages.passages(default_corpus("measure"), 128):
-            inputs = names["pipe"].tokenizer(text, truncation=True, return_tensors="pt")
+        texts = sorted(passages.passages(default_corpus("measure"), 128), key=len)
+        for at in range(0, len(texts), 16):
+            inputs = names["pipe"].tokenizer(
+                texts[at : at + 16], padding=True, truncation=True, return_tensors="pt"
+            )
             logits = model(**inputs).logits
-            yield logits[0, 1:-1] if logits.ndim == 3 else logits
+            for row, length in zip(logits, inputs.attention_mask.sum(1), strict=True):
+                yield row[1 : length - 1] if row.ndim == 2 else row[None]
 
     agree(quality.kl, divergence(both(source, names["pipe"].model), logits_of))
     assert answer in printed
@@ -121,12 +131,19 @@ def test_vit(card):
 
 
 @pytest.mark.skipif(not RECORDINGS.exists(), reason="apt install pocketsphinx-testdata")
-def test_whisper(card, tmp_path):
+@pytest.mark.parametrize("method", ["nearest", "calibrated"])
+def test_whisper(method, card, make, tmp_path):
     (folder := tmp_path / "recordings").mkdir()
     files = sorted(shutil.copy(file, folder) for file in RECORDINGS.glob("*/*.wav"))
     source = "openai/whisper-tiny"
-    quality, printed, names = card(source, method="calibrated", calibration=folder)
-    sounds = [soundfile.read(file, dtype="float32")[0] for file in files[1::4]]
+    if method == "calibrated":
+        quality, printed, names = card(source, method=method, calibration=folder)
+        files = files[1::4]
+    else:
+        _, printed, names = card(source)
+        quality = bitkiln.compare(source, make.report.path, text=folder).results[0].quality
+        print(quality.columns(), quality.summary)
+    sounds = [soundfile.read(file, dtype="float32")[0] for file in files]
     heard = names["pipe"].feature_extractor(sounds, sampling_rate=16000, return_tensors="pt")
     models = both(source, names["pipe"].model)
     tokens = models[0].generate(**heard, return_dict_in_generate=True).sequences
