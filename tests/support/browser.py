@@ -16,8 +16,10 @@ _FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
+    # Playwright's routes would do the same, but they switch the browser's caches off.
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
+    "--no-proxy-server",
 ]
-_ELSEWHERE = re.compile(r"^https?://(?!127\.0\.0\.1[:/]|localhost[:/])")
 _PATIENCE_MS = 120_000
 
 
@@ -48,7 +50,6 @@ def visit(browser, url, width=1280, height=900, **options):
     options |= {"viewport": {"width": width, "height": height}, "reduced_motion": "reduce"}
     with browser.new_context(**options) as context:
         context.set_default_timeout(_PATIENCE_MS)
-        context.route(_ELSEWHERE, lambda route: route.abort())
         crashes = []
         context.on("weberror", lambda error: crashes.append(error.error.stack))
         page = context.new_page()
