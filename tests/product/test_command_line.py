@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -14,7 +15,8 @@ from support import stock
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `bitkiln` in this process, and gives its exit status, stdout and stderr."""
-    monkeypatch.setattr(commands, "configure_process", lambda: None)
+    for name in ("configure_process", "keep_imports_light"):
+        monkeypatch.setattr(commands, name, lambda: None)
     monkeypatch.setattr(
         commands, "gc", type("Gc", (), dict.fromkeys(("set_threshold", "freeze"), lambda *_: None))
     )
@@ -115,6 +117,13 @@ def test_a_refusal_is_status_2_and_one_line(
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_result_past_the_limit_is_status_3(command, tiny_folder, tmp_path, few_windows):
+    goal = ["--for", "ollama", "--type", "q4_0", "--method", "nearest", "--max-kl", "1e-3"]
+    status, out, err = command("quantize", tiny_folder(), *goal, "--out", tmp_path / "out")
+    assert (status, out, (tmp_path / "out").exists()) == (3, "", False)
+    assert re.search(r"Use --type q\w+ .*probably pass. Or raise --max-kl", err)
 
 
 def test_spellings_give_the_clean_recipe():

@@ -28,24 +28,24 @@ def wait_for(condition, seconds=90):
 class App:
     """Everything that the app writes lies under `folder`: its log, `work`, `temp` and `home`."""
 
-    def __init__(self, hub, folder, scheduler=None, **env):
+    def __init__(self, hub, folder, scheduler=None, command=None, **env):
         self.folder = Path(folder)
         self.work, self.temp, self.home = (self.folder / name for name in ("work", "temp", "home"))
         for made in (self.temp, self.home):
-            made.mkdir(parents=True)
+            made.mkdir(parents=True, exist_ok=True)
         env = hub.env(
             BITKILN_WORK_DIR=str(self.work),
             HF_HOME=str(self.home),
-            GRADIO_SERVER_PORT=str(_free_port()),
             PYTHONPATH=str(ROOT / "tests"),
             OMP_NUM_THREADS=os.environ.get("OMP_NUM_THREADS", "1"),
             **(scheduler.env | {"CUDA_VISIBLE_DEVICES": ""} if scheduler else {}),
-            **env,
+            **{"GRADIO_SERVER_PORT": str(_free_port())} | env,
         )
         # Python puts a socket there, and the path of one cannot be long.
         if len(str(self.temp)) < 70:
             env["TMPDIR"] = str(self.temp)
-        command = [sys.executable, *["-m", "support.scheduler"] * bool(scheduler), ROOT / "app.py"]
+        wrapper = ["-m", "support.scheduler"] * bool(scheduler)
+        command = command or [sys.executable, *wrapper, ROOT / "app.py"]
         with (self.folder / "log").open("w") as log:
             self.process = psutil.Popen(
                 command, cwd=self.folder, env=env, stdout=log, stderr=subprocess.STDOUT

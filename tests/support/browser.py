@@ -80,7 +80,7 @@ def option(page, label):
 
 def beside(page, label):
     """The message that stands in the same box as a control."""
-    box = field(page, label).locator("xpath=ancestor::*[starts-with(@id, 'control-')][1]")
+    box = field(page, label).locator("xpath=ancestor-or-self::*[starts-with(@id, 'control-')][1]")
     return box.locator(".problem")
 
 

@@ -5,6 +5,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 from mcp import ClientSession
 from mcp.client.streamable_http import streamable_http_client
 
@@ -33,12 +34,17 @@ def test_an_agent_plans_and_quantizes_with_its_token_in_a_header(hosted_app, sha
     asked = {"repo_id": model, "runtime": "ollama", "fit": "8GB"}
 
     async def work(session):
-        calls = [("plan", asked), ("quantize", asked), ("inspect", {"repo_id": f"{model}-GGUF"})]
+        calls = [
+            ("plan", asked),
+            ("quantize", asked | {"max_kl": 0.1}),
+            ("inspect", {"repo_id": f"{model}-GGUF"}),
+            ("compare", {"original": model, "others": [f"{model}-GGUF"]}),
+        ]
         replies = [await session.call_tool(*call) for call in calls]
         assert [reply.content[0].text for reply in replies if reply.isError] == []
         return (await session.list_tools()).tools, [json.loads(r.content[0].text) for r in replies]
 
-    tools, (plan, report, seen) = _session(hosted_app, {"X-HF-Token": user.token}, work)
+    tools, (plan, report, seen, compared) = _session(hosted_app, {"X-HF-Token": user.token}, work)
     assert {tool.name for tool in tools} == {"plan", "quantize", "inspect", "compare"}
     for tool in tools:
         arguments = tool.inputSchema["properties"]
@@ -46,6 +52,7 @@ def test_an_agent_plans_and_quantizes_with_its_token_in_a_header(hosted_app, sha
     assert plan["recipe"]["type"] == report["recipe"]["type"] == "q8_0"
     assert report["run_line"].startswith(f"ollama run hf.co/{model}-GGUF:Q8_0")
     assert (seen["format"], seen["bits_per_weight"]) == ("gguf", 8.5)
+    assert compared["results"][0]["kl"] == pytest.approx(report["quality"]["kl"], rel=0.01)
     refused = _session(hosted_app, {}, lambda session: session.call_tool("plan", asked))
     assert refused.isError and "was not found" in refused.content[0].text
     assert hosted_app.holders_of(user.token) == []

@@ -7,7 +7,7 @@ import pytest
 from gguf import GGUFReader
 from playwright.sync_api import expect
 
-from support import pipelines
+from support import llama_cpp, pipelines, stock
 from support.browser import (
     beside,
     button,
@@ -70,6 +70,8 @@ def test_a_newcomer_names_a_runtime_and_gets_the_files_and_the_line_that_runs_th
         link = page.get_by_role("link", name="A link to these settings").get_attribute("href")
         stored = page.evaluate("JSON.stringify([localStorage, sessionStorage, location.href])")
         assert user.token not in link + stored + json.dumps(page.context.storage_state())
+    made = shared_hub.export(f"{user.name}/tiny-GGUF", tmp_path / "made")
+    assert llama_cpp.distance(made, stock.load_fp32(shared_hub.model)) < 0.05
 
 
 def test_a_dark_phone_and_a_keyboard_are_enough(browser, own_app):
@@ -109,7 +111,7 @@ def test_a_dark_phone_and_a_keyboard_are_enough(browser, own_app):
         page.evaluate("document.body.classList.remove('dark')")
         for tab in ("Quantize", "Inspect", "Compare", "Restore", "Try it"):
             page.get_by_role("tab", name=tab).press("Enter")
-            expect(shown(page, f".job[data-tab='{tab}']")).to_be_attached()
+            expect(shown(page, "button.primary")).to_have_text(tab.replace("Try it", "Answer"))
             assert serious_faults(page) == []
             assert page.evaluate("document.documentElement.scrollWidth") <= 360
     assert len(list(folder.glob("*Q4_K_M.gguf"))) == 1
@@ -130,6 +132,8 @@ def test_no_choice_is_overridden_and_a_link_keeps_them_all(
             option(page, "vLLM").check()
             arrived()
             expect(shown(page, ".plan")).to_have_attribute("aria-busy", "true")
+            sign = "plan => getComputedStyle(plan, '::before').content"
+            assert "Planning" in shown(page, ".plan").evaluate(sign)
             option(page, "Fast").check()
         expect(planned(page)).to_contain_text(
             re.compile("w4a16 is the usual.*Method: nearest", re.S)
@@ -203,6 +207,34 @@ def test_the_other_tabs_work_with_a_token_typed_once(browser, hosted_app, shared
         page.reload()
         for side in ("original", "quant"):
             expect(field(page, f"The {side} answers")).not_to_have_value("")
+
+
+def test_a_message_stands_beside_its_control_and_goes_with_its_cause(browser, hosted_app):
+    mistakes = [
+        ("Inspect", "Model to inspect", "acme/none", "was not found"),
+        ("Compare", "Original model", "", "“Original model” is empty"),
+        ("Compare", "Its quants", "", "one quant as “Its quants”"),
+        ("Compare", "Its quants", "acme/none", "was not found"),
+        ("Try it", "Quant", "acme/none", "was not found"),
+        ("Try it", "Original (optional)", "acme/none", "was not found"),
+        ("Try it", "Longest answer", "0", "“Longest answer” must be"),
+    ]
+    with visit(browser, hosted_app.url + "?repo_id=acme/tiny&fit=8GB") as page:
+        expect(beside(page, "Where it will run")).to_contain_text("with “Where it will run”")
+        option(page, "Ollama").check()
+        expect(planned(page)).to_contain_text("q8_0")
+        button(page, "Quantize").click()
+        expect(beside(page, "Hugging Face token")).to_contain_text("Paste a write token")
+        button(page, "whisper-tiny").click()
+        expect(beside(page, "Hugging Face token")).to_have_count(0)
+        expect(beside(page, "Model")).to_be_in_viewport()
+        for tab, label, typed, message in mistakes:
+            page.get_by_role("tab", name=tab).click()
+            field(page, label).fill(typed)
+            shown(page, "button.primary").click()
+            expect(beside(page, label)).to_contain_text(message)
+            field(page, label).fill("1" if typed == "0" else "acme/tiny")
+            expect(page.locator(".problem").locator("visible=true")).to_have_count(0)
 
 
 def test_text_from_a_repo_or_a_visitor_stays_text(browser, hosted_app, shared_hub):

@@ -2,11 +2,12 @@
 
 import itertools
 import re
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
-from support.app import wait_for
+from support.app import App, wait_for
 from support.browser import beside, button, field, planned, press, reopen, shown, visit
 
 QUICK = "?repo_id=acme/tiny&quant_type=none&measure=no&new_repo_id=b2"
@@ -155,3 +156,25 @@ def test_a_cancel_leaves_no_repo_and_one_that_comes_too_late_says_so(
             expect(shown(page, ".notes")).to_contain_text("too late to cancel")
         _has_result(page, user)
         assert shared_hub.repo(repo).private
+        shared_hub.add_repo(f"{user.name}/open")
+        field(page, "New repo id").fill("open")
+        page.keyboard.press("Enter")
+        expect(beside(page, "Private")).to_contain_text("“New repo id”, or switch off “Private”.")
+
+
+@pytest.mark.slow
+def test_a_page_says_when_the_app_restarted_and_its_job_resumes(
+    browser, shared_hub, user, stalled, tmp_path
+):
+    with App(shared_hub, tmp_path) as app, visit(browser, app.url + QUICK) as page:
+        with stalled(user) as arrived:
+            press(page, user.token)
+            arrived()
+            expect(shown(page, ".work")).to_contain_text("Publishing")
+            app.__exit__()
+        expect(shown(page, ".notes")).to_contain_text("connection is lost")
+        with App(shared_hub, tmp_path, GRADIO_SERVER_PORT=str(urlsplit(app.url).port)):
+            expect(shown(page, ".notes")).to_contain_text("The app restarted")
+            press(page, user.token)
+            _has_result(page, user)
+            expect(shown(page, ".notes")).to_contain_text("Resuming")

@@ -52,6 +52,20 @@ def test_the_owners_settings_serve_only_where_allowed(hub, monkeypatch, site, to
     assert (request.access.token, request.access.hosted, request.push) == (token, site.hosted, push)
 
 
+@pytest.mark.parametrize(
+    ("fields", "chosen"),
+    [
+        ({}, "nf4"),
+        ({"fit": "8GB"}, "nf4"),
+        ({"runtime": "transformers", "fit": "8GB"}, None),
+        ({"runtime": "transformers", "fit": "8GB", "quant_type": ["nf4"]}, "nf4"),
+    ],
+)
+def test_the_apis_default_type_gives_way_only_to_a_runtime(fields, chosen):
+    request = QuantizeForm("acme/tiny", **fields).request(Visitor(Site(hosted=True)))
+    assert (None if request.goal.open_type else request.recipe.type) == chosen
+
+
 def test_a_slice_asks_for_what_the_estimate_needs_up_to_the_limit(monkeypatch):
     monkeypatch.setenv("BITKILN_GPU_SLICE_SECONDS", "100")
     assert 1 < slice_seconds(1) < 30 < slice_seconds(30) < slice_seconds(3000) == 100

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bitkiln.commands.inspect.summary import inspect_repo
-from bitkiln.commands.temporary_model import TemporaryModel, check_room, temporary_model
+from bitkiln.commands.temporary_model import TemporaryModel, check_room, open_models
 from bitkiln.evaluation.pictures import score_pictures
 from bitkiln.evaluation.score import score_text
 from bitkiln.evaluation.task import score_task
@@ -49,7 +49,7 @@ def compare_models(
 ) -> Comparison:
     if not others:
         raise BitkilnError(
-            "There is nothing to compare. Give at least one quant after the original."
+            "There is nothing to compare. Give at least one quant as ", Option("others"), "."
         )
     if plot and (plot.suffix.lower() not in _PLOT_SUFFIXES or not plot.parent.is_dir()):
         raise BitkilnError(
@@ -61,16 +61,18 @@ def compare_models(
     )
     with ExitStack() as stack:
         emit(Event("plan", "reading the configs and the headers"))
-        first, *rest = models = [
-            stack.enter_context(temporary_model(name, access)) for name in (original, *others)
-        ]
-        task = _task_of(first)
-        for other in rest:
-            _check_alike(first, other)
+        named = [(original, "original"), *((name, "others") for name in others)]
+        first, *rest = models = open_models(stack, named, access)
+        with concerning("original"):
+            task = _task_of(first)
+        with concerning("others"):
+            for other in rest:
+                _check_alike(first, other)
         check_room(models, whole=False)
         if task.reads != "pictures" and has_tokenizer(first.side_files()):
-            for other in rest:
-                _check_vocabulary(first, first.source.beside.tokenizer.get_vocab(), other)
+            with concerning("others"):
+                for other in rest:
+                    _check_vocabulary(first, first.source.beside.tokenizer.get_vocab(), other)
         with concerning("text"):
             tokens, samples = _inputs(first, task, corpus)
         for model in models:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from bitkiln.commands.load import load_temporary, working_dtype
-from bitkiln.commands.temporary_model import TemporaryModel, check_room, temporary_model
+from bitkiln.commands.temporary_model import TemporaryModel, check_room, open_models
 from bitkiln.commands.try_task import Trial
 from bitkiln.formats.reading.source import Source
 from bitkiln.media import decode
@@ -49,15 +49,18 @@ def answer_prompt(
     """
     recipe = recipe or Recipe(type="none")
     if not isinstance(prompt, str) or not (prompt.strip() or file) or len(prompt) > _LONGEST_PROMPT:
-        raise BitkilnError(f"prompt must be text of 1 to {_LONGEST_PROMPT:,} characters.")
+        raise BitkilnError(
+            Option("prompt"), f" must be text of 1 to {_LONGEST_PROMPT:,} characters."
+        )
     if type(max_new_tokens) is not int or not 0 < max_new_tokens <= MOST_NEW_TOKENS:
-        raise BitkilnError(f"max_new_tokens must be a whole number from 1 to {MOST_NEW_TOKENS}.")
+        raise BitkilnError(
+            Option("max_new_tokens"), f" must be a whole number from 1 to {MOST_NEW_TOKENS}."
+        )
     with concerning("file"):
         media = _one_file(file) if file else None
     with ExitStack() as stack:
-        models = [
-            stack.enter_context(temporary_model(source, access, recipe)) for source in sources
-        ]
+        options = [*["original"] * (len(sources) - 1), "source"]
+        models = open_models(stack, zip(sources, options, strict=True), access, recipe)
         trials = [_trial(model, prompt, media) for model in models]
         if choose_device(device) == "cpu":
             widest = max(
@@ -130,7 +133,8 @@ def _answer(
     )
     if length >= room:
         raise BitkilnError(
-            f"The prompt has {length:,} tokens, and the model takes {room:,}. Shorten it."
+            f"The prompt has {length:,} tokens, and the model takes {room:,}. Shorten it.",
+            about="prompt",
         )
     # A config of our own, since the repo's could name a decoding method to fetch from the Hub.
     own = model.generation_config

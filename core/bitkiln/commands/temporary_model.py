@@ -1,8 +1,8 @@
 """A model that is fetched for one command and deleted afterwards."""
 
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,6 +94,24 @@ def temporary_model(
         # Nothing here can be resumed.
         if folder:
             discard(folder)
+
+
+def open_models(
+    stack: ExitStack,
+    named: Iterable[tuple[str, str]],
+    access: Access,
+    recipe: Recipe | None = None,
+) -> list[TemporaryModel]:
+    """`named` pairs each model with the option that gave it, which a refusal is then about."""
+    models = []
+    for name, option in named:
+        try:
+            models.append(stack.enter_context(temporary_model(name, access, recipe)))
+        except BitkilnError as error:
+            if error.about in (None, "source"):
+                error.about = option
+            raise
+    return models
 
 
 def check_room(models: Sequence[TemporaryModel], *, whole: bool, item_bytes: int = 4) -> None:

@@ -121,11 +121,11 @@ class QuantizeForm:
         }
 
     def _type(self) -> object:
-        """A client fills in the default itself, so beside a goal that stands for no choice."""
+        """A client fills in the default itself, so beside a runtime that stands for no choice."""
         given, default = self.quant_type, type(self).quant_type
         if not isinstance(given, list):
             given = clean_text("quant_type", given) or default
-        return None if given == QuantizeForm.quant_type and (self.runtime or self.fit) else given
+        return None if given == QuantizeForm.quant_type and self.runtime else given
 
 
 @dataclass(frozen=True)

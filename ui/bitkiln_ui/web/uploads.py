@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gradio.utils import get_upload_folder
 
+from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
 
 KEEP_SECONDS = 3600
@@ -25,8 +26,9 @@ def uploaded(name: str, value: object) -> Path | None:
                 os.utime(path)
                 return path
     raise BitkilnError(
-        f"{name} must be a file that you uploaded in the last hour. Upload it again; from "
-        "gradio_client, pass handle_file(path)."
+        Option(name),
+        " must be a file that you uploaded in the last hour. Upload it again; from "
+        "gradio_client, pass handle_file(path).",
     )
 
 

@@ -14,7 +14,7 @@ from bitkiln.planning.budget import Budget
 from bitkiln.planning.kv_cache import Cache, cache_of_config, cache_of_gguf
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Option
-from bitkiln.records.errors import BitkilnError
+from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.recipe import check_flag, clean_text
 from bitkiln.records.results.inspection import GPU_SIZES_GB, Inspection, Sparsity
@@ -140,6 +140,7 @@ def _sparsity(subject: _Subject, emit: Emit) -> Sparsity:
 
 
 @shows_waits
+@concerning("source")
 def inspect_source(
     source: str,
     access: Access,

@@ -5,6 +5,7 @@
   const SILENCE_MS = 15000;
   const PLAN_MS = 60000;
   const LOST = "The connection is lost. The job goes on, and this page keeps trying.";
+  const GONE = "The app restarted and ended the job. Start it again: finished work may be kept.";
 
   const visitor = ownKey();
   const tabs = {};
@@ -97,13 +98,18 @@
       set(box.querySelector("small"), "textContent", work.detail);
       const bar = box.querySelector("progress");
       work.share === null ? bar.removeAttribute("value") : set(bar, "value", work.share);
-      box.querySelector("button").onclick = () => post({ cancel: now.number }).catch(() => {});
+      const cancel = box.querySelector("button");
+      // Until the server has the job, there is no number to cancel.
+      set(cancel, "disabled", Boolean(own.pressed));
+      cancel.onclick = () => post({ cancel: now.number }).catch(() => {});
     }
     set(box, "hidden", !work);
     const button = document.getElementById(panel.dataset.button);
     if (work ? focused === button : box.contains(focused)) panel.focus();
     if (button) set(button, "disabled", Boolean(work));
-    const notes = lost && work ? `<div class="note">${LOST}</div>` : own.pressed ? "" : now.notes;
+    if (now.number) own.working = Boolean(now.work);
+    const trouble = work ? lost && LOST : own.working && GONE;
+    const notes = trouble ? `<div class="note">${trouble}</div>` : own.pressed ? "" : now.notes;
     setHtml(panel.querySelector(".notes"), notes ?? "");
     const current = !own.pressed && own.fixed !== now.number;
     setHtml(panel.querySelector(".errors"), (current && now.error) || "");
@@ -169,6 +175,10 @@
       form.querySelector(".block.result")?.closest(".column").setAttribute("aria-live", "polite");
     }
     for (const part of document.querySelectorAll(".card pre:not([tabindex])")) part.tabIndex = 0;
+    // Gradio gives a group of choices no name that a screen reader would say.
+    for (const title of document.querySelectorAll("fieldset:not([aria-label]) [data-testid=block-info]")) {
+      title.closest("fieldset").setAttribute("aria-label", title.textContent.trim());
+    }
     const recent = document.querySelector(".recent");
     if (state && recent) setHtml(recent, state.recent);
   }
@@ -183,11 +193,16 @@
   }
 
   // A job's error is about the form as it was, so it goes when that changes.
-  addEventListener("input", (event) => {
-    const name = event.target.closest("[role=tabpanel]")?.querySelector(".job")?.dataset.tab;
+  function edited({ target }) {
+    const name = target.closest("[role=tabpanel]")?.querySelector(".job")?.dataset.tab;
     if (name && state && !state.tabs[name].work) tab(name).fixed = state.tabs[name].number;
     drawSoon();
-  });
+  }
+
+  addEventListener("input", edited);
+  // These buttons change a value without an input event.
+  const SETTERS = ".examples button, .upload button";
+  addEventListener("click", (event) => event.target.closest(SETTERS) && edited(event), true);
   addEventListener("bitkiln-panel", drawSoon);
   addEventListener("online", follow);
   addEventListener("focus", follow);
@@ -197,6 +212,9 @@
     press(name) {
       const now = state?.tabs[name];
       if (!now?.work) tab(name).pressed = { after: now?.number ?? 0 };
+      // What a plan refused may have been put right elsewhere, such as on the Hub.
+      const form = document.querySelector(`.job[data-tab="${name}"]`).closest("[role=tabpanel]");
+      if (form.querySelector(".planned .problem")) tab(name).asked += 1;
       draw();
       follow();
       return visitor;

@@ -41,7 +41,7 @@ class RecipeControls:
             self.named["fit"] = line_box(
                 "Memory there",
                 info="Optional. The GPU's, or the computer's if it has none.",
-                placeholder="8 GB",
+                placeholder="Such as 8 GB",
             )
 
     def _add_type(self) -> None:
@@ -59,8 +59,8 @@ class RecipeControls:
                 method_choices(None),
                 value=AUTO,
                 label="Method",
-                info="Best calibrates on text: the same size, closer to the original. "
-                "Auto is Best where that does not take long.",
+                info="Fast rounds to nearest. Best is calibrated: the same size, closer to the "
+                "original. Auto is Best where that does not take long.",
             )
 
     def add_options(self) -> None:
