@@ -105,6 +105,10 @@ def test_a_result_past_the_limit_is_held_back_with_its_work_and_good_advice(
     with pytest.raises(bitkiln.PastLimit) as past:
         bitkiln.quantize(wide, max_kl=kl / 5, **job)
     assert hub.repo("alice/gated") is None
+    with pytest.raises(bitkiln.PastLimit, match=r'method="calibrated", with which q3_k_m would'):
+        bitkiln.quantize(wide, max_kl=kl * 0.6, **job)
+    with pytest.raises(bitkiln.PastLimit, match="and a fit that has room for it"):
+        bitkiln.quantize(wide, max_kl=kl / 5, fit="8GB", **job)
     events = []
     bitkiln.quantize(wide, max_kl=kl * 1.01, on_event=events.append, **job)
     assert any(name.endswith(".gguf") for name in hub.files("alice/gated"))

@@ -59,7 +59,7 @@ def _run(request: Request, emit: Emit, gpu: Gpu | None, claimed: Callable[[Path]
             variants,
             torch.device("cuda"),
             corpus=corpus,
-            max_kl=request.goal.max_kl,
+            goal=request.goal,
             emit=progress,
             gpu=gpu,
             on_refusal=partial(fall_back, workspaces, request, progress, limit),

@@ -11,6 +11,7 @@ import torch
 from bitkiln.job.destinations import Destinations
 from bitkiln.model.walk.replay import text_blocks
 from bitkiln.planning.estimate import Work
+from bitkiln.records.choosing.goal import Goal
 from bitkiln.records.errors import GpuFailed
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.plan import GpuNeed
@@ -51,7 +52,7 @@ class Job:
     gpu: Gpu | None = None
     on_refusal: Callable[[str, dict[str, float]], None] | None = None
     """Told why the GPU drops out, and how much of each stage is done. A slice has none."""
-    max_kl: float | None = None
+    goal: Goal = field(default_factory=Goal)
 
     def __post_init__(self) -> None:
         self.workspaces = [variant.workspace for variant in self.variants]

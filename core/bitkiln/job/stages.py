@@ -126,8 +126,8 @@ def _measure(job: Job, variants: Variants) -> Iterator[Event]:
 
 def _gate(job: Job, variants: Variants) -> None:
     for variant in variants:
-        if job.max_kl:
-            check_kl(variant.workspace, job.max_kl)
+        if job.goal.max_kl:
+            check_kl(variant.workspace, job.goal.max_kl, bounded=bool(job.goal.fit))
 
 
 def _card(job: Job, variants: Variants) -> Iterator[Event]:

@@ -33,7 +33,8 @@ def check_measurable(plan: Plan) -> None:
             )
 
 
-def check_kl(workspace: Workspace, max_kl: float) -> None:
+def check_kl(workspace: Workspace, max_kl: float, *, bounded: bool) -> None:
+    """`bounded` says that the output must fit a device, which a larger type may not."""
     measured = workspace.load_mark("measure", Measured) or Measured(None)
     kl, name = measured.quality and measured.quality.kl, workspace.plan.recipe.type
     if kl is None:
@@ -46,7 +47,7 @@ def check_kl(workspace: Workspace, max_kl: float) -> None:
         raise PastLimit(
             f"{name} measured a KL of {kl:.3g}, past the limit of {max_kl:g}, so nothing was "
             "published. ",
-            _likely_to_pass(workspace, kl, max_kl),
+            _likely_to_pass(workspace, kl, max_kl, bounded),
             " Or raise ",
             Option("max_kl"),
             " to publish this one: finished work is kept.",
@@ -54,11 +55,15 @@ def check_kl(workspace: Workspace, max_kl: float) -> None:
         )
 
 
-def _likely_to_pass(workspace: Workspace, kl: float, max_kl: float) -> str:
+def _likely_to_pass(workspace: Workspace, kl: float, max_kl: float, bounded: bool) -> str:
     plan, source = workspace.plan, workspace.source
+    calibrated = plan.recipe.method != "nearest"
+    if plan.can_calibrate and not calibrated and kl * _CALIBRATED_SHARE <= max_kl:
+        return Message(
+            Use("method", "calibrated"), f", with which {plan.recipe.type} would probably pass."
+        )
     family, rounded = TYPES[plan.recipe.type].family, replace(plan.recipe, calibration=None)
     candidates = Candidates(source, replace(rounded, method="nearest", quant_storage="uint8"))
-    calibrated = plan.recipe.method == "calibrated"
     ladder = home_of(family, diffusion=isinstance(source, Component)).ladder
     for draft in filter(None, map(candidates.draft, reversed(ladder))):
         more = (replace(plan, weights=draft.weights).bits_per_weight or 0) - (
@@ -70,7 +75,9 @@ def _likely_to_pass(workspace: Workspace, kl: float, max_kl: float) -> str:
             return Message(
                 Use("type", draft.name),
                 *(() if keeps_method else (" and ", Use("method", "nearest"))),
-                f" ({human_bytes(draft.output_bytes)}), which would probably pass.",
+                f" ({human_bytes(draft.output_bytes)}), which would probably pass",
+                *((", and a ", Option("fit"), " that has room for it") if bounded else ()),
+                ".",
             )
     dense = "gguf_bf16" if family == GGUF else "none"
     return Message(
