@@ -37,9 +37,9 @@ PLACES = {
 @pytest.mark.parametrize(
     "places",
     [
-        ("Ollama", "A Mac", "vLLM", "transformers", "diffusers"),
-        pytest.param(("LM Studio", "SGLang"), marks=pytest.mark.slow),
-        pytest.param(("llama.cpp",), marks=pytest.mark.slow),
+        ("Ollama", "transformers"),
+        pytest.param(("LM Studio", "A Mac", "vLLM", "diffusers"), marks=pytest.mark.slow),
+        pytest.param(("llama.cpp", "SGLang"), marks=pytest.mark.slow),
     ],
     ids="-".join,
 )

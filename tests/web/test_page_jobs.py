@@ -11,9 +11,8 @@ from support.app import App, wait_for
 from support.browser import beside, button, field, planned, press, reopen, shown, visit
 
 QUICK = "?repo_id=acme/tiny&quant_type=none&measure=no&new_repo_id=b2"
-_USUAL = {("reload", "waiting"), ("cancel", "working")}
 MATRIX = [
-    pytest.param(*case, marks=[] if case in _USUAL else pytest.mark.slow)
+    pytest.param(*case, marks=[] if case == ("reload", "waiting") else pytest.mark.slow)
     for case in itertools.product(
         ("reload", "close", "cancel"), ("waiting", "working", "uploading")
     )
