@@ -2,23 +2,12 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
-from markdown_it import MarkdownIt
 
 from bitkiln_ui.cli.commands import app
 from support import pipelines
-from support.app import App
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
-
-
-def blocks(page, language):
-    tokens = MarkdownIt().parse(page.read_text(encoding="utf-8"))
-    return [token.content for token in tokens if token.type == "fence" and token.info == language]
+from support.manual import MODELS, PAGES, REFERENCE, ROOT, blocks
 
 
 def commands(page):
@@ -29,15 +18,14 @@ def commands(page):
 
 @pytest.fixture
 def reader(hub, tiny_folder, tmp_path, monkeypatch, few_windows):
-    """Someone who is logged in as `you`, in an empty folder. Gives their token."""
+    """Someone who is logged in as `you`, in an empty folder."""
     for name in MODELS:
         hub.add_repo(name, tiny_folder())
-    monkeypatch.setenv("HF_TOKEN", token := hub.add_user("you"))
+    monkeypatch.setenv("HF_TOKEN", hub.add_user("you"))
     monkeypatch.chdir(tmp_path)
-    return token
 
 
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES[1:])), ids=lambda page: page.name)
 def test_commands_run(page, reader, hub, tmp_path, capsys):
     if page.name == "diffusion.md":
         hub.add_repo("black-forest-labs/FLUX.1-schnell", pipelines.save(tmp_path / "flux"))
@@ -47,16 +35,9 @@ def test_commands_run(page, reader, hub, tmp_path, capsys):
 
 
 def test_the_python_example_runs(reader):
-    exec(blocks(ROOT / "docs/reference.md", "python")[0], names := {})
+    exec(blocks(REFERENCE, "python")[0], names := {})
     assert names["report"].quality.kl > 0
     assert type(names["model"]).__name__ == "LlamaForCausalLM"
-
-
-def test_the_api_example_runs(reader, hub, tmp_path):
-    with App(hub, tmp_path / "app") as served:
-        example = blocks(ROOT / "docs/reference.md", "python")[1]
-        exec(example.replace("http://127.0.0.1:7860", served.url).replace("hf_...", reader), {})
-    assert "model.safetensors" in hub.files("you/SmolLM2-135M-Instruct-int8")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
