@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from bitkiln.formats.reading.bits import E2M1, look_up_nibbles
+from bitkiln.formats.reading.bits import look_up_fp4
 from bitkiln.formats.reading.layer import Layer
 from bitkiln.formats.reading.packed import Packed, Reader
 from bitkiln.storage.tensors.source import TensorSource
@@ -25,9 +25,7 @@ def _stack(layer: Layer, name: str) -> Packed:
     layer.expect(scales, (experts, outputs, blocks), "U8")
 
     def decode(expert: int) -> torch.Tensor:
-        table = torch.tensor([*E2M1, *(-size for size in E2M1)], dtype=torch.float32, device="cpu")
-        values = look_up_nibbles(layer.read_slice(codes, expert), table, high_first=False)
-        values = values.view(-1, 32)
+        values = look_up_fp4(layer.read_slice(codes, expert)).view(-1, 32)
         values *= (layer.read_slice(scales, expert).float() - 127).exp2().view(-1, 1)
         return values.view(outputs, -1).T
 

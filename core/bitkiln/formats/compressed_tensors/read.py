@@ -28,7 +28,6 @@ _PARTS = (
     *("weight", "weight_packed", "weight_scale", "weight_zero_point", "weight_shape"),
     *("weight_g_idx", "weight_global_scale"),
 )
-_FP4 = tuple(sign * step for sign in (1.0, -1.0) for step in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 
 
 def find(config: Mapping[str, Any], stored: TensorSource) -> list[Packed]:
@@ -183,8 +182,7 @@ def _fp4(layer: Layer, groups: list[Group]) -> Packed:
         layer.require(layer.info("weight_global_scale").numel == 1, "has several global scales")
 
     def decode() -> torch.Tensor:
-        table = torch.tensor(_FP4, dtype=torch.float32, device="cpu")
-        values = codes.look_up_nibbles(layer.read("weight_packed"), table, high_first=False)
+        values = codes.look_up_fp4(layer.read("weight_packed"))
         # The library gives bf16 here whatever the model's dtype.
         return _scaled(layer, group, values.view(shape), None).bfloat16()
 

@@ -95,6 +95,7 @@ class CompressedTensors(Served):
         paths, others = vllm.dense_layers(weights, self.source.skeleton)
         others = [name for name in others if not name.startswith("re:")]
         others += [rf"re:(.*\.)?{part}\..*" for part in vllm.dense_parts(weights, paths)]
+        others += [rf"re:(.*\.)?{leaf}$" for leaf in vllm.dense_leaves(weights)]
         others += vllm.layers_in_views(weights, self.source.skeleton)[0]
         config = QuantizationConfig(
             config_groups={"group_0": scheme},

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from bitkiln.formats.reading.bits import describe_tile, scale_tiles
+from bitkiln.formats.reading.bits import describe_tile, look_up_fp4, scale_tiles
 from bitkiln.formats.reading.layer import Layer, layers_with, positive
 from bitkiln.formats.reading.packed import Packed, Reader, Unreadable
 from bitkiln.formats.reading.runtime_scales import with_runtime_scales
@@ -26,6 +26,12 @@ def find(config: Mapping[str, Any], stored: TensorSource) -> list[Packed]:
         for layer in layers_with(stored, name)
         if len(layer.info("weight").shape) != 3
     ]
+    # DeepSeek V4's name for it, which other models give to plain parameters.
+    found += [
+        _weight(layer, "scale", (block[0], block[1]))
+        for layer in layers_with(stored, "scale")
+        if layer.has("weight") and layer.info("weight").dtype in (*_FP8, "I8")
+    ]
     found += [
         _stack(Layer(stored, key.rpartition(".")[0]), key.rpartition(".")[2], (block[0], block[1]))
         for key, info in stored.infos.items()
@@ -35,6 +41,8 @@ def find(config: Mapping[str, Any], stored: TensorSource) -> list[Packed]:
 
 
 def _weight(layer: Layer, name: str, block: tuple[int, int]) -> Packed:
+    if layer.info("weight").dtype == "I8":
+        return _fp4(layer, name)
     shape = layer.shape("weight", 2, *_FP8)
     layer.require(not all(map(layer.has, _SCALES)), "has two kinds of scale")
     layer.require(not layer.has("pre_quant_scale"), "scales its inputs as it runs")
@@ -44,6 +52,19 @@ def _weight(layer: Layer, name: str, block: tuple[int, int]) -> Packed:
         return _scaled(layer.read("weight"), layer.read(name), tile)
 
     return layer.weight(shape, ("weight", name), scheme, decode)
+
+
+def _fp4(layer: Layer, name: str) -> Packed:
+    """An FP8 model may have its experts in MXFP4, two weights to a byte."""
+    rows, pairs = layer.shape("weight", 2)
+    layer.require(pairs % 16 == 0, "is in 4 bits, but not in groups of 32")
+    layer.expect(name, (rows, pairs // 16))
+
+    def decode() -> torch.Tensor:
+        values = look_up_fp4(layer.read("weight").view(torch.uint8)).view(rows, -1)
+        return _scaled(values, layer.read(name), (1, 32))
+
+    return layer.weight((rows, 2 * pairs), ("weight", name), "mxfp4", decode)
 
 
 def _stack(layer: Layer, name: str, block: tuple[int, int]) -> Packed:

@@ -47,6 +47,12 @@ def look_up_nibbles(data: torch.Tensor, values: torch.Tensor, high_first: bool) 
     return found.view(torch.float32)
 
 
+def look_up_fp4(packed: torch.Tensor) -> torch.Tensor:
+    """Two E2M1 numbers to a byte, the low one first."""
+    table = torch.tensor([*E2M1, *(-size for size in E2M1)], dtype=torch.float32, device="cpu")
+    return look_up_nibbles(packed, table, high_first=False)
+
+
 def scale_tiles(
     values: torch.Tensor,
     scale: torch.Tensor,

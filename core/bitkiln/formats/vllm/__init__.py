@@ -38,6 +38,9 @@ def dense_layers(weights: Sequence[Weight], skeleton: Skeleton) -> tuple[list[st
         is_layer = weight.linear or unused or weight.module in skeleton.linears
         if weight.action == "keep" and is_layer and weight.key.endswith(".weight"):
             others += [weight.module, weight.key.removesuffix(".weight")]
+        # A draft model's experts. vLLM asks whether the first of them is quantized.
+        elif weight.role == "unused" and weight.module.endswith(".experts"):
+            others += [f"{weight.module}.0.{name}_proj" for name in ("gate", "up", "down")]
     known = set(paths)
     return paths, [name for name in dict.fromkeys(others) if name not in known]
 
@@ -65,6 +68,17 @@ def dense_parts(weights: Sequence[Weight], dense: Sequence[str]) -> list[str]:
     return [name for name in dict.fromkeys(firsts) if name.isidentifier()]
 
 
+def dense_leaves(weights: Sequence[Weight]) -> list[str]:
+    """Names such as `out_proj` that only layers have which the model needs dense.
+
+    They cover such a layer where vLLM calls its parent otherwise, as it does Mamba's.
+    """
+    quantized = {w.module.rpartition(".")[2] for w in weights if w.action == "quantize"}
+    taken = quantized | {*map(fused_name, quantized)}
+    leaves = (w.module.rpartition(".")[2] for w in weights if w.role == "special")
+    return [name for name in dict.fromkeys(leaves) if name not in taken and name.isidentifier()]
+
+
 def keep_fused_whole(weights: Sequence[Weight]) -> list[Weight]:
     dense = {weight.bundle for weight in weights if weight.action == "keep" and weight.bundle}
     return [
@@ -84,7 +98,7 @@ def skip_list(weights: Sequence[Weight], skeleton: Skeleton) -> list[str]:
     quantized = [weight.module for weight in weights if weight.action == "quantize"]
     paths, others = dense_layers(weights, skeleton)
     others += [fused_name(name) for name in paths + others]
-    others += dense_parts(weights, paths)
+    others += dense_parts(weights, paths) + dense_leaves(weights)
     dense_in_views, quantized_in_views = layers_in_views(weights, skeleton)
     paths, quantized = paths + dense_in_views, quantized + quantized_in_views
 

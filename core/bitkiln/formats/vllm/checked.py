@@ -1,4 +1,4 @@
-"""What vLLM's own loader made of each family's outputs, as `benchmarks/families.py` recorded it."""
+"""What vLLM's own loader made of each family's outputs. benchmarks/families/run.py records it."""
 
 import json
 from functools import cache
@@ -9,8 +9,8 @@ from bitkiln.model.experts import has_experts
 from bitkiln.model.skeleton import Skeleton
 
 RECORD = Path(__file__).with_name("checked.json")
-# These differ from the type that is checked only in their levels.
-_LOADS_LIKE = {"fp4": "nf4"}
+LOADS_LIKE = {"fp4": "nf4", "w8a16": "w4a16"}
+"""Types that take the same way through vLLM's loader as one that is checked."""
 
 
 def family_of(skeleton: Skeleton) -> str:
@@ -21,7 +21,7 @@ def family_of(skeleton: Skeleton) -> str:
 def verdict(skeleton: Skeleton, quant_type: str) -> bool | None:
     """Whether the output loaded; None if no such output was tried."""
     tried = {} if skeleton.remote else _record()["families"].get(family_of(skeleton), {})
-    return tried.get(_LOADS_LIKE.get(quant_type, quant_type))
+    return tried.get(LOADS_LIKE.get(quant_type, quant_type))
 
 
 def version() -> str:

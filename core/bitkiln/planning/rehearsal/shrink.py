@@ -25,6 +25,7 @@ _MAIN_HEADS = ("num_attention_heads", "num_heads", "n_head", "n_heads", "encoder
 _WIDTH = re.compile(r"\w*(size|dim|rank|width|channels)(_mlp)?|d_(model|ff|inner)|n_(embd|inner)")
 _KEPT_WIDTH = re.compile(r"head_(dim|size)|image|patch|window|kv_channels|state|batch")
 _INNER_WIDTH = re.compile(r"intermediate|ff|inner|mlp")
+_PER_LAYER = re.compile(r"layer|pattern|type|size|ratio|limit|freq|theta|factors$")
 _AT_MOST = {
     r"(moe_)?(num|n)_(local_|routed_|zero_)?experts": _EXPERTS,
     r"num_experts_per_tok\w*|experts_per_token|top_k_experts|moe_(k|top_?k)": 2,
@@ -84,7 +85,9 @@ def _narrow_hidden(hidden: int, heads: int, section: Mapping[str, Any]) -> int:
         return min(hidden, _NARROW)
     head = hidden // heads
     free = section.get("head_dim") not in (None, head) or "kv_lora_rank" in section
-    return min(hidden, _NARROW if free else math.lcm(2 * head, _NARROW))
+    # A vision tower stays dense, so no group size has to divide it.
+    unit = 1 if "patch_size" in section else _NARROW
+    return min(hidden, _NARROW if free else math.lcm(2 * head, unit))
 
 
 def _cut_layers(section: dict[str, Any], depths: Mapping[int, int]) -> None:
@@ -103,15 +106,12 @@ def _cut_layers(section: dict[str, Any], depths: Mapping[int, int]) -> None:
         elif isinstance(value, list) and re.search(r"layers$|ind(ex|ic)es|layer_(ids|idx)", key):
             numbered = all(type(one) is int for one in value) and len(set(value)) == len(value)
             section[key] = [n for n in value if n < kept] if numbered else value[:kept]
-        elif isinstance(value, list | str) and len(value) == depth and re.search(_PER_LAYER, key):
+        elif (key in lists and _PER_LAYER.search(key)) or (type(value) is str and "pattern" in key):
             section[key] = value[:kept]
         elif key == "per_layer_config" and isinstance(value, dict):
             section[key] = {n: own for n, own in value.items() if int(n) < kept}
         elif key == "num_kv_shared_layers" and value:
             section[key] = max(value - depth + kept, 0)
-
-
-_PER_LAYER = r"layer|pattern|type|size|ratio|limit|freq|theta|factors$"
 
 
 def _narrow(section: dict[str, Any], widths: Mapping[int, int]) -> None:

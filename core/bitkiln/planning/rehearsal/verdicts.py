@@ -17,13 +17,14 @@ from bitkiln.model.skeleton import Skeleton
 from bitkiln.planning.rehearsal.shrink import kinds_of_block, shrink
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
+from bitkiln.records.types import BITSANDBYTES, COMPRESSED, TYPES
 from bitkiln.records.version import VERSION
 from bitkiln.storage.durable import read_record, write_record
 
 if TYPE_CHECKING:
     from bitkiln.planning.rehearsal.trials import TinyModel
 
-# The test suite takes each of these through every type and the walk, so a plan need not.
+# The test suite takes these through bitsandbytes, compressed-tensors and the walk.
 PROVEN = frozenset(
     {
         *("bart", "bert", "bloom", "cohere", "deepseek_v3", "gemma", "gemma2", "gemma3"),
@@ -50,11 +51,15 @@ def of_walk(skeleton: Skeleton) -> Verdict:
     """Whether running one block at a time gives what the whole model gives."""
     if skeleton.model_type in WALKED and not skeleton.remote:
         return Verdict()
+    if _is_proven(skeleton):
+        return Verdict()
     return _verdict(skeleton, "walk", lambda tiny: tiny.try_walk())
 
 
 def of_output(skeleton: Skeleton, recipe: Recipe) -> Verdict:
     """Whether transformers loads the type's output, and computes with the weights written."""
+    if _is_proven(skeleton) and TYPES[recipe.type].family in (BITSANDBYTES, COMPRESSED):
+        return Verdict()
     plain = Recipe(recipe.type, group_size=recipe.group_size)
     return _verdict(skeleton, " ".join(plain.arguments()), lambda tiny: tiny.try_output(plain))
 
@@ -70,12 +75,14 @@ def walk_notes(skeleton: Skeleton) -> list[str]:
     ]
 
 
+def _is_proven(skeleton: Skeleton) -> bool:
+    text_type = skeleton.config.get_text_config(decoder=True).model_type
+    return not skeleton.remote and {skeleton.model_type, text_type} <= PROVEN
+
+
 def _verdict(skeleton: Skeleton, trial: str, run: Callable[["TinyModel"], None]) -> Verdict:
     if skeleton.remote:
         return Verdict(tested=False)
-    text_type = skeleton.config.get_text_config(decoder=True).model_type
-    if {skeleton.model_type, text_type} <= PROVEN:
-        return Verdict()
     try:
         config = shrink(skeleton)
     except (ArithmeticError, LookupError, TypeError, ValueError):
