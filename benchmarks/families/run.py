@@ -11,11 +11,14 @@ import json
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
-import bitkiln
 import stand_ins
+
+import bitkiln
 from bitkiln.formats.vllm import checked
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.walk import supported
@@ -39,8 +42,8 @@ class Vllm:
         )
         self.version = self._answer()
 
-    def fault(self, folder):
-        print(folder, file=self.process.stdin, flush=True)
+    def fault(self, *paths):
+        print(*paths, sep="\t", file=self.process.stdin, flush=True)
         return self._answer()
 
     def _answer(self):
@@ -50,7 +53,24 @@ class Vllm:
         raise SystemExit("vllm_loader.py has stopped. Run it by hand to see why.")
 
 
-def try_type(source, kind, vllm):
+def needs_of(family, source, vllm):
+    """Which of the maker's settings and tensor names vLLM fails without."""
+    path = source / "config.json"
+    whole, settings = path.read_text(encoding="utf-8"), []
+    for name in [*family.published, *family.towers]:
+        config = json.loads(whole)
+        for section in (config, config.get("text_config", {})):
+            section.pop(name, None)
+        path.write_text(json.dumps(config), encoding="utf-8")
+        settings += [name] * bool(vllm.fault(source))
+    path.write_text(whole, encoding="utf-8")
+    plain = replace(family, renamed={})
+    misnamed = family.renamed and vllm.fault(stand_ins.save(plain, source.with_name("plain")))
+    needs = {"config": settings, "keys": list(family.renamed.values()) if misnamed else []}
+    return {kind: names for kind, names in needs.items() if names}
+
+
+def try_type(source, kind, vllm, dense_fault):
     """The table's cell, and vLLM's verdict. transformers is judged by the plan's rehearsal."""
     out = source.with_name(kind)
     try:
@@ -59,41 +79,48 @@ def try_type(source, kind, vllm):
     except bitkiln.BitkilnError as error:
         print(f"  {kind}: {error}")
         return "no", None
-    if any("untested" in note for note in report.notes):
-        raise SystemExit(f"{report.architecture} could not be rehearsed in {kind}.")
-    runtimes = ["T"] * ("transformers" in report.loads_in)
+    untested = any("untested" in note for note in report.notes)
+    runtimes = ["T?" if untested else "T"] * ("transformers" in report.loads_in)
     if not (fault := vllm.fault(out)):
         return " ".join([*runtimes, "V"]), True
     print(f"  {kind} in vLLM: {fault}")
     # A stand-in that does not load dense shows nothing.
-    if vllm.fault(source):
-        return " ".join([*runtimes, "?"]) if runtimes else "no", None
+    if dense_fault():
+        print(f"  dense in vLLM: {dense_fault()}")
+        return " ".join([*runtimes, "V?"]) if runtimes else "no", None
     return " ".join(runtimes) or "no", False
 
 
 def try_family(family, vllm):
-    """Its name in the record, its row, and vLLM's verdict on each type."""
+    """Its name in the record, its row, vLLM's verdict on each type, and what vLLM needs."""
     with tempfile.TemporaryDirectory() as scratch:
         source = stand_ins.save(family, Path(scratch, "source"))
         skeleton = Skeleton(json.loads((source / "config.json").read_bytes()), "BF16")
-        results = {kind: try_type(source, kind, vllm) for kind in TYPES}
+        dense_fault = cache(partial(vllm.fault, source))
+        results = {kind: try_type(source, kind, vllm, dense_fault) for kind in TYPES}
+        loads = {kind: found for kind, (_, found) in results.items() if found is not None}
+        needs = needs_of(family, source, vllm) if any(loads.values()) else {}
         offered = bitkiln.plan(source, type="none", measure=False).types
-        walks = not supported.obstacle(skeleton) and verdicts.of_walk(skeleton) == verdicts.Verdict()
+        walks = (
+            not supported.obstacle(skeleton) and verdicts.of_walk(skeleton) == verdicts.Verdict()
+        )
     answers = [*(kind in offered for kind in OTHERS.values()), walks]
     row = [family.name, *(cell for cell, _ in results.values())]
     row += ["yes" if answer else "no" for answer in answers]
-    loads = {kind: found for kind, (_, found) in results.items() if found is not None}
-    return checked.family_of(skeleton), row, loads
+    return checked.family_of(skeleton), row, {"families": loads, "needs": needs}
 
 
 def line(cells):
     return f"| {' | '.join(cells)} |\n"
 
 
-def write(name, row, loads, version):
-    record = json.loads(checked.RECORD.read_bytes())["families"] | {name: loads}
-    entries = ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in sorted(record.items()))
-    checked.RECORD.write_text(f'{{"vllm": "{version}", "families": {{\n{entries}\n}}}}\n')
+def write(name, row, found, version):
+    record, sections = json.loads(checked.RECORD.read_bytes()), [f'"vllm": "{version}"']
+    for section, entry in found.items():
+        entries = sorted((record[section] | {name: entry}).items())
+        lines = ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in entries if v)
+        sections.append(f'"{section}": {{\n{lines}\n}}')
+    checked.RECORD.write_text(f"{{{', '.join(sections)}}}\n", encoding="utf-8")
     page = PAGE.read_text(encoding="utf-8")
     table = re.search(r"^\| Family .*\n(\|.*\n)*", page, re.MULTILINE)[0]
     rows = {old.split(" | ")[0][2:]: old for old in table.splitlines(keepends=True)[2:]}
@@ -113,10 +140,10 @@ def main():
     with vllm.process:
         for family in stand_ins.FAMILIES:
             if not options.names or family.name in options.names:
-                name, row, loads = try_family(family, vllm)
+                name, row, found = try_family(family, vllm)
                 print(line(row), end="", flush=True)
                 if options.write:
-                    write(name, row, loads, vllm.version)
+                    write(name, row, found, vllm.version)
 
 
 if __name__ == "__main__":

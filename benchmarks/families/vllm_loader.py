@@ -1,7 +1,8 @@
 """Have vLLM build each model and load its weights, on a CPU. Nothing is computed.
 
 Run by a Python that has vLLM. It reads folders from its input, one to a line, and answers each with
-`verdict: ` and the fault, if any. Only the choice of kernels is replaced.
+`verdict: ` and the fault, if any. After a tab, a line may name a file in which to save the experts
+as vLLM holds them. Only the choice of kernels is replaced.
 """
 
 import os
@@ -67,7 +68,7 @@ def without_kernels():
     CpuPlatform.check_and_update_config = staticmethod(configure)
 
 
-def load(folder, rendezvous):
+def load(rendezvous, folder, experts_file=None):
     import torch
     from vllm import distributed
     from vllm.config import set_current_vllm_config
@@ -78,7 +79,10 @@ def load(folder, rendezvous):
     sees = "vision_config" in (folder / "config.json").read_text(encoding="utf-8")
     limits = {"image": 1, "video": 0, "audio": 0}
     config = EngineArgs(
-        str(folder), max_model_len=128, enforce_eager=True, limit_mm_per_prompt=limits if sees else {}
+        str(folder),
+        max_model_len=128,
+        enforce_eager=True,
+        limit_mm_per_prompt=limits if sees else {},
     ).create_engine_config()
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         if not torch.distributed.is_initialized():
@@ -99,6 +103,8 @@ def load(folder, rendezvous):
             pieces = wanted[name].chunk(2 * len(parameter) if parameter.ndim == 3 else 1)
             if any((piece == UNSET).all() for piece in pieces):
                 raise ValueError(f"{name} was not filled")
+    if experts_file:
+        torch.save({n: p.data for n, p in model.named_parameters() if p.ndim == 3}, experts_file)
 
 
 def main():
@@ -114,11 +120,11 @@ def main():
         print(f"verdict: {vllm.__version__}", flush=True)
         for line in sys.stdin:
             try:
-                fault = load(Path(line.strip()), f"file://{scratch}/rendezvous") or ""
+                fault = load(f"file://{scratch}/rendezvous", *map(Path, line.strip().split("\t")))
             except Exception as error:
                 traceback.print_exc()
                 fault = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-            print(f"verdict: {fault}", flush=True)
+            print(f"verdict: {fault or ''}", flush=True)
 
 
 if __name__ == "__main__":

@@ -119,6 +119,5 @@ def test_a_model_that_transformers_cannot_load_packed_is_refused(tiny_folder, re
     assert "--type fp8" in refusal(tiny_folder("t5"), type="w4a16")
 
 
-def test_experts_that_transformers_could_not_reload_are_refused(tiny_folder, refusal):
-    assert "nvfp4" in refusal(tiny_folder("qwen3_moe"), type="nvfp4")
+def test_keeping_some_experts_dense_is_refused(tiny_folder, refusal):
     assert "every expert" in refusal(tiny_folder("qwen3_moe"), type="w4a16", keep="experts.0")

@@ -4,7 +4,6 @@ import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -85,6 +84,10 @@ class Format(ABC, Generic[S]):
     @property
     def loads_in(self) -> str:
         return TYPES[self.recipe.type].loads_in
+
+    def obstacle_in(self, runtime: str) -> str | None:
+        """Why a runtime that takes the type would not load this output, as a clause."""
+        return None
 
     @property
     def rounds(self) -> bool:
@@ -178,12 +181,19 @@ def first_fit(weight: Weight, codecs: Sequence[Codec]) -> Weight:
     reason: str | None = "the type is none"
     for codec in codecs:
         if (reason := codec.misfit(*weight.matrix)) is None:
-            return replace(weight, codec=codec.name, group=codec.group)
+            return changed(weight, codec=codec.name, group=codec.group)
     return kept(weight, reason or "")
 
 
 def kept(weight: Weight, reason: str) -> Weight:
-    return replace(weight, action="keep", reason=reason, group=0, codec="")
+    return changed(weight, action="keep", reason=reason, group=0, codec="")
+
+
+def changed(weight: Weight, **fields: object) -> Weight:
+    """`dataclasses.replace`, which takes seconds for a large mixture's 50,000 weights."""
+    copy = object.__new__(Weight)
+    vars(copy).update(vars(weight), **fields)
+    return copy
 
 
 def stored_key(key: str, suffix: str) -> str:

@@ -64,7 +64,11 @@ def types_for(source: "Source | Component") -> tuple[str, ...]:
 
 
 def format_for(recipe: Recipe, source: "Source | Component") -> "Format[Any]":
-    """The source decides between formats that share a type."""
+    """The source decides between formats that share a type. It may be open for another type."""
+    from bitkiln.formats.reading.source import Source
+
+    if isinstance(source, Source):
+        source = source.with_experts(split=TYPES[recipe.type].splits_experts)
     writer = next((writer for names, writer in _writers(source) if recipe.type in names), None)
     problem = (
         writer.obstacle(source) if writer else f"{recipe.type} is not for {source.kind} models"

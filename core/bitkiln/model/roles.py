@@ -16,7 +16,7 @@ _DIRECT_READ = re.compile(
 )
 _FRAGILE = {
     r"\.(in_proj_(a|b|ba)|dt_proj|x_proj)$": "it sets a recurrence's decay, where errors add up",
-    r"\.indexer\.(\w+\.)?weights_proj$": "it chooses the tokens that attention sees",
+    r"\.indexer\.(\w+\.)?(weights_proj|wk)$": "it chooses the tokens that attention sees",
     r"\.altup\.": "it mixes the residual streams",
 }
 

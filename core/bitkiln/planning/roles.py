@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from bitkiln.formats import vllm
+from bitkiln.formats.base import changed
 from bitkiln.formats.reading.source import Component, Source
 from bitkiln.model import internals
 from bitkiln.model.experts import holds_experts, stack_is_transposed
@@ -46,11 +47,11 @@ class _Transformers:
             linear = matrix and "embed" not in key and "head" not in key
             reason = "not used by the model class, and copied unchanged"
             return replace(weight, reason=reason, linear=linear)
-        weight = replace(weight, dtype=self._dtype(path, info))
+        weight = changed(weight, dtype=self._dtype(path, info))
         if holds_experts(path, skeleton.tensors[path]):
-            weight = replace(weight, expert=True, linear=True, bundle=vllm.fused_name(module))
+            weight = changed(weight, expert=True, linear=True, bundle=vllm.fused_name(module))
             if names.expert_of(key):
-                return replace(weight, role="expert")
+                return changed(weight, role="expert")
             transposed = stack_is_transposed(skeleton, path) != (
                 info.shape != tuple(skeleton.tensors[path].shape)
             )

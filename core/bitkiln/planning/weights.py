@@ -1,10 +1,9 @@
 """Deciding what becomes of each source tensor."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from bitkiln.formats.base import Format, kept
+from bitkiln.formats.base import Format, changed, kept
 from bitkiln.formats.reading.source import Source
 from bitkiln.planning.patterns import NamePatterns
 from bitkiln.planning.roles import describe
@@ -17,7 +16,7 @@ from bitkiln.records.plan import Weight
 def decide(format: Format[Any]) -> tuple[Weight, ...]:
     source, recipe = format.source, format.recipe
     weights = [
-        replace(weight, action="quantize", reason="")
+        changed(weight, action="quantize", reason="")
         if weight.action == "keep" and weight.role in format.roles
         else weight
         for weight in describe(source, recipe)
@@ -26,12 +25,17 @@ def decide(format: Format[Any]) -> tuple[Weight, ...]:
     weights = format.assign(_apply_keep(weights, recipe.keep, layers, _tied_layers(source)))
     if format.rounds:
         _require_something_quantized(weights)
-    return tuple(
-        replace(weight, output_bytes=sum(info.nbytes for info in format.layout(weight).values()))
-        if weight.action in ("keep", "quantize")
-        else weight
-        for weight in weights
-    )
+    sizes: dict[object, int] = {}
+
+    def sized(weight: Weight) -> Weight:
+        # Experts of one shape and type take the same room.
+        alike = (weight.shape, weight.dtype, weight.codec, weight.group)
+        kind = alike if weight.role == "expert" else weight.key
+        if kind not in sizes:
+            sizes[kind] = sum(info.nbytes for info in format.layout(weight).values())
+        return changed(weight, output_bytes=sizes[kind])
+
+    return tuple(sized(w) if w.action in ("keep", "quantize") else w for w in weights)
 
 
 def _tied_layers(source: object) -> dict[str, str]:

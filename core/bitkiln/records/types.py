@@ -24,6 +24,7 @@ class QuantType:
 
 BITSANDBYTES = "bitsandbytes"
 COMPRESSED = "compressed-tensors"
+FP8 = "fp8"
 GGUF = "gguf"
 MLX = "mlx"
 DENSE = "dense"

@@ -14,7 +14,7 @@ from bitkiln.model.config import check_counts
 from bitkiln.model.diffusion import DiffusionSkeleton, is_diffusers_config
 from bitkiln.model.names import Names, missing_paths
 from bitkiln.model.skeleton import Skeleton
-from bitkiln.model.stacks import OneByOne, Stacked
+from bitkiln.model.stacks import Stacked
 from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
@@ -121,12 +121,10 @@ def _build(
         notes += _built_in_notes(skeleton) if adapter.built_in else []
         tensors = adapter.merge(tensors, names)
         names, notes = Names(skeleton, tensors.infos), notes + adapter.notes
-    if TYPES[recipe.type].splits_experts and (split := OneByOne(tensors, names)).differs:
-        tensors, names = split, Names(skeleton, split.infos)
     beside = SideContent(repos, lambda: source, pickles)
     source: Source = Source(
         checkpoint, adapter, config, code, tensors, skeleton, names, beside, tuple(notes)
-    )
+    ).with_experts(split=TYPES[recipe.type].splits_experts)
     return source
 
 

@@ -16,6 +16,7 @@ from bitkiln.model.skeleton import Skeleton
 from bitkiln.numerics.grid import Grid, Rounded, Scales
 from bitkiln.records.plan import Weight
 from bitkiln.records.tensors import TensorInfo
+from bitkiln.records.types import FP8
 
 _SIDE = 128
 
@@ -48,7 +49,7 @@ class _Block(Codec):
 
 
 class Fp8Block(Served):
-    method = "fp8"
+    method = FP8
 
     def codecs(self, weight: Weight) -> Sequence[Codec]:
         return [_Block()]

@@ -1,7 +1,7 @@
 """A source opened for work: its dense tensors, with any adapter merged, and what they mean."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from bitkiln.model.adapter.adapter import Adapter
 from bitkiln.model.diffusion import DIFFUSION, DiffusionSkeleton
 from bitkiln.model.names import Names, first_misfit
 from bitkiln.model.skeleton import Skeleton
+from bitkiln.model.stacks import OneByOne, unsplit
 from bitkiln.model.tasks import task_of
 from bitkiln.records.tasks import Task
 from bitkiln.storage.tensors.source import TensorSource
@@ -64,6 +65,17 @@ class Source:
     beside: Beside
     notes: tuple[str, ...] = ()
     """Where it was not taken at its word."""
+    split: bool = False
+    """Whether each expert's matrices are tensors of their own, however the files hold them."""
+
+    def with_experts(self, *, split: bool) -> "Source":
+        if split == self.split:
+            return self
+        tensors = unsplit(self.tensors)
+        if split and (apart := OneByOne(tensors, self.names)).differs:
+            tensors = apart
+        names = self.names if tensors is self.tensors else Names(self.skeleton, tensors.infos)
+        return replace(self, tensors=tensors, names=names, split=split)
 
     @property
     def kind(self) -> str:

@@ -1,6 +1,7 @@
 """What vLLM's own loader made of each family's outputs. benchmarks/families/run.py records it."""
 
 import json
+from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,17 @@ LOADS_LIKE = {"fp4": "nf4", "w8a16": "w4a16"}
 def family_of(skeleton: Skeleton) -> str:
     """vLLM picks its class by the architecture, and has other code for experts."""
     return skeleton.architecture + " with experts" * has_experts(skeleton)
+
+
+def lacking(skeleton: Skeleton, config: Mapping[str, Any], keys: Collection[str]) -> str | None:
+    """What the maker's files have, transformers does without, and vLLM fails without."""
+    needs = _record()["needs"].get(family_of(skeleton), {})
+    text = config.get("text_config") or {}
+    absent = [n for n in needs.get("config", ()) if config.get(n) is None and text.get(n) is None]
+    if absent:
+        return f"{' and '.join(absent)} in config.json"
+    unnamed = (part for part in needs.get("keys", ()) if not any(part in key for key in keys))
+    return next((f"tensors named {part}*" for part in unnamed), None)
 
 
 def verdict(skeleton: Skeleton, quant_type: str) -> bool | None:

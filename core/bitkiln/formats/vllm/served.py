@@ -51,12 +51,22 @@ class Served(HfCheckpoint):
     def in_vllm(self) -> bool | None:
         return checked.verdict(self.source.skeleton, self.recipe.type)
 
+    @cached_property
+    def _lacking(self) -> str | None:
+        source = self.source
+        return checked.lacking(source.skeleton, source.config, source.tensors.infos)
+
     @property
     def loads_in(self) -> str:
         if self.transformers_obstacle:
-            return "vLLM"
-        runtimes = super().loads_in if self.in_vllm else self.in_transformers
+            return f"vLLM, given {self._lacking}" if self._lacking else "vLLM"
+        runtimes = super().loads_in if self.in_vllm and not self._lacking else self.in_transformers
         return f"{self.library} and " * (self.library != "transformers") + runtimes
+
+    def obstacle_in(self, runtime: str) -> str | None:
+        if runtime == "vllm" and self.in_vllm is False:
+            return f"the loader of version {checked.version()} fails on this family"
+        return self.transformers_obstacle if runtime == "transformers" else None
 
     def check_layers(self, weights: Sequence[Weight]) -> None:
         """Refuse what no runtime is known to load."""
@@ -110,21 +120,28 @@ class Served(HfCheckpoint):
         )
 
     def _about_vllm(self) -> str:
+        if self.in_vllm and self._lacking:
+            return (
+                f"vLLM {checked.version()} needs {self._lacking}, as this family's maker publishes "
+                "it. Without that it loads neither the source nor this output."
+            )
         if self.in_vllm is None:
             return "Whether vLLM loads this family has not been checked."
         return f"vLLM {checked.version()} fails to load this family in {self.recipe.type}."
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
+        generates = self.source.task and self.source.task.reads == "text"
+        doubts = [self._about_vllm()] if generates and (self._lacking or not self.in_vllm) else []
         if not self.transformers_obstacle:
-            generates = self.source.task and self.source.task.reads == "text"
-            return [] if self.in_vllm or not generates else [self._about_vllm()]
+            return doubts
         return [
+            *doubts,
             Message(
                 f"Do not load this output with transformers: {self.transformers_obstacle}, and "
                 "would run with wrong ones. bitkiln.load reads it, and ",
                 Option("type", "none"),
                 " restores a copy that transformers loads.",
-            )
+            ),
         ]
 
     def snippet(self, plan: Plan, location: str) -> str:

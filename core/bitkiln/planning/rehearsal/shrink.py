@@ -100,6 +100,9 @@ def _cut_layers(section: dict[str, Any], depths: Mapping[int, int]) -> None:
     lists = {key: value for key, value in lists.items() if len(value) == depth}
     named = (_covering(v) for v in lists.values() if all(isinstance(one, str) for one in v))
     kept = max([depths[depth], *named])
+    # Gemma 4 makes its last layer attend to everything, whatever the list says.
+    if (kinds := lists.get("layer_types")) and "per_layer_config" in section:
+        kept = kinds.index(kinds[-1], kept - 1) + 1
     for key, value in section.items():
         if key in counts and value == depth:
             section[key] = kept

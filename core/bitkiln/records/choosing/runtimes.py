@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from bitkiln.records.types import BITSANDBYTES, COMPRESSED, DENSE, GGUF, MLX
+from bitkiln.records.types import BITSANDBYTES, COMPRESSED, DENSE, FP8, GGUF, MLX
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ _LLAMA_CPP = Runtime(
 )
 _VLLM = Runtime(
     "vLLM",
-    (COMPRESSED, BITSANDBYTES, DENSE),
+    (COMPRESSED, FP8, BITSANDBYTES, DENSE),
     ("w8a16", "fp8", "w4a16"),
     ("w4a16", "fp8"),
     "vllm serve {}",
@@ -56,7 +56,7 @@ RUNTIMES = {
     "sglang": replace(_VLLM, label="SGLang", line="python -m sglang.launch_server --model-path {}"),
     "transformers": Runtime(
         "transformers",
-        (BITSANDBYTES, COMPRESSED, DENSE),
+        (BITSANDBYTES, COMPRESSED, FP8, DENSE),
         ("int8", "nf4"),
         ("nf4",),
         unpacks=(COMPRESSED,),
@@ -70,7 +70,7 @@ RUNTIMES = {
     ),
 }
 
-_HOMES = {GGUF: "llama.cpp", MLX: "mlx", COMPRESSED: "vllm"}
+_HOMES = {GGUF: "llama.cpp", MLX: "mlx", COMPRESSED: "vllm", FP8: "vllm"}
 
 
 def home_of(family: str, *, diffusion: bool) -> Runtime:
