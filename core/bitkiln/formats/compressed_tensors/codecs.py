@@ -47,7 +47,9 @@ class Fp8Grid(ScaledGrid):
         self.max_level = _E4M3_MAX
 
     def round_on(self, weight: Tensor, scales: Scales) -> Rounded:
-        return Rounded(rounding.e4m3_codes(weight, reciprocal(scales.values).view(-1)), scales)
+        factors = reciprocal(scales.values).reshape(-1)
+        codes = rounding.e4m3_codes(weight.reshape(-1, self.group), factors)
+        return Rounded(codes.view(weight.shape), scales)
 
 
 class AscendingFp8Grid(ScaledGrid):
