@@ -49,10 +49,12 @@ FAMILIES = [
     Family("Qwen2 MoE", "qwen2_moe"),
     Family("Qwen2.5-VL", "qwen2_5_vl", {"rope_parameters": ROPE}),
     Family("Qwen3", "qwen3"),
-    Family("Qwen3 MoE", "qwen3_moe"),
+    Family("Qwen3 MoE", "qwen3_moe", {"norm_topk_prob": True}),
     Family("Qwen3-Next", "qwen3_next"),
     Family("Qwen3-VL", "qwen3_vl"),
-    Family("Qwen3-VL MoE", "qwen3_vl_moe", published={"norm_topk_prob": True}),
+    Family(
+        "Qwen3-VL MoE", "qwen3_vl_moe", {"moe_intermediate_size": 128}, {"norm_topk_prob": True}
+    ),
     Family("Qwen3-Embedding", "qwen3", task=""),
     Family("Qwen3.5", "qwen3_5"),
     Family("Qwen3.5 MoE", "qwen3_5_moe"),

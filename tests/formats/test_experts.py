@@ -94,6 +94,10 @@ def test_gpt_oss_as_published_needs_consent_and_no_original_is_advised(tmp_path,
 def test_fp8_block_is_what_transformers_decodes(make, tmp_path):
     sizes = {"hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 256}
     source = tiny.save(tmp_path / "source", "qwen3_moe", **sizes)
+    with adapters.editing_tensors(source, "model.safetensors") as tensors:
+        for matrix in (tensor for tensor in tensors.values() if tensor.ndim == 2):
+            # Blocks of one size would hide a scale that went to the wrong block.
+            matrix[:128, :128] *= 8
     out = make(source, type="fp8_block", runtime="vllm")
     scales = stock.tensors_of(out)["model.layers.0.mlp.experts.3.up_proj.weight_scale_inv"]
     assert scales.shape == (2, 1)
@@ -111,6 +115,11 @@ def test_vllm_is_named_only_on_record(tiny_folder, refusal, monkeypatch):
         assert "vLLM" not in plan.loads_in
         assert words in " ".join(plan.notes)
         assert "--type w4a16 or fp8" in refusal(tiny_folder("qwen3_moe"), type="nvfp4")
+
+
+def test_a_runtime_that_would_not_load_the_output_is_refused(saved, tiny_folder, refusal):
+    assert "Use --for vllm." in refusal(saved("granitemoe"), type="w4a16", runtime="transformers")
+    assert "fails on this family" in refusal(tiny_folder("gpt2"), type="nf4", runtime="vllm")
 
 
 def test_vllm_is_not_named_for_a_config_without_what_it_reads(tmp_path):

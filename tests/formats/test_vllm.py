@@ -57,6 +57,10 @@ def test_every_experts_weights_land_where_the_dense_ones_do(
     name, fused, stand_in, make, vllm, tmp_path
 ):
     source = stand_in(name, fused)
+    if name == "Qwen3-VL MoE":
+        # Its maker publishes the stacks transposed. Here gate and up make a square.
+        with adapters.editing_tensors(source, "model.safetensors") as tensors:
+            tensors |= {key: stack.mT for key, stack in tensors.items() if ".experts." in key}
     assert not vllm.fault(source, tmp_path / "dense.pt")
     assert not vllm.fault(make(source, type="w8a16"), tmp_path / "packed.pt")
     assert "vLLM" in make.report.loads_in

@@ -1,5 +1,7 @@
 """Plans try a tiny model of any family that the tests do not prove."""
 
+import json
+
 import pytest
 import transformers as tf
 
@@ -63,8 +65,8 @@ def test_a_wrong_walk_stops_calibrating_and_kl(hybrid, refusal, monkeypatch):
     ],
 )
 def test_a_full_sized_config_shrinks_and_keeps_every_kind_of_block(kind, settings):
-    config = getattr(tf, kind).config_class(**settings).to_dict() | {"architectures": [kind]}
-    full = Skeleton(config)
+    config = getattr(tf, kind).config_class(architectures=[kind], **settings)
+    full = Skeleton(json.loads(config.to_json_string(use_diff=False)))
     small = Skeleton(shrink(full))
     assert kinds_of_block(small) == kinds_of_block(full)
     assert sum(parameter.numel() for parameter in small.module.parameters()) < 20e6

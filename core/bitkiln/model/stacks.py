@@ -1,7 +1,7 @@
 """Views of a checkpoint with its experts stacked, or with one tensor for each expert's matrix."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -46,7 +46,7 @@ class OneByOne(_View):
         self._pieces: dict[str, _Piece] = {}
         infos: dict[str, TensorInfo] = {}
         for key, info in base.infos.items():
-            if not (parts := _split(key, info, names)):
+            if not (parts := _split(key, base.infos, names)):
                 infos[key] = info
             for name, piece in parts.items():
                 self._pieces[name] = piece
@@ -71,9 +71,9 @@ class OneByOne(_View):
         return self.base.slice_spans(piece.stack, piece.expert) if piece else self.base.spans(key)
 
 
-def _split(key: str, info: TensorInfo, names: Names) -> dict[str, _Piece]:
+def _split(key: str, infos: Mapping[str, TensorInfo], names: Names) -> dict[str, _Piece]:
     """Nothing for any other tensor, or for a stack whose layout is not known."""
-    path = names.paths.get(key, "")
+    path, info = names.paths.get(key, ""), infos[key]
     owner, _, stack = path.rpartition(".")
     if len(info.shape) != 3 or not owner.endswith(".experts"):
         return {}
@@ -81,6 +81,14 @@ def _split(key: str, info: TensorInfo, names: Names) -> dict[str, _Piece]:
     turned = info.shape != wanted
     if turned and (key not in names.converted or info.shape != (wanted[0], wanted[2], wanted[1])):
         return {}
+    if wanted[1] == wanted[2] and key in names.converted:
+        # A square stack lies as the layer's other stack does.
+        both = (f"{owner}.{name}" for name in (experts.GATE_UP, experts.DOWN[0]))
+        turned = any(
+            len(shape := infos[other].shape) == 3 and shape != names.skeleton.tensors[own].shape
+            for own in both
+            for other in names.keys.get(own, ())
+        )
     transposed = experts.is_transposed(module) != turned
     # Granite's stacks are named for layers that would lie beside `experts`.
     beside = key.removesuffix(".weight").rpartition(".")[0].removesuffix(".experts") + ".experts"

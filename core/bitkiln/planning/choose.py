@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import islice
 
 from bitkiln.formats.reading.source import Component, Source
-from bitkiln.formats.registry import types_for
+from bitkiln.formats.registry import format_for, types_for
 from bitkiln.planning.budget import Budget
 from bitkiln.planning.candidates import Candidates, Draft
 from bitkiln.planning.estimate import Estimator
@@ -17,6 +17,7 @@ from bitkiln.records.choosing.runtimes import RUNTIMES, Runtime, home_of
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import DAILY_GPU_SECONDS, limits
 from bitkiln.records.plan import Plan
+from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.types import TYPES
 from bitkiln.records.wording import human_bytes, human_seconds, memory_sum
@@ -40,6 +41,8 @@ class Chooser:
             self._check_kind(RUNTIMES[goal.runtime])
         if goal.open_type:
             return replace(request, recipe=self._best().format.recipe)
+        for recipe in request.recipes if goal.runtime else ():
+            self._check_loads(recipe)
         for recipe in request.recipes if goal.fit else ():
             draft = Candidates(self._source, recipe).draft(recipe.type)
             if draft and not self._fits(draft):
@@ -66,7 +69,7 @@ class Chooser:
                 draft.name,
                 draft.output_bytes,
                 plan.seconds() if draft is own else draft.seconds(plan, estimate),
-                self._homes(draft.name),
+                self._homes(draft),
                 self._fits(draft) if goal.fit else None,
             )
             for draft in sorted([own, *others], key=lambda draft: -draft.output_bytes)
@@ -108,10 +111,23 @@ class Chooser:
         memory = self._memory(draft)
         return not memory or memory.fits
 
-    def _homes(self, name: str) -> str:
-        family, diffusion = TYPES[name].family, self._runtime.diffusion
-        able = (r for r in RUNTIMES.values() if family in r.families and r.diffusion == diffusion)
-        return ", ".join(runtime.label for runtime in able)
+    def _homes(self, draft: Draft) -> str:
+        return ", ".join(
+            runtime.label
+            for name, runtime in RUNTIMES.items()
+            if TYPES[draft.name].family in runtime.families
+            and runtime.diffusion == self._runtime.diffusion
+            and not draft.format.obstacle_in(name)
+        )
+
+    def _check_loads(self, recipe: Recipe) -> None:
+        runtime = self._goal.runtime or ""
+        if problem := format_for(recipe, self._source).obstacle_in(runtime):
+            raise BitkilnError(
+                f"{self._runtime.label} does not load this model in {recipe.type}: {problem}. ",
+                Use("type", "auto") if runtime == "vllm" else Use("runtime", "vllm"),
+                ".",
+            )
 
     def _check_kind(self, runtime: Runtime) -> None:
         if runtime.diffusion != isinstance(self._source, Component):
