@@ -53,6 +53,7 @@ def test_a_newcomer_names_a_runtime_and_gets_the_files_and_the_line_that_runs_th
             if place == "diffusers":
                 shared_hub.add_repo("acme/flux", pipelines.save(tmp_path / "flux"))
             option(page, place).check()
+            expect(option(page, place)).not_to_have_css("background-color", "rgb(255, 255, 255)")
             field(page, "Memory there").fill("8 GB")
             field(page, "Model").fill(f"acme/{name.partition('-')[0]}")
             button(page, "Quantize").click()

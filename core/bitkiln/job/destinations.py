@@ -104,7 +104,8 @@ class Destinations:
     @property
     def state(self) -> tuple[str | None, str | None]:
         """For `stamp_of`."""
-        return self.hub and self.hub.found_commit, self.folder and str(self.folder.path)
+        commit = self.hub.found_commit if self.hub else None
+        return commit, str(self.folder.path) if self.folder else None
 
     def card_notes(self) -> tuple[str, ...]:
         """What the Hub will not take from the source's card, found out before any work."""

@@ -36,7 +36,7 @@ def check_measurable(plan: Plan) -> None:
 def check_kl(workspace: Workspace, max_kl: float, *, bounded: bool) -> None:
     """`bounded` says that the output must fit a device, which a larger type may not."""
     measured = workspace.load_mark("measure", Measured) or Measured(None)
-    kl, name = measured.quality and measured.quality.kl, workspace.plan.recipe.type
+    kl, name = measured.quality.kl if measured.quality else None, workspace.plan.recipe.type
     if kl is None:
         raise PastLimit(
             f"The KL of {name} could not be measured, so nothing was published. Leave ",

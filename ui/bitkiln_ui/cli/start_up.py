@@ -46,7 +46,7 @@ def _leave_out_compiler() -> None:
     import torch
 
     # These wrappers would import the compiler on their first call, only to switch it off.
-    wrapper = torch._disable_dynamo(_unchanged).__code__
+    wrapper = vars(torch)["_disable_dynamo"](_unchanged).__code__
     for found in gc.get_objects():
         if type(found) is FunctionType and found.__code__ is wrapper:
             inner = getclosurevars(found).nonlocals["fn"]

@@ -84,7 +84,7 @@ class HubTarget:
         self.created = bool(head and head.empty and created_earlier(self.identity))
         if head and self.created and head.private != private:
             head = None
-        self.existed, self.found_commit = head is not None, head and head.commit
+        self.existed, self.found_commit = head is not None, head.commit if head else None
         self.private = head.private if head else private
         """What the repo is or will be. An existing repo's visibility is never changed."""
         if head:

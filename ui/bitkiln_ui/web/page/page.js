@@ -26,7 +26,18 @@
   }
 
   function tab(name) {
-    return (tabs[name] ??= { asked: 0, shown: 0, sent: {} });
+    return (tabs[name] ??= { asked: 0, shown: 0, sent: {}, working: swapWorking(name, false) });
+  }
+
+  // Gradio reloads the page when the app comes back, so this has to last through one reload.
+  function swapWorking(name, working) {
+    try {
+      const before = sessionStorage[`bitkiln ${name}`] === "true";
+      sessionStorage[`bitkiln ${name}`] = working;
+      return before;
+    } catch {
+      return false;
+    }
   }
 
   function post(fields, signal) {
@@ -107,7 +118,7 @@
     const button = document.getElementById(panel.dataset.button);
     if (work ? focused === button : box.contains(focused)) panel.focus();
     if (button) set(button, "disabled", Boolean(work));
-    if (now.number) own.working = Boolean(now.work);
+    if (now.number) swapWorking(panel.dataset.tab, (own.working = Boolean(now.work)));
     const trouble = work ? lost && LOST : own.working && GONE;
     const notes = trouble ? `<div class="note">${trouble}</div>` : own.pressed ? "" : now.notes;
     setHtml(panel.querySelector(".notes"), notes ?? "");

@@ -89,7 +89,7 @@ class QuantizeTab:
         form, found, text = controls.read(values), Preview(), _NO_PLAN
         if (form.repo_id or "").strip():
             found, text = await self._look(form, self._page.visitor(signed_in), request), _REFUSED
-        plan, refusal = found.outlook and found.outlook.plan, found.refusal
+        plan, refusal = found.outlook.plan if found.outlook else None, found.refusal
         if found.outlook and found.outlook.problem and not self._page.queue.twin_of(found.outlook):
             refusal = Outcome.of(found.outlook.problem)
         if plan:

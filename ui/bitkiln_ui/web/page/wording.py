@@ -59,7 +59,8 @@ class Labels(Arguments):
             return f"change {label}"
         if isinstance(control, gr.Checkbox):
             return f"switch {self._value(control, option)} {label}"
-        if isinstance(control, gr.CheckboxGroup) and "auto" in alternatives(option.value):
+        opens = not isinstance(option.value, bool) and "auto" in alternatives(option.value)
+        if isinstance(control, gr.CheckboxGroup) and opens:
             return f"clear {label}"
         return f"set {label} to {self._value(control, option)}"
 
@@ -78,7 +79,8 @@ class Labels(Arguments):
         if isinstance(option.value, bool):
             on_off = "on" if option.value else "off"
             return on_off if isinstance(control, gr.Checkbox) else _ANSWERS[option.value]
-        labels = {v: label for label, v in control.choices} if isinstance(control, gr.Radio) else {}
+        choices = control.choices if isinstance(control, gr.Radio) else []
+        labels = {value: str(label) for label, value in choices}
         return either([labels.get(value, value) for value in alternatives(option.value or ())])
 
 
