@@ -97,6 +97,15 @@ def test_a_model_that_a_runtime_cannot_take_is_sent_to_one_that_can(tiny_folder,
     assert bitkiln.plan(tiny_folder("mixtral"), type="auto").recipe.type == "w4a16"
 
 
+@pytest.mark.parametrize(
+    ("name", "takes", "refuses"), [("mixtral", "w4a16", "nf4"), ("t5", "fp8", "w4a16")]
+)
+def test_a_plan_offers_only_types_that_can_be_planned(name, takes, refuses, tiny_folder, refusal):
+    offered = bitkiln.plan(tiny_folder(name), type="none").types
+    assert takes in offered and refuses not in offered
+    assert refusal(tiny_folder(name), type=refuses)
+
+
 def test_a_result_past_the_limit_is_held_back_with_its_work_and_good_advice(
     wide, hub, few_windows, work_root, tmp_path
 ):

@@ -71,7 +71,8 @@ def plan_job(request: Request, card: Card | None, *, preview: bool = False) -> P
             raise
         problem = problem or error
     if preview:
-        plan = replace(plan, choice=chooser.choice(plan, estimate, why))
+        choice = chooser.choice(plan, estimate, why)
+        plan = replace(plan, choice=choice, types=chooser.offered(plan.types))
     return Planned(request, repos, destinations, corpus, plan, problem)
 
 

@@ -1,5 +1,6 @@
 """What each type would make of one source, without a whole plan for each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,10 @@ from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.records.plan import Plan, Weight
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import TensorInfo
-from bitkiln.records.types import TYPES
+from bitkiln.records.types import BITSANDBYTES, COMPRESSED, TYPES
+
+# Beyond this, as in a large mixture of experts, a draft of each type would take seconds.
+_FEW_TENSORS = 3000
 
 
 @dataclass(frozen=True)
@@ -72,3 +76,17 @@ class Candidates:
             except BitkilnError as error:
                 self.refusals[name] = error
         return self._drafts.get(name)
+
+
+def able_types(source: Source | Component, names: Sequence[str]) -> tuple[str, ...]:
+    """Without those that refuse this model's layers. Other formats refuse by its family alone."""
+    plain = Candidates(source, Recipe())
+    small = len(source.tensors.infos) <= _FEW_TENSORS
+
+    def able(name: str) -> bool:
+        family = TYPES[name].family
+        if family == BITSANDBYTES:
+            return bool(plain.draft("int8"))
+        return not (family == COMPRESSED and small) or bool(plain.draft(name))
+
+    return tuple(filter(able, names))

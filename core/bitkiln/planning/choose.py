@@ -8,7 +8,7 @@ from itertools import islice
 from bitkiln.formats.reading.source import Component, Source
 from bitkiln.formats.registry import format_for, types_for
 from bitkiln.planning.budget import Budget
-from bitkiln.planning.candidates import Candidates, Draft
+from bitkiln.planning.candidates import Candidates, Draft, able_types
 from bitkiln.planning.estimate import Estimator
 from bitkiln.planning.kv_cache import cache_of_config
 from bitkiln.records.advice import Message, Option, Use
@@ -128,6 +128,9 @@ class Chooser:
                 Use("type", "auto") if runtime == "vllm" else Use("runtime", "vllm"),
                 ".",
             )
+
+    def offered(self, names: Sequence[str]) -> tuple[str, ...]:
+        return able_types(self._source, names)
 
     def _check_kind(self, runtime: Runtime) -> None:
         if runtime.diffusion != isinstance(self._source, Component):
