@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bitkiln.evaluation import transcripts
-from bitkiln.evaluation.outputs import result
+from bitkiln.evaluation.outputs import drop_unsaved_pooler, result
 from bitkiln.formats.reading.source import Source
 from bitkiln.media import decode, defaults
 from bitkiln.media.files import MediaFile
@@ -62,7 +62,7 @@ class Trial:
             others = defaults.default_pictures("measure") if task.gives == "vectors" else []
             samples = map(encoder.picture, [picture, *map(decode.picture, others)])
             return cls(source, encoder, [*samples], [other.name for other in others])
-        first, *rest = texts
+        first, *rest = texts or [prompt]
         if task in _SECOND_TEXT:
             if not rest:
                 advice = f" needs two lines for this model: {_SECOND_TEXT[task]}."
@@ -83,6 +83,7 @@ class Trial:
     @torch.no_grad()
     def answer(self, model: Any) -> str:
         task, config = self.encoder.task, self.source.skeleton.config
+        drop_unsaved_pooler(model, self.source)
         batches = [for_model(sample.inputs, model) for sample in self.samples]
         if task is tasks.TRANSCRIPTION:
             return self._text(transcripts.generate(model, self.source, batches[0])[0], True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitkiln.formats.reading.source import Source
 from bitkiln.numerics import metrics
 from bitkiln.records import tasks
 from bitkiln.records.results.quality import Quality
@@ -14,6 +15,14 @@ from bitkiln.records.tasks import Task
 from bitkiln.samples.encode import Sample, SampleEncoder
 
 NEIGHBOURS = 10
+
+
+def drop_unsaved_pooler(model: Any, source: Source) -> None:
+    """Encoders are often saved without it, and the loader would make one up."""
+    saved = any("pooler" in path.split(".") for path in source.names.keys)
+    pooler = getattr(model, "pooler", None)
+    if not saved and pooler is not None and [*pooler.parameters()]:
+        model.pooler = None
 
 
 def result(encoder: SampleEncoder, config: Any, output: Any, row: int, sample: Sample) -> Tensor:

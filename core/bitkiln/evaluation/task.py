@@ -11,7 +11,7 @@ import torch
 
 from bitkiln.evaluation import transcripts
 from bitkiln.evaluation.bookmark import Bookmark
-from bitkiln.evaluation.outputs import Tally, result
+from bitkiln.evaluation.outputs import Tally, drop_unsaved_pooler, result
 from bitkiln.evaluation.score import measuring_notes, walk_together
 from bitkiln.formats.reading.source import Source
 from bitkiln.model.walk.replay import BatchState, Replay, StopPass
@@ -49,6 +49,8 @@ def score_task(
     replays, states, layers = yield from walk_together(
         [original, *others], inputs, device, bookmark
     )
+    for replay, source in zip(replays, [original, *others], strict=True):
+        drop_unsaved_pooler(replay.skeleton.module, source)
     tallies = [Tally(task) for _ in others]
     for at, batch in enumerate(batches):
         yield Event(

@@ -4,7 +4,7 @@ import json
 
 from bitkiln.formats.reading.source import Source
 from bitkiln.model.skeleton import CAUSAL, ENCODER_DECODER, VISION_LANGUAGE
-from bitkiln.records import tasks
+from bitkiln.records import tasks, types
 from bitkiln.records.plan import Plan
 from bitkiln.records.tasks import Task
 from bitkiln.storage.text_files import has_processor, has_tokenizer
@@ -99,10 +99,13 @@ def _sentence_transformers(plan: Plan, location: str, source: Source) -> str:
         prompts = source.beside.json("config_sentence_transformers.json").get("prompts")
         marks = isinstance(prompts, dict) and prompts.get("query")
         name, call = "SentenceTransformer", _ENCODE if marks else _ENCODE_ALIKE
-    return (
-        f"from sentence_transformers import {name}\n\n{_repo(location)}\n"
-        f"model = {name}(repo{_trust(plan)})\n{call}"
-    )
+    lines, options = [f"from sentence_transformers import {name}", "", _repo(location)], ""
+    if types.TYPES[plan.recipe.type].family == types.COMPRESSED:
+        # It calls `forward` itself, and so skips the hook that unpacks at the first pass.
+        lines.insert(1, "from transformers import CompressedTensorsConfig")
+        lines.append('unpack = {"quantization_config": CompressedTensorsConfig(dequantize=True)}')
+        options = ", model_kwargs=unpack"
+    return "\n".join([*lines, f"model = {name}(repo{options}{_trust(plan)})", call])
 
 
 def _pipeline(plan: Plan, location: str, task: Task, source: Source) -> str:

@@ -21,6 +21,7 @@ from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import FROM_RECIPE, commonest_dtype
 from bitkiln.records.types import TYPES
 from bitkiln.source.beside import SideContent
+from bitkiln.source.headless import headless
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.source import TensorSource
 
@@ -77,6 +78,10 @@ def _transformers_source(
     if not own and not classes.stock_class(classes.declared(config), str(config.get("model_type"))):
         config = _with_fitting_class(config, checkpoint.tensors)
     source = _build(checkpoint, config, None, repos, recipe, pickles)
+    if not own:
+        source = headless(
+            source, lambda bare: _build(checkpoint, bare, None, repos, recipe, pickles)
+        )
     if classes.offered_classes(config) and (misfit := source.first_misfit()):
         if not trusted:
             raise BitkilnError(f"With transformers' class, {misfit}. {classes.untrusted()}")
