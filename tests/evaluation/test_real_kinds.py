@@ -139,6 +139,11 @@ def test_whisper(method, card, make, tmp_path):
     if method == "calibrated":
         quality, printed, names = card(source, method=method, calibration=folder)
         files = files[1::4]
+        for file in set(map(str, folder.iterdir())) - set(map(str, files)):
+            Path(file).unlink()
+        plain = bitkiln.compare(source, make(source), text=folder).results[0]
+        print(f"nearest {plain.kl:.5f}")
+        assert quality.kl < plain.kl / 2
     else:
         _, printed, names = card(source)
         quality = bitkiln.compare(source, make.report.path, text=folder).results[0].quality

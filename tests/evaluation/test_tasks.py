@@ -15,6 +15,7 @@ import bitkiln
 from bitkiln.evaluation import transcripts
 from bitkiln.evaluation.transcripts import word_error
 from bitkiln.planning.rehearsal.verdicts import WALKED
+from bitkiln.records.results.quality import Quality, summarized
 from bitkiln.text import passages, windows
 from bitkiln.text.corpus import Corpus
 from support import kinds, stock
@@ -78,6 +79,21 @@ def test_embeddings_go_through_the_models_own_modules(settings, quantized, texts
     kept = sum(len({*one} & {*other}) for one, other in zip(*near, strict=True))
     assert (quality.neighbours, quality.neighbour_overlap) == (4, kept / 64)
     assert ModelCard.load(pair[1] / "README.md").data.library_name == "sentence-transformers"
+
+
+@pytest.mark.parametrize("saved", ["bare", "masked", "classifier"])
+def test_an_embedding_model_may_name_a_class_with_a_head(saved, quantized, texts, make, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    source = kinds.save_embedder(tmp_path / "source", quantized("bare")[0], "mean")
+    config = json.loads((source / "config.json").read_text())
+    # As all-mpnet-base-v2, which has no weights for the head.
+    config["architectures"] = [kinds.MODELS["masked" if saved == "bare" else saved][0]]
+    (source / "config.json").write_text(json.dumps(config))
+    shutil.copy(quantized(saved)[0] / "model.safetensors", source)
+    pair, (file, lines) = (source, make(source, keep=["layer.0.output"])), texts
+    models = (in_fp32(SentenceTransformer(str(folder))) for folder in pair)
+    check_vectors(compared(pair, file), *(m.encode(lines, convert_to_tensor=True) for m in models))
 
 
 def test_a_language_model_with_pooling_is_an_embedding_model(quantized, texts, make, tmp_path):
@@ -202,6 +218,21 @@ def test_word_error_counts_edits(expected, found, rate):
     assert word_error(expected, found) == rate
 
 
+@pytest.mark.parametrize(
+    ("kind", "figures", "verdict"),
+    [
+        ("embedding", {"cosine": 0.9997, "neighbour_overlap": 0.99}, "hard to tell"),
+        ("embedding", {"cosine": 0.9878, "neighbour_overlap": 0.82}, "noticeably"),
+        ("embedding", {"cosine": 0.9999, "neighbour_overlap": 0.0}, "far"),
+        ("ranking", {"rank_correlation": 0.976, "top1": 0.96}, "close"),
+        ("transcription", {"kl": 0.073, "word_error": 0.176}, "noticeably"),
+        ("text", {"kl": 0.01, "top1": 0.99, "picture_kl": 0.6}, "far"),
+    ],
+)
+def test_the_worst_figure_decides_the_verdict(kind, figures, verdict):
+    assert summarized(Quality(kind, (), **figures)).summary.startswith(f"This model is {verdict}")
+
+
 @pytest.mark.parametrize("name", ["bare", "vit", "whisper", *slow("reranker", "clip", "llava")])
 def test_calibrating_on_inputs_of_the_models_kind_helps(name, quantized, make, tmp_path):
     source, nearest = quantized(name)
@@ -227,6 +258,24 @@ def test_the_cards_snippet_does_the_models_job(name, quantized, monkeypatch, cap
     exec(re.search(r"```python\n(.*?)\n```", card, re.S)[1], {})
     assert capsys.readouterr().out
     assert "vLLM" not in card or name in ("llava", "bare", "reranker", "whisper", "classifier")
+
+
+@pytest.mark.parametrize("type", ["w8a16", *slow("w4a16", "fp8", "nvfp4", "int8")])
+@pytest.mark.parametrize("name", ["bare", "reranker"])
+def test_sentence_transformers_runs_the_snippet_of_each_type(
+    name, type, quantized, texts, make, tmp_path, monkeypatch
+):
+    source, lines = quantized(name)[0], texts[1]
+    if name == "bare":
+        source = kinds.save_embedder(tmp_path / "source", source, "mean")
+    card = (make(source, type=type) / "README.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)\n```", card, re.S)[1], names := {})
+    results = (
+        m.encode(lines) if name == "bare" else m.predict([("Why?", line) for line in lines])
+        for m in (names["model"], names["model"].__class__(str(source)))
+    )
+    assert np.corrcoef(*map(np.ravel, results))[0, 1] > (0.98 if "8" in type else 0.7)
 
 
 def test_default_pictures_reach_the_card_with_their_credit(quantized, make):

@@ -61,6 +61,7 @@ def test_a_transcript_is_the_stock_one(name, quantized, tmp_path):
     ("name", "prompt", "lines"),
     [
         ("reranker", "Why?", 3),
+        ("bare", " | ", 3),
         ("nli", "It rains.\nIt is wet.", 3),
         ("tagger", "Ada", 3),
         ("masked", "A [MASK].", 5),

@@ -17,11 +17,13 @@ _VERDICTS = (
 _LOSSES = {
     "tokens": ("KL divergence (nats per token)", (0.02, CLOSE_KL, 0.5)),
     "vectors": ("1 - cosine", (0.003, 0.02, 0.1)),
-    "scores": ("1 - rank correlation", (0.02, 0.08, 0.25)),
+    "scores": ("1 - rank correlation", (0.01, 0.05, 0.25)),
     "labels": ("KL divergence (nats)", (0.002, 0.03, 0.2)),
     "transcripts": ("KL divergence (nats per token)", (0.02, CLOSE_KL, 0.5)),
 }
 _WORD_ERRORS = (0.02, 0.08, 0.3)
+# Where all vectors lie close together, as e5's do, a high cosine hides a changed ranking.
+_NEIGHBOURS_LOST = (0.04, 0.15, 0.4)
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,12 @@ class Quality:
         task = TASKS[self.kind]
         # A mask has a whole vocabulary to choose from, as a next token does.
         bounds = _LOSSES["tokens" if task is MASKED_WORDS else task.gives][1]
-        loss = max(self.loss[1], self.picture_kl or 0)
-        return max(bisect_right(bounds, loss), bisect_right(_WORD_ERRORS, self.word_error or 0))
+        kept = 1 if self.neighbour_overlap is None else self.neighbour_overlap
+        return max(
+            bisect_right(bounds, max(self.loss[1], self.picture_kl or 0)),
+            bisect_right(_WORD_ERRORS, self.word_error or 0),
+            bisect_right(_NEIGHBOURS_LOST, 1 - kept),
+        )
 
     @property
     def close(self) -> bool:
