@@ -279,7 +279,8 @@ def test_sentence_transformers_runs_the_snippet_of_each_type(
 
 
 def test_default_pictures_reach_the_card_with_their_credit(quantized, make):
-    card = (make(quantized("vit")[0], measure=True) / "README.md").read_text()
+    card = (make(quantized("vit")[0], method="calibrated", measure=True) / "README.md").read_text()
+    assert "pictures" in make.report.calibration.text
     assert make.report.quality.summary in card
     assert "8 pictures from scikit-image" in card
     assert "Rachel Michetti" in card

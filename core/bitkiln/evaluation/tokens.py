@@ -8,6 +8,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from bitkiln.evaluation import pictures, transcripts
+from bitkiln.media import defaults
 from bitkiln.records import tasks
 from bitkiln.records.events import Event
 from bitkiln.records.results.report import Calibration
@@ -54,7 +55,8 @@ def _cut(workspace: Workspace, corpus: Corpus, count: int) -> tuple[Inputs, Cali
         tensors[_WINDOWS] = windows.cut_for_calibration(text, tokenizer, source.skeleton, count)
         what = what and f"{what}, and {text.name}"
     ids = (tensor for name, tensor in tensors.items() if name.endswith((_WINDOWS, "input_ids")))
-    return tensors, Calibration(corpus.name, sum(map(Tensor.numel, ids)), inputs=what)
+    name = defaults.NAME if corpus.part and task and task.reads == "pictures" else corpus.name
+    return tensors, Calibration(name, sum(map(Tensor.numel, ids)), inputs=what)
 
 
 def calibration_batches(
