@@ -21,8 +21,7 @@ import stand_ins
 import bitkiln
 from bitkiln.formats.vllm import checked
 from bitkiln.model.skeleton import Skeleton
-from bitkiln.model.walk import supported
-from bitkiln.planning.rehearsal import verdicts
+from bitkiln.text import windows
 
 HERE = Path(__file__).parent
 PAGE = HERE.parents[1] / "docs/families.md"
@@ -91,6 +90,18 @@ def try_type(source, kind, vllm, dense_fault):
     return " ".join(runtimes) or "no", False
 
 
+def calibrates(source, kind):
+    """Whether the walk passes its rehearsal, and a calibration on a little text then runs."""
+    with patch.multiple(windows, WINDOW=64, CALIBRATION_WINDOWS=4):
+        try:
+            options = {"type": kind, "method": "calibrated", "measure": False}
+            report = bitkiln.quantize(source, out=source.with_name("calibrated"), **options)
+        except bitkiln.BitkilnError as error:
+            print(f"  calibrated: {error}")
+            return False
+    return not any("one block at a time" in note for note in report.notes)
+
+
 def try_family(family, vllm):
     """Its name in the record, its row, vLLM's verdict on each type, and what vLLM needs."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -101,9 +112,9 @@ def try_family(family, vllm):
         loads = {kind: found for kind, (_, found) in results.items() if found is not None}
         needs = needs_of(family, source, vllm) if any(loads.values()) else {}
         offered = bitkiln.plan(source, type="none", measure=False).types
-        walks = (
-            not supported.obstacle(skeleton) and verdicts.of_walk(skeleton) == verdicts.Verdict()
-        )
+        made = [kind for kind, (cell, _) in results.items() if cell != "no"]
+        with patch.object(checked, "verdict", return_value=True):
+            walks = bool(made) and calibrates(source, made[0])
     answers = [*(kind in offered for kind in OTHERS.values()), walks]
     row = [family.name, *(cell for cell, _ in results.values())]
     row += ["yes" if answer else "no" for answer in answers]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers as tf
 
 import bitkiln
 from bitkiln.formats.vllm import checked
@@ -75,6 +76,19 @@ def test_calibrating_beats_nearest(name, kind, saved, make, few_windows):
         found.append(make.report.quality.kl)
     assert 0 < found[1] < 0.8 * found[0]
     assert not make.report.calibration.fallback_layers
+
+
+def test_llama_4_calibrates_though_its_router_returns_a_pair(make, few_windows, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"num_local_experts": 2, "intermediate_size_mlp": 64, "num_hidden_layers": 1}
+    model = tf.Llama4ForCausalLM(tf.Llama4TextConfig(**tiny.DECODER | sizes))
+    model.save_pretrained(source := tmp_path / "source")
+    tiny.tokenizer().save_pretrained(source)
+    plain, ours = (
+        tiny.distance(tiny.outputs(stock.load_fp32(out)), tiny.outputs(model))
+        for out in (make(source, type="w4a16", method=m) for m in ("nearest", "calibrated"))
+    )
+    assert 0 < ours < plain
 
 
 def test_what_sets_a_recurrences_decay_stays_dense(saved):

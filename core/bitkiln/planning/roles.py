@@ -35,8 +35,19 @@ class _Transformers:
         self._roles = Roles(source.skeleton)
         dtype = TORCH_DTYPES[source.skeleton.dtype]
         self._widened = internals.fp32_patterns(source.skeleton.module, dtype)
+        self._experts: dict[tuple[str, TensorInfo], Weight] = {}
 
     def weight(self, key: str) -> Weight:
+        names = self._source.names
+        if not names.expert_of(key):
+            return self._described(key)
+        # The matrices of one stack differ only in their names.
+        alike, module = (names.paths[key], self._source.tensors.infos[key]), names.module_of(key)
+        if alike not in self._experts:
+            self._experts[alike] = self._described(key)
+        return changed(self._experts[alike], key=key, module=module, bundle=vllm.fused_name(module))
+
+    def _described(self, key: str) -> Weight:
         names, skeleton = self._source.names, self._source.skeleton
         info, module = self._source.tensors.infos[key], names.module_of(key)
         weight = Weight(key, module, info.shape, info.dtype, "keep", role="unused")
@@ -47,11 +58,11 @@ class _Transformers:
             linear = matrix and "embed" not in key and "head" not in key
             reason = "not used by the model class, and copied unchanged"
             return replace(weight, reason=reason, linear=linear)
-        weight = changed(weight, dtype=self._dtype(path, info))
+        weight = replace(weight, dtype=self._dtype(path, info))
         if holds_experts(path, skeleton.tensors[path]):
-            weight = changed(weight, expert=True, linear=True, bundle=vllm.fused_name(module))
+            weight = replace(weight, expert=True, linear=True, bundle=vllm.fused_name(module))
             if names.expert_of(key):
-                return changed(weight, role="expert")
+                return replace(weight, role="expert")
             transposed = stack_is_transposed(skeleton, path) != (
                 info.shape != tuple(skeleton.tensors[path].shape)
             )

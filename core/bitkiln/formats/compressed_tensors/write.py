@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from bitkiln.formats import vllm
-from bitkiln.formats.base import Codec, first_fit, kept
+from bitkiln.formats.base import Codec, changed, kept
 from bitkiln.formats.compressed_tensors import GROUP_SIZES, interleaved
 from bitkiln.formats.compressed_tensors.codecs import Fp8, Integer, Nvfp4
 from bitkiln.formats.hf_checkpoint import Quantization
@@ -50,13 +50,13 @@ class CompressedTensors(Served):
         weights, skeleton = vllm.keep_fused_whole(weights), self.source.skeleton
         chosen = [weight for weight in weights if weight.action == "quantize"]
         codecs = self._offered
-        shapes = {weight.matrix for weight in chosen if not codecs[-1].misfit(*weight.matrix)}
+        shapes = {shape for shape in {w.matrix for w in chosen} if not codecs[-1].misfit(*shape)}
         codec = next(c for c in codecs if not any(c.misfit(*shape) for shape in shapes))
         listed = ", ".join(str(codec.group) for codec in reversed(codecs))
 
         def assign(weight: Weight) -> Weight:
             if weight.matrix in shapes:
-                return first_fit(weight, [codec])
+                return changed(weight, codec=codec.name, group=codec.group)
             return kept(weight, f"{weight.matrix[1]} wide, which no group size ({listed}) divides")
 
         assigned = [assign(w) if w.action == "quantize" else w for w in weights]

@@ -97,6 +97,8 @@ def find_groups(
     for path, value in inputs.items():
         if (
             path in replay.skeleton.linears
+            # Llama 4's router is a linear layer that returns a pair.
+            and path in captured.outputs
             and (output := captured.output(path)).shape == stream.shape
         ):
             if added := _added_with(path, stream, output, others, sums):
