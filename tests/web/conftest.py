@@ -16,7 +16,7 @@ from support.scheduler import Scheduler
 _numbers = itertools.count()
 _MOMENTS = {
     "planning": ("GET", "/api/models/"),
-    "working": ("*", "/resolve/"),
+    "working": ("*", r"/resolve/.*\.safetensors"),
     "uploading": ("POST", "/preupload/"),
     "committing": ("POST", "/commit/"),
 }

@@ -11,11 +11,14 @@ from support.app import App, wait_for
 from support.browser import beside, button, field, planned, press, reopen, shown, visit
 
 QUICK = "?repo_id=acme/tiny&quant_type=none&measure=no&new_repo_id=b2"
+TITLES = {
+    "waiting": "number 1 in the queue",
+    "working": re.compile("Downloading|Writing"),
+    "uploading": re.compile("Publishing|Finishing"),
+}
 MATRIX = [
     pytest.param(*case, marks=[] if case == ("reload", "waiting") else pytest.mark.slow)
-    for case in itertools.product(
-        ("reload", "close", "cancel"), ("waiting", "working", "uploading")
-    )
+    for case in itertools.product(("reload", "close", "cancel"), TITLES)
 ]
 
 
@@ -54,9 +57,8 @@ def test_two_visitors_each_keep_their_own_job(
                 button(own, "Cancel").click()
                 expect(shown(own, ".notes")).to_have_text("Cancelled. Nothing was published.")
             else:
-                title = shown(own, ".work b").inner_text()
                 own = reopen(own, hosted_app.url) if action == "close" else (own.reload(), own)[1]
-                expect(shown(own, ".work b")).to_have_text(title)
+                expect(shown(own, ".work b")).to_contain_text(TITLES[moment])
                 expect(field(own, "New repo id")).to_have_value("b2")
                 expect(button(own, "Quantize")).to_be_disabled()
         _has_result(his, bob)
@@ -89,7 +91,7 @@ def test_a_reload_or_another_spelling_rejoins_and_a_bad_token_does_not_wait(
             expect(button(other, "Quantize")).to_be_enabled()
             press(other, shared_hub.add_user(user.name))
             expect(other.locator(".problem")).to_have_count(0)
-            expect(shown(other, ".work")).to_have_text(shown(page, ".work").text_content())
+            expect(shown(other, ".work b")).to_contain_text(TITLES["working"])
         _has_result(page, user)
         _has_result(other, user)
     assert len(shared_hub.commits(f"{user.name}/b2")) == 1

@@ -153,6 +153,7 @@
   // A message is copied to its control. The original stays, hidden, as Gradio may redraw either.
   function placeProblems(form) {
     const wanted = new Map();
+    const again = new Set();
     for (const problem of form.querySelectorAll(".problem:not(.beside)")) {
       const control = document.getElementById(problem.dataset.beside);
       const repeated = wanted.has(problem.textContent);
@@ -160,21 +161,33 @@
       if (!problem.seen) {
         const fold = document.getElementById(problem.dataset.fold);
         fold?.querySelector(":scope > button:not(.open)")?.click();
-        if (!control && !fold) problem.scrollIntoView({ block: "nearest" });
+        if (!control && !fold) reveal(problem);
+        // A job that is refused in its plan's words must not seem to have done nothing.
+        if (problem.closest(".errors")) again.add(problem.textContent);
       }
       problem.seen = true;
       set(problem, "hidden", repeated || Boolean(control));
     }
     for (const copy of form.querySelectorAll(".beside")) {
-      if (!wanted.delete(copy.textContent)) copy.remove();
+      if (again.has(copy.textContent) || !wanted.delete(copy.textContent)) copy.remove();
     }
     for (const [problem, control] of wanted.values()) {
       if (!control) continue;
       const copy = control.appendChild(problem.cloneNode(true));
       copy.hidden = false;
       copy.classList.add("beside");
-      setTimeout(() => copy.scrollIntoView({ block: "nearest" }), 100);
+      reveal(copy);
     }
+  }
+
+  // Scrolls to it once it takes up room, which it does not while its accordion is opening.
+  function reveal(element) {
+    const watcher = new ResizeObserver(() => {
+      if (!element.offsetHeight) return;
+      watcher.disconnect();
+      element.scrollIntoView({ block: "nearest" });
+    });
+    watcher.observe(element);
   }
 
   function draw() {
@@ -241,7 +254,7 @@
       // On a phone the result lies below the form. Only follow it if the visitor is still waiting.
       const form = document.activeElement.closest(".job")?.closest("[role=tabpanel]");
       const result = number && form?.querySelector(".block.result");
-      if (result) setTimeout(() => result.scrollIntoView({ block: "nearest" }), 300);
+      if (result) reveal(result);
     },
     planned(name) {
       tab(name).planning.ended = true;
