@@ -84,7 +84,7 @@ class Workspace:
         """The job's folder."""
         return (
             self.folder.parents[1]
-            if self.folder.match(f"{_VARIANTS}/{self.plan.recipe.type}")
+            if self.folder.match(f"{_VARIANTS}/{self.plan.recipe.name}")
             else self.folder
         )
 

@@ -46,10 +46,12 @@ GRIDS = {
 def error(name, device="cpu"):
     """The squared output error of two layers that are solved as one batch."""
     seeded, layers, seen = torch.Generator().manual_seed(0), [], []
+    # On a fine grid, a last bit sends two solvers down different paths, so chance needs more rows.
+    rows = 1000 if name in ("int8", "mlx5", "mlx6", "mlx8", "Q8_0") else 60
     for _ in range(2):
         mixing = torch.randn(256, 256, generator=seeded) * torch.logspace(0, -1.5, 256)[:, None]
         seen.append(inputs := (torch.randn(1024, 256, generator=seeded) @ mixing).to(device))
-        weight = 0.05 * torch.randn(60, 256, generator=seeded).to(device)
+        weight = 0.05 * torch.randn(rows, 256, generator=seeded).to(device)
         weight[0], weight[1, ::2] = 0, 0
         statistics = Statistics.empty(inputs, 256)
         statistics.add_inputs(inputs, inputs)
@@ -88,6 +90,8 @@ def compiled(names):
     found = {}
 
     def launch(name, programs, *arguments, **constants):
+        for codes in (a for a in arguments if getattr(a, "dtype", None) == torch.uint8):
+            codes.zero_()
         kernel = getattr(gpu_kernels, name)
         types = [*map(mangle_type, arguments), *["constexpr"] * len(constants)]
         source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants)

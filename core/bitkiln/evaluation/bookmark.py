@@ -79,4 +79,4 @@ def drop_bookmark(workspace: Workspace) -> None:
 
 
 def _types(workspaces: Sequence[Workspace]) -> tuple[str, ...]:
-    return tuple(workspace.plan.recipe.type for workspace in workspaces)
+    return tuple(workspace.plan.recipe.name for workspace in workspaces)

@@ -76,7 +76,7 @@ def _run(
     for own in workspaces:
         output = open_written(own)
         assert isinstance(output, Source)
-        written.append(own.to_run(output, own.plan.recipe.type))
+        written.append(own.to_run(output, own.plan.recipe.name))
     source = workspace.to_run(workspace.transformers_source)
     bookmark.load(workspaces, device)
     if not workspace.plan.measures_text:

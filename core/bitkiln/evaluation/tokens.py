@@ -30,7 +30,7 @@ def save_calibration_windows(workspaces: Sequence[Workspace], corpus: Corpus | N
     for workspace in workspaces if corpus else ():
         assert corpus
         plan = workspace.plan
-        if "calibrate" in plan.stages() and not workspace.is_done("text"):
+        if plan.recipe.runs_on_text and not workspace.is_done("text"):
             if (count := windows.calibration_count(plan.parameters)) not in cut:
                 cut[count] = _cut(workspace, corpus, count)
             _save(workspace, "text", TOKENS, *cut[count])

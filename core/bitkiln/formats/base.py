@@ -115,6 +115,26 @@ class Format(ABC, Generic[S]):
         named = (weight.codec, weight.group)
         return next(codec for codec in self.codecs(weight) if (codec.name, codec.group) == named)
 
+    def mix_codecs(self, weight: Weight) -> Sequence[Codec]:
+        """Those of `codecs` that a size budget may give to a weight which has one."""
+        return [self.codec(weight)]
+
+    def mix_unit(self, weight: Weight) -> str:
+        """The same for weights that must share their codec."""
+        return weight.bundle or weight.key
+
+    def left_dense(self, weight: Weight) -> Weight | None:
+        """The weight as a size budget may leave it. None if it has to be quantized."""
+        return kept(weight, "the size has room for it")
+
+    def file_bytes(self, weight: Weight) -> int:
+        """At most what the weight adds to its file. Needed only by a type that `mixes`."""
+        raise NotImplementedError
+
+    def header_bytes(self, weights: Sequence[Weight]) -> int:
+        """Likewise, at most what the files take beside that."""
+        raise NotImplementedError
+
     def column_order(self, weight: Weight) -> Tensor | None:
         """The inputs in the file's order, where it differs. Weights are rounded in that order."""
         return None

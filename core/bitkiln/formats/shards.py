@@ -8,8 +8,12 @@ from bitkiln.formats.base import Add, Format, S
 from bitkiln.records.plan import Part, Weight
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.repo import FolderRepo
-from bitkiln.storage.tensors.safetensors import read_header, write_shard
+from bitkiln.storage.tensors.safetensors import header_room, read_header, write_shard
 from bitkiln.storage.tensors.source import Chunked
+
+# For a tensor that holds text, or that a stack gives one more side.
+_SLACK_BYTES = 32
+_FILE_BYTES, _SMALLEST_SHARD_BYTES = 128, 10**8
 
 
 class Shards(Format[S]):
@@ -27,6 +31,13 @@ class Shards(Format[S]):
 
     def index_file(self, parts: Sequence[Part]) -> str | None:
         return f"{self.stem}.safetensors.index.json" if len(parts) > 1 else None
+
+    def file_bytes(self, weight: Weight) -> int:
+        layout = self.layout(weight).items()
+        return sum(info.nbytes + header_room(key, info) + _SLACK_BYTES for key, info in layout)
+
+    def header_bytes(self, weights: Sequence[Weight]) -> int:
+        return _FILE_BYTES * (1 + (self.recipe.size or 0) // _SMALLEST_SHARD_BYTES)
 
     @contextmanager
     def writer(self, path: Path, weights: Sequence[Weight]) -> Iterator[Add]:

@@ -4,6 +4,7 @@ import zipfile
 from pathlib import Path
 
 from bitkiln.calibration.run import STREAMS
+from bitkiln.calibration.sensitivity import GRADIENTS, INPUT, SENSITIVITY
 from bitkiln.evaluation.tokens import TOKENS
 from bitkiln.records.errors import BitkilnError
 from bitkiln.storage.repo import FolderRepo
@@ -21,6 +22,9 @@ def audit(workspace: Workspace) -> list[str]:
     if any(name.startswith("block-") for name in damaged + unmarked):
         marks.forget("calibrate")
     marks.forget(*damaged)
+    if workspace.plan.recipe.size and not marks.has(SENSITIVITY):
+        # The mix may come out otherwise.
+        marks.forget(*(name for name in marks.names() if not _precedes_mix(name)))
     if "calibrate" in workspace.plan.stages() and not marks.has("calibrate"):
         # Another device would solve the blocks otherwise, and two solutions must not mix.
         marks.forget(*(name for name in marks.names() if not is_calibration(name)))
@@ -33,7 +37,11 @@ def audit(workspace: Workspace) -> list[str]:
 
 
 def is_calibration(mark: str) -> bool:
-    return mark in ("text", "streams", "calibrate") or mark.startswith("block-")
+    return _precedes_mix(mark) or mark in ("streams", "calibrate") or mark.startswith("block-")
+
+
+def _precedes_mix(mark: str) -> bool:
+    return mark in ("text", SENSITIVITY, GRADIENTS) or mark.startswith(INPUT)
 
 
 def _block_mark(path: Path) -> str:

@@ -18,8 +18,8 @@ _BLOCK = re.compile(r".*?\.\d+\.|.*")
 _DISK_SHARE = 0.9
 
 
-def before_calibrating(workspaces: Sequence[Workspace]) -> Iterator[Event]:
-    return _decode("calibrate", workspaces, {SOURCE: workspaces[0].source})
+def before_walking(stage: str, workspaces: Sequence[Workspace]) -> Iterator[Event]:
+    return _decode(stage, workspaces, {SOURCE: workspaces[0].source})
 
 
 def before_measuring(workspaces: Sequence[Workspace]) -> Iterator[Event]:
@@ -27,7 +27,7 @@ def before_measuring(workspaces: Sequence[Workspace]) -> Iterator[Event]:
     with suppress(Exception):
         for workspace in workspaces:
             save_measuring_windows(workspace)
-        written = {workspace.plan.recipe.type: open_written(workspace) for workspace in workspaces}
+        written = {workspace.plan.recipe.name: open_written(workspace) for workspace in workspaces}
         yield from _decode("measure", workspaces, {SOURCE: workspaces[0].source, **written})
 
 

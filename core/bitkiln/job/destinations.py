@@ -53,7 +53,7 @@ class Destinations:
         self._request, self._repos, self._job, self._first = request, repos, job or request, first
         self._cards = CardCheck(request.access.token)
         self._label = output.label
-        self.types = [recipe.type for recipe in request.recipes]
+        self.types = [recipe.name for recipe in request.recipes]
         self.siblings: Siblings | None = None
         if output.shared:
             self.siblings = Siblings(fingerprint(repos, self._job.output_path), self.types)

@@ -63,7 +63,7 @@ def plan_job(request: Request, card: Card | None, *, preview: bool = False) -> P
         check_measurable(plan)
     try:
         for found in destinations:
-            own = (own for own in plan.variants if own.recipe.type in found.types)
+            own = (own for own in plan.variants if own.recipe.name in found.types)
             if found.folder:
                 found.folder.check_names([name for each in own for name in planned_files(each)])
     except BitkilnError as error:
@@ -125,9 +125,9 @@ def _destinations(
 
 
 def _with_method(request: Request, plan: Plan, method: str) -> Request:
-    able = {own.recipe.type for own in plan.variants if own.can_calibrate}
+    able = {own.recipe.name for own in plan.variants if own.can_calibrate}
     first, *others = (
-        replace(recipe, method=method) if recipe.type in able else recipe
+        replace(recipe, method=method) if recipe.name in able else recipe
         for recipe in request.recipes
     )
     return replace(request, recipe=first, others=tuple(others))
@@ -135,7 +135,7 @@ def _with_method(request: Request, plan: Plan, method: str) -> Request:
 
 def _measured_like_siblings(output: Output, destinations: Sequence[Destinations]) -> Output:
     """A type that joins a table of measured ones is measured, unless the user says not."""
-    found = next((d for d in destinations if output.request.recipe.type in d.types), None)
+    found = next((d for d in destinations if output.request.recipe.name in d.types), None)
     listed = found.siblings.listed if found and found.siblings else ()
     if output.request.measure is None and any(report.quality for report in listed):
         return replace(output, request=replace(output.request, measure=True))

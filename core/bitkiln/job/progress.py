@@ -41,7 +41,7 @@ class Progress:
         left, plan = self._left, self._plan
         # Stages that run side by side all go at the pace of the slowest, so they do not add up.
         together = [stage.name for stage in STAGES if stage.overlaps and len(plan.parts) > 1]
-        if together and "calibrate" in left:
+        if together and left.keys() & {"sensitivity", "calibrate"}:
             together.remove("fetch")
         in_turn = sum(seconds for stage, seconds in left.items() if stage not in together)
         return in_turn + max((left[stage] for stage in together), default=0)

@@ -10,6 +10,7 @@ import torch
 
 from bitkiln.job.destinations import Destinations
 from bitkiln.model.walk.replay import text_blocks
+from bitkiln.numerics.matmul import full_precision
 from bitkiln.planning.estimate import Work
 from bitkiln.records.choosing.goal import Goal
 from bitkiln.records.errors import GpuFailed
@@ -96,7 +97,7 @@ def run_job(job: Job, stages: Sequence[Stage]) -> Generator[Event, None, None]:
     """Skips what the folder shows to be finished."""
     # What a killed run left there has no digests.
     job.workspaces[0].drop_decoded()
-    with _damage_named(job.workspaces):
+    with _damage_named(job.workspaces), full_precision():
         for place, stage in enumerate(stages):
             try:
                 if refusal := (yield from _try_gpu(job, stage)):
@@ -112,7 +113,7 @@ def run_job(job: Job, stages: Sequence[Stage]) -> Generator[Event, None, None]:
 def run_slice(job: Job, stages: Sequence[Stage]) -> Generator[Event, None, None]:
     """Stops when the deadline is near, or at work that is the CPU's."""
     job.on_gpu, start = True, _position(job)
-    with _damage_named(job.workspaces):
+    with _damage_named(job.workspaces), full_precision():
         for stage in (stage for stage in stages if stage.offline):
             if _wants_gpu(job, stage):
                 yield from _take(job, stage, start)
@@ -199,7 +200,7 @@ def _within(event: Event, group: Variants, number: int, count: int) -> Event:
     """A group's event, as a share of its whole stage."""
     if count == 1:
         return event
-    names = ", ".join(variant.workspace.plan.recipe.type for variant in group)
+    names = ", ".join(variant.workspace.plan.recipe.name for variant in group)
     share = event.done / event.total if event.total else 0
     return replace(event, message=f"{names}: {event.message}", done=number + share, total=count)
 

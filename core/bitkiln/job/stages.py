@@ -1,15 +1,18 @@
 """The one list of a job's stages."""
 
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from bitkiln.calibration import sensitivity
 from bitkiln.calibration.run import calibrate
 from bitkiln.evaluation.bookmark import saved_share
 from bitkiln.evaluation.measure import measure
 from bitkiln.evaluation.tokens import save_calibration_windows
 from bitkiln.job import decoding, transfers
+from bitkiln.job.mixing import settle_mix
 from bitkiln.job.runner import (
     Job,
     Stage,
@@ -64,7 +67,7 @@ def _as_memory_allows(job: Job, variants: Variants) -> list[Variants]:
 
 def _in_fixed_groups(job: Job, variants: Variants) -> list[Variants]:
     """A bookmark serves one list of types, in whatever order they were asked for."""
-    return _as_memory_allows(job, sorted(variants, key=lambda v: v.workspace.plan.recipe.type))
+    return _as_memory_allows(job, sorted(variants, key=lambda v: v.workspace.plan.recipe.name))
 
 
 def _by_destination(job: Job, variants: Variants) -> list[Variants]:
@@ -79,15 +82,42 @@ def _prepare(job: Job, variants: Variants) -> None:
         if workspace.plan.standalone:
             workspace.transformers_source.beside.fetch()
         else:
-            write_json(workspace.output / "config.json", workspace.format.config(workspace.plan))
-            names += ("config.json",)
+            _write_config(workspace)
         workspace.marks.watch("prepare", [workspace.output / name for name in names])
     save_calibration_windows(job.workspaces, job.corpus)
+
+
+def _write_config(workspace: Workspace) -> None:
+    write_json(path := workspace.output / "config.json", workspace.format.config(workspace.plan))
+    workspace.marks.watch("config", [path])
 
 
 def _fetch(job: Job, variants: Variants) -> None:
     for workspace in job.workspaces:
         transfers.fetch(workspace, job.emit, everything=bool(job.corpus))
+
+
+def _sharing_sensitivities(job: Job, variants: Variants) -> list[Variants]:
+    groups: list[list[Variant]] = []
+    for variant in sorted(variants, key=lambda v: v.workspace.plan.recipe.name):
+        shares = variant.workspace.plan.shares_sensitivities
+        if group := next((group for group in groups if shares(group[0].workspace.plan)), None):
+            group.append(variant)
+        else:
+            groups.append([variant])
+    return list(groups)
+
+
+def _sensitivity(job: Job, variants: Variants) -> Iterator[Event]:
+    workspaces = [variant.workspace for variant in variants]
+    return sensitivity.find_sensitivities(workspaces, job.device, job.deadline)
+
+
+def _mix(job: Job, variants: Variants) -> None:
+    for workspace in (variant.workspace for variant in variants):
+        settle_mix(workspace)
+        if not workspace.plan.standalone:
+            _write_config(workspace)
 
 
 def _calibrate(job: Job, variants: Variants) -> Iterator[Event]:
@@ -160,13 +190,23 @@ STAGES = (
     Stage("prepare", _prepare),
     Stage("fetch", _fetch, Work.fetch_seconds, overlaps=True),
     Stage(
+        "sensitivity",
+        _sensitivity,
+        Work.sensitivity_seconds,
+        _marked(sensitivity.SENSITIVITY),
+        together=_sharing_sensitivities,
+        share=lambda workspace: sensitivity.saved_share(workspace, block_count(workspace)),
+        before_slices=partial(decoding.before_walking, "sensitivity"),
+    ),
+    Stage("mix", _mix, done=lambda w: not w.plan.recipe.size or w.plan.mix is not None),
+    Stage(
         "calibrate",
         _calibrate,
         Work.calibrate_seconds,
         _marked("calibrate"),
         together=_as_memory_allows,
         share=_calibrated_share,
-        before_slices=decoding.before_calibrating,
+        before_slices=partial(decoding.before_walking, "calibrate"),
     ),
     Stage("quantize", _quantize, Work.quantize_seconds, _written, True, _one_by_one),
     # Uploads the parts that an earlier run wrote.

@@ -29,9 +29,9 @@ def usable_disk(request: Request, destinations: Destinations | None) -> int:
 
 def interrupted_method(request: Request, destinations: Destinations) -> str | None:
     """The method of the run that left work for this job's first type."""
-    root, name = place_of(destinations.identity, request.output_path), request.recipe.type
+    root, name = place_of(destinations.identity, request.output_path), request.recipe.name
     saved = Workspace.saved_plan(variant_folder(root, name, bool(request.others)))
-    return saved.recipe.method if saved and saved.recipe.type == name else None
+    return saved.recipe.method if saved and saved.recipe.name == name else None
 
 
 @contextmanager
@@ -54,9 +54,9 @@ def open_variants(
         adapter = repos.adapter and Mirror(work.path / "adapter", repos.adapter, use_cache=False)
         variants, damaged = [], []
         for own in plan.variants:
-            folder = variant_folder(work.path, own.recipe.type, bool(plan.others))
+            folder = variant_folder(work.path, own.recipe.name, bool(plan.others))
             workspace = Workspace(folder, own, Repos(model, adapter), request.access.hosted)
-            targets = next(found for found in destinations if own.recipe.type in found.types)
+            targets = next(found for found in destinations if own.recipe.name in found.types)
             variants.append(Variant(workspace, targets))
             if work.resumed:
                 damaged += resume(workspace, Workspace.saved_plan(folder), targets)
@@ -70,7 +70,7 @@ def open_variants(
 
 def settings_of(plan: Plan, repos: Repos, corpus: Corpus | None) -> dict[str, str]:
     """All that decides the weights' bytes. Text and adapter count by content, not by path."""
-    recipes = sorted((own.recipe for own in plan.variants), key=lambda recipe: recipe.type)
+    recipes = sorted((own.recipe for own in plan.variants), key=lambda recipe: recipe.name)
     options: dict[str, dict[str, None]] = {}
     for recipe in recipes:
         fields = asdict(replace(recipe, revision=None, adapter=None, calibration=None))

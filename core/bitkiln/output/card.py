@@ -1,13 +1,16 @@
 """The output's README.md."""
 
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
 import yaml
 
+from bitkiln.output.plots import BITS_PLOT
 from bitkiln.records import types
+from bitkiln.records.mix import Sensitivity
 from bitkiln.records.plan import Origin
 from bitkiln.records.results.report import Report
 from bitkiln.records.version import REPORT_FILE
@@ -44,6 +47,7 @@ def render_card(
         *_quality(report),
         "## How it was made",
         table(("Setting", "Value"), _settings(report)),
+        f"![Bits by layer]({BITS_PLOT})" if report.mix else "",
         kept_table(report.kept) if report.recipe.type != "none" else "",
         "\n".join(f"- {plain(note)}" for note in report.notes),
         f"To make it again (all figures are also in `{REPORT_FILE}`):",
@@ -74,7 +78,7 @@ def _introduction(report: Report) -> str:
     form = (
         f"in {report.dtype}"
         if report.recipe.type == "none"
-        else f"quantized to {report.recipe.type}"
+        else f"quantized to {'a measured mix, named ' * bool(report.mix)}{report.recipe.type}"
     )
     if report.others:
         return f"{_link(report.source)}{merged} in {len(report.others) + 1} types, made by bitkiln."
@@ -116,6 +120,14 @@ def _quality(report: Report) -> list[str]:
     ]
 
 
+def _shares(mix: Sequence[Sensitivity]) -> str:
+    counts = Counter[str]()
+    for row in mix:
+        counts[row.type] += row.weights
+    shares = (f"{count / counts.total():.0%} {plain(kind)}" for kind, count in counts.most_common())
+    return ", ".join(shares)
+
+
 def _settings(report: Report) -> list[tuple[str, str]]:
     recipe, calibration = report.recipe, report.calibration
     four_bit = recipe.type in ("nf4", "fp4")
@@ -124,6 +136,7 @@ def _settings(report: Report) -> list[tuple[str, str]]:
     rows = {
         "Source commit": commit and f"[{code(commit)}]({tree})",
         "Type": recipe.type,
+        "Mix": report.mix and _shares(report.mix),
         "Method": recipe.type != "none" and recipe.method,
         "Calibration": calibration
         and plain(calibration.inputs or f"{calibration.tokens:,} tokens of {calibration.text}"),

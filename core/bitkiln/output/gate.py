@@ -62,6 +62,11 @@ def _likely_to_pass(workspace: Workspace, kl: float, max_kl: float, bounded: boo
         return Message(
             Use("method", "calibrated"), f", with which {plan.recipe.type} would probably pass."
         )
+    if (size := plan.recipe.size) and not bounded:
+        larger = size + math.log(kl / max_kl, _KL_PER_BIT) * plan.parameters / 8
+        if math.isfinite(larger):
+            text = human_bytes(1.02 * larger).replace(" ", "")
+            return Message(Use("size", text), ", which would probably pass.")
     family, rounded = TYPES[plan.recipe.type].family, replace(plan.recipe, calibration=None)
     candidates = Candidates(source, replace(rounded, method="nearest", quant_storage="uint8"))
     ladder = home_of(family, diffusion=isinstance(source, Component)).ladder

@@ -1,14 +1,20 @@
 """The plots: error by layer, and loss against size."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from bitkiln.records.mix import Sensitivity
 from bitkiln.records.results.comparison import Compared
 from bitkiln.records.results.quality import Quality
 from bitkiln.records.results.report import Report
 
+BITS_PLOT = "bitkiln-bits.png"
 _COLOUR = "#c2410c"
+_MOST_ROWS = 24
 
 
 def plot_layers(quality: Quality, path: Path) -> None:
@@ -21,6 +27,25 @@ def plot_layers(quality: Quality, path: Path) -> None:
         else "Error of each block's output"
     )
     axes.set(title=what, xlabel="Block", ylabel="Relative error (%)")
+    figure.savefig(path)
+
+
+def plot_bits(mix: Sequence[Sensitivity], path: Path) -> None:
+    """A row for each kind of layer. A tensor outside the blocks fills its row."""
+    kinds: dict[str, list[Sensitivity]] = {}
+    for row in mix:
+        kinds.setdefault(re.sub(r"(?<![^.])\d+\.|[$]", "", row.name), []).append(row)
+    names = sorted(kinds, key=lambda kind: -sum(row.weights for row in kinds[kind]))[:_MOST_ROWS]
+    bits = np.full((len(names), max(row.block or 0 for row in mix) + 1), np.nan)
+    for line, name in zip(bits, names, strict=True):
+        for row in kinds[name]:
+            line[slice(None) if row.block is None else row.block] = 8 * row.bytes / row.weights
+    figure, axes = _figure(1.2 + 0.25 * len(names))
+    figure.colorbar(axes.imshow(bits, "Oranges", aspect="auto"), label="Bits per weight")
+    axes.set_yticks(range(len(names)), [name[-40:] for name in names], fontsize="small")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.set(title="Bits that each layer got", xlabel="Block")
+    axes.grid(False)
     figure.savefig(path)
 
 

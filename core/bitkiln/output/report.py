@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from bitkiln.evaluation.measure import Measured
 from bitkiln.output.card import render_card
-from bitkiln.output.collection import gather
-from bitkiln.output.plots import plot_layers
+from bitkiln.output.collection import draw_plots, gather
 from bitkiln.output.survival import survival_warnings, tally_survival
 from bitkiln.output.verify import Verified
 from bitkiln.records.command import command, shareable_recipe
@@ -15,14 +14,14 @@ from bitkiln.records.plan import Plan
 from bitkiln.records.results.report import Calibration, Report
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.source.licence import merged_card
-from bitkiln.source.side_files import CARD_FILE, PLOT_FILE
+from bitkiln.source.side_files import CARD_FILE
 from bitkiln.storage.publish.siblings import Siblings
 from bitkiln.storage.text_files import write_json
 from bitkiln.workspace import Workspace
 
 
 def planned_files(plan: Plan) -> list[str]:
-    """Every file of the output but the plot, which only a measured one has."""
+    """Every file of the output but the plots."""
     index = [plan.index_file] if plan.index_file else []
     weights = [part.file for part in plan.parts]
     config = [] if plan.standalone else ["config.json"]
@@ -41,8 +40,10 @@ def write_reports(
     stored, *others = *reports, *(siblings.listed if siblings else ())
     if others:
         stored, section = gather([stored, *others], first.output)
-    elif stored.quality:
-        plot_layers(stored.quality, first.output / PLOT_FILE)
+    else:
+        stored = replace(
+            stored, files=tuple(sorted({*stored.files, *draw_plots(stored, first.output)}))
+        )
     card = render_card(stored, merged_card(first.repos)[0], location, first.format.library, section)
     (first.output / CARD_FILE).write_text(card, encoding="utf-8", newline="\n")
     write_json(first.output / REPORT_FILE, stored.to_dict())
@@ -55,7 +56,8 @@ def _report(workspace: Workspace, location: str, siblings: Siblings | None) -> R
     calibration = workspace.load_mark("calibrate", Calibration)
     verified = workspace.load_mark("verify", Verified)
     assert verified
-    recipe = shareable_recipe(plan, calibration.text if calibration else None)
+    text = workspace.load_mark("text", Calibration)
+    recipe = shareable_recipe(plan, text.text if text else None)
     tally = tally_survival(workspace)
     survival = tally.result()
     return Report(
@@ -81,10 +83,11 @@ def _report(workspace: Workspace, location: str, siblings: Siblings | None) -> R
             *_warnings(plan, measured, workspace.format.rounds_again),
         ),
         adapter_survival=survival,
+        mix=plan.mix,
         snippet=workspace.format.snippet(plan, location),
         snippet_language=workspace.format.snippet_language,
         command=command(plan.source, recipe),
-        files=tuple(sorted(planned_files(plan) + [PLOT_FILE] * bool(measured.quality))),
+        files=tuple(planned_files(plan)),
         file=plan.parts[0].file if siblings else None,
         fingerprint=siblings.fingerprint if siblings else None,
     )

@@ -23,6 +23,10 @@ def verify(workspace: Workspace) -> None:
         raise failed("a tensor was written twice")
     notes = workspace.format.check(workspace.plan, workspace.output, written)
     check_survival(workspace)
+    if allowed := workspace.plan.recipe.size:
+        taken = sum((workspace.output / file).stat().st_size for file in places)
+        if taken > allowed:
+            raise failed(f"the weight files take {taken:,} bytes, and the size is {allowed:,}")
     size = sum(info.nbytes for info in written.values())
     if name := workspace.plan.index_file:
         weight_map = {key: file for file, tensors in places.items() for key in tensors}

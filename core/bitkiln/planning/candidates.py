@@ -61,7 +61,8 @@ class Candidates:
     """`refusals` says why a type gave no draft."""
 
     def __init__(self, source: Source | Component, recipe: Recipe) -> None:
-        self._source, self._recipe = source, recipe
+        self._source = source
+        self._recipe = replace(recipe, calibration=None)
         self._drafts: dict[str, Draft] = {}
         self.refusals: dict[str, BitkilnError] = {}
 
@@ -69,7 +70,7 @@ class Candidates:
         """None if the model or the other options rule the type out."""
         if name not in self._drafts and name not in self.refusals:
             try:
-                format = format_for(replace(self._recipe, type=name), self._source)
+                format = format_for(replace(self._recipe, type=name, size=None), self._source)
                 self._drafts[name] = Draft(format, decide(format))
             except Interrupted:
                 raise

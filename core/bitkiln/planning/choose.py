@@ -19,11 +19,12 @@ from bitkiln.records.limits import DAILY_GPU_SECONDS, limits
 from bitkiln.records.plan import Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
-from bitkiln.records.types import TYPES
+from bitkiln.records.types import GGUF, MLX, TYPES
 from bitkiln.records.wording import human_bytes, human_seconds, memory_sum
 from bitkiln.source.open import Repos, open_source
 
 _ANYWHERE = ("nf4", "w4a16", "fp8", "q8_0")
+_RENAMED = (GGUF, MLX)
 _NEIGHBOURS = 2
 _PLENTY_OF_BITS = 8
 # Of a free ZeroGPU account's day, with room for the estimate to be wrong.
@@ -40,10 +41,15 @@ class Chooser:
         if goal.runtime:
             self._check_kind(RUNTIMES[goal.runtime])
         if goal.open_type:
-            return replace(request, recipe=self._best().format.recipe)
+            return replace(request, recipe=self._chosen())
         for recipe in request.recipes if goal.runtime else ():
             self._check_loads(recipe)
+        first, *others = self._named(request.recipes)
+        request = replace(request, recipe=first, others=tuple(others))
         for recipe in request.recipes if goal.fit else ():
+            if recipe.size:
+                self._check_size(recipe.size)
+                continue
             draft = Candidates(self._source, recipe).draft(recipe.type)
             if draft and not self._fits(draft):
                 smaller = next(filter(self._fits, self._drafts(self._runtime.ladder)), None)
@@ -52,6 +58,17 @@ class Chooser:
 
     def choice(self, plan: Plan, estimate: Estimator, method_why: str) -> Choice | None:
         goal, name = self._goal, plan.recipe.type
+        if size := plan.recipe.size:
+            lead = (
+                f"The mix fills what is left of {human_bytes(goal.fit)}"
+                if goal.family and goal.fit
+                else "The mix keeps within the size"
+            )
+            named = f", and is named for the nearest type, {name}" * (
+                TYPES[name].family in _RENAMED
+            )
+            why = "; ".join(filter(None, [lead + named, method_why])) + "."
+            return Choice(why, self._budget.memory(size) if goal.fit else None, goal.context)
         if not (goal.open_type or goal.runtime or goal.fit or method_why):
             return None
         why = "; ".join(filter(None, [self._why(name), method_why])) + "."
@@ -97,6 +114,47 @@ class Chooser:
         cache = cache_of_config(self._source.config)
         return cache.bytes_for(self._goal.context) if cache else 0
 
+    @cached_property
+    def _budget(self) -> Budget:
+        return Budget(self._goal.fit or 0, self._kv_cache, self._runtime.system_share)
+
+    def _chosen(self) -> Recipe:
+        """A format alone with a memory size is a mix, unless its largest type fits."""
+        best = self._best()
+        recipe = replace(self._request.recipe, type=best.name)
+        if not self._goal.family or self._runtime.diffusion or best.name == self._runtime.ladder[0]:
+            return recipe
+        return self._named([replace(recipe, size=self._budget.weights)])[0]
+
+    def _named(self, recipes: Sequence[Recipe]) -> list[Recipe]:
+        """A mix takes the name of the stock type nearest in size that no other output has."""
+        named = [recipe for recipe in recipes if not recipe.size]
+        for recipe in (recipe for recipe in recipes if recipe.size):
+            family, size = TYPES[recipe.type].family, recipe.size or 0
+            if any((TYPES[r.type].family, r.size) == (family, size) for r in named):
+                raise BitkilnError(
+                    "A size makes one mix of all of a format's types. Give one ",
+                    Option("type"),
+                    f" of {family}, with a list of sizes for several outputs.",
+                )
+            if family in _RENAMED:
+                every, taken = Candidates(self._source, recipe), {own.name for own in named}
+                drafts = filter(None, map(every.draft, home_of(family, diffusion=False).ladder))
+                nearest = sorted(drafts, key=lambda draft: abs(draft.output_bytes - size))
+                renamed = (replace(recipe, type=draft.name) for draft in nearest)
+                recipe = next((own for own in renamed if own.name not in taken), recipe)
+            named.append(recipe)
+        return sorted(named, key=lambda recipe: not recipe.size)
+
+    def _check_size(self, size: int) -> None:
+        if not (memory := self._budget.memory(size)).fits:
+            raise BitkilnError(
+                f"That size does not fit: {memory_sum(memory, self._goal.context)}. ",
+                "Give a smaller ",
+                Option("size"),
+                ", or leave it out.",
+            )
+
     def _drafts(self, names: Sequence[str]) -> Iterator[Draft]:
         return filter(None, map(self._all.draft, names))
 
@@ -104,8 +162,7 @@ class Chooser:
         if not self._goal.fit:
             return None
         unpacked = TYPES[draft.name].family in self._runtime.unpacks
-        budget = Budget(self._goal.fit, self._kv_cache, self._runtime.system_share)
-        return budget.memory(draft.dense_bytes if unpacked else draft.output_bytes)
+        return self._budget.memory(draft.dense_bytes if unpacked else draft.output_bytes)
 
     def _fits(self, draft: Draft) -> bool:
         memory = self._memory(draft)

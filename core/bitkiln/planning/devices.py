@@ -13,8 +13,12 @@ from bitkiln.records.wording import human_bytes
 _TRANSFERS = ("fetch", "publish")
 # Half of an RTX PRO 6000.
 _ZERO_GPU_BYTES = 48 * GB
-_MEMORY = {"quantize": estimate.rounding_memory, "measure": estimate.measuring_memory}
-_DOING = {"quantize": "Rounding", "measure": "Measuring"}
+_MEMORY = {
+    "quantize": estimate.rounding_memory,
+    "measure": estimate.measuring_memory,
+    "sensitivity": estimate.sensitivity_memory,
+}
+_DOING = {"quantize": "Rounding", "measure": "Measuring", "sensitivity": "Choosing the mix"}
 
 
 @dataclass(frozen=True)

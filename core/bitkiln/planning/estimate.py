@@ -13,12 +13,14 @@ from bitkiln.planning.speed import Speed
 from bitkiln.records.plan import Estimate, Weight
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.samples.counts import measuring_cost
-from bitkiln.text.windows import MEASURE_WINDOWS, WINDOW, calibration_count
+from bitkiln.text.windows import MEASURE_WINDOWS, SENSITIVITY_TOKENS, WINDOW, calibration_count
 
 _LINK_BYTES_PER_SECOND = 100e6
 _PROCESS_BYTES = 600e6
 _NARROWNESS = 400
 _PASSES = 5
+# Forward twice, and back to a block's input and to its weights.
+_WALK_PASSES = 4
 _FACTORING_SLOWNESS = 6
 
 
@@ -99,6 +101,12 @@ class Work:
     def fetch_seconds(self) -> float:
         return self.fetched / _LINK_BYTES_PER_SECOND
 
+    def sensitivity_seconds(self) -> float:
+        size = self.size
+        passes = SENSITIVITY_TOKENS * (_WALK_PASSES * self.active + 3 * size.head)
+        sums = 2 * size.quantized * (size.hidden + size.widest) / 2
+        return (passes + sums) / self.speed.products + self.speed.start_seconds
+
     def calibrate_seconds(self) -> float:
         size, speed = self.size, self.speed
         passes = _PASSES * size.calibration_tokens * self.active / speed.calibration_products
@@ -159,3 +167,17 @@ def calibrating_memory(size: Size) -> int:
 def checkpoint_bytes(size: Size) -> int:
     """The saved hidden states of a calibration, old and new side by side."""
     return 4 * TensorInfo((size.calibration_tokens, size.hidden), "F32").nbytes
+
+
+def sensitivity_memory(size: Size) -> int:
+    """Weights and their gradients, the inputs' Gram matrices, and one batch's logits thrice."""
+    logits = 6 * WINDOW * size.head // max(size.hidden, 1)
+    states = 3 * SENSITIVITY_TOKENS * size.hidden + 32 * WINDOW * size.widest
+    block = 3 * size.block + 2 * size.widest**2
+    return int(_PROCESS_BYTES + 4 * (size.outside + states + max(size.head + logits, block)))
+
+
+def block_input_bytes(size: Size) -> int:
+    """What the backward walk keeps on disk."""
+    blocks = size.quantized // max(size.block, 1) + 3
+    return TensorInfo((blocks, SENSITIVITY_TOKENS, size.hidden), "F32").nbytes

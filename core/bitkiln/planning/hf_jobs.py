@@ -64,7 +64,7 @@ def jobs_command(refusal: TooLarge, request: Request) -> str:
         *command_words(plan.source, shareable_recipe(plan, text)),
         *(
             "--push",
-            request.push or default_repo_name((plan.adapter or plan.source).name, plan.recipe.type),
+            request.push or default_repo_name((plan.adapter or plan.source).name, plan.recipe.name),
         ),
         "--private" if request.private else "--public",
         *["--overwrite"] * request.overwrite,

@@ -12,6 +12,7 @@ from bitkiln.planning.dense_share import dense_note
 from bitkiln.planning.devices import Card, with_device
 from bitkiln.planning.estimate import Estimator, Size
 from bitkiln.planning.hf_jobs import jobs_command
+from bitkiln.planning.mix import Mixer
 from bitkiln.planning.rehearsal.apply import rehearsed
 from bitkiln.planning.task import NO_RECORDINGS, calibration_note, running
 from bitkiln.planning.weights import decide
@@ -22,6 +23,7 @@ from bitkiln.records.plan import Origin, Plan, Weight
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.tensors import TO_RECIPE
+from bitkiln.records.wording import human_bytes
 from bitkiln.source.licence import merged_card
 from bitkiln.source.open import Repos, open_source
 from bitkiln.source.release import is_first_release
@@ -48,6 +50,8 @@ def make_plan(
     format = format_for(recipe, source)
     _check_source(source, recipe, format.rounds_again)
     weights, runs = decide(format), running(source, files, recipe, corpus)
+    if recipe.size:
+        weights = Mixer(format, weights).guess()
     plan = Plan(
         source=origin_of(repos.model),
         adapter=origin_of(repos.adapter) if repos.adapter else None,
@@ -92,7 +96,13 @@ def make_plan(
     plan = with_device(rehearsed(plan, format), size)
     notes = (*_notes(plan, repos, source, format.rounds_again), *plan.notes)
     notes += (NO_RECORDINGS,) * (runs.needs_recordings and plan.measure)
-    notes += (*dense_note(plan, partial(_decide_again, repos, not hosted)),)
+    if recipe.size:
+        notes += (
+            f"The weight files take at most {human_bytes(recipe.size)}. Within that, each tensor's "
+            "type is chosen by its measured effect on the output.",
+        )
+    else:
+        notes += (*dense_note(plan, partial(_decide_again, repos, not hosted)),)
     if corpus and recipe.calibration and isinstance(source, Source):
         notes += (calibration_note(source, runs.task, corpus, plan.parameters),)
     return replace(plan, notes=notes, index_file=format.index_file(plan.parts))

@@ -62,7 +62,8 @@ def fit(
     pushed = plan.output_bytes if setting.pushes else 0
     calibrated = plan.recipe.method == "calibrated"
     beside = setting.beside + _RECORD_BYTES * len(plan.weights)
-    whole = fetched + plan.output_bytes + beside
+    mixed = bool(plan.recipe.size)
+    whole = fetched + plan.output_bytes + beside + estimate.block_input_bytes(size) * mixed
     solving = whole + sum(w.output_bytes for w in plan.quantized) + estimate.checkpoint_bytes(size)
     if plan.can_calibrate and whole <= setting.disk < solving:
         note = f"Calibrating would need about {human_bytes(solving)} of disk, more than there is."
@@ -74,25 +75,28 @@ def fit(
         cpu=setting.estimate(Work(size, speed_of("cpu"), *work)),
         cuda=setting.estimate(Work(size, speed_of("cuda"), *work)),
         disk_bytes=solving if calibrated else whole,
-        memory_bytes=(estimate.calibrating_memory if calibrated else estimate.rounding_memory)(
-            size
+        memory_bytes=max(
+            (estimate.calibrating_memory if calibrated else estimate.rounding_memory)(size),
+            estimate.sensitivity_memory(size) * mixed,
         ),
         can_calibrate=plan.can_calibrate
         and solving <= setting.disk
         and estimate.calibrating_memory(size) <= memory,
     )
     plan = share_out(plan, size, setting.card)
-    streams = not calibrated and format.sharded
+    streams = not plan.recipe.runs_on_text and format.sharded
     # As small as parts get, since a bundle is never divided.
     least = beside + _largest(plan, split(format, plan.weights, to_fetch, 1), to_fetch)
     needs = (least if streams and not setting.measure else plan.disk_bytes, plan.memory_bytes)
     nearest = Message(Use("method", "nearest"), ", or use a larger machine.")
     instead = nearest if calibrated else "Use a larger machine."
+    if mixed:
+        instead = Message("Leave ", Option("size"), " out, or use a larger machine.")
     if plan.memory_bytes > memory:
         raise TooLarge(_short_of("memory", plan.memory_bytes, memory), instead, plan, *needs)
     if plan.disk_bytes > setting.disk:
         problem = _short_of("disk", plan.disk_bytes, setting.disk)
-        if calibrated:
+        if plan.recipe.runs_on_text:
             raise TooLarge(problem, instead, plan, *needs)
         if streams and setting.may_stream and least > setting.disk:
             problem = _short_of("disk even part by part", least, setting.disk)

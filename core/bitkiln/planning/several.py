@@ -39,7 +39,7 @@ def outputs_of(request: Request, repos: Repos) -> list[Output]:
         if shared := types.TYPES[recipe.type].family == types.GGUF:
             source = source or open_source(repos, recipe, pickles=not request.access.hosted)
             shared = format_for(recipe, source).standalone
-        groups.setdefault(("GGUF" if shared else recipe.type, shared), []).append(recipe)
+        groups.setdefault(("GGUF" if shared else recipe.name, shared), []).append(recipe)
     outputs = []
     for (label, shared), recipes in groups.items():
         own = replace(request, recipe=recipes[0], others=tuple(recipes[1:]))
@@ -68,8 +68,8 @@ def make_plans(
         measure = True if asked.others and asked.measure is None else asked.measure
         for recipe in asked.recipes:
             own = replace(asked, recipe=recipe, others=(), measure=measure)
-            plans[recipe.type] = make_plan(own, repos, card, disk, estimate, corpus)
-    whole = Plan.of_all([plans[recipe.type] for recipe in request.recipes])
+            plans[recipe.name] = make_plan(own, repos, card, disk, estimate, corpus)
+    whole = Plan.of_all([plans[recipe.name] for recipe in request.recipes])
     if whole.others:
         _check_room(whole, request, repos, disk)
     return whole

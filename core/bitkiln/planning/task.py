@@ -69,6 +69,8 @@ def running(
     if isinstance(source, Source):
         name, problem = source.skeleton.model_type, obstacle(source, files) or ""
     calibrated = recipe.method == "calibrated"
+    if problem and recipe.size:
+        raise no_mix(problem)
     if problem and calibrated:
         raise BitkilnError(
             f"This {name} model cannot be calibrated, because {problem}. ",
@@ -80,6 +82,8 @@ def running(
     task = measured_task(source, files)
     if not task or task.reads != "audio" or (corpus and not corpus.part):
         return Running(True, task)
+    if recipe.size:
+        raise no_mix("it needs recordings to run on")
     if calibrated:
         raise BitkilnError(
             f"This {name} model is calibrated on recordings, and bitkiln has none of its own. Give "
@@ -90,6 +94,14 @@ def running(
             ".",
         )
     return Running(True, needs_recordings=True)
+
+
+def no_mix(cause: str) -> BitkilnError:
+    return BitkilnError(
+        f"No mix can be measured for this model, because {cause}. Leave ",
+        Option("size"),
+        " out, and choose a type that is small enough.",
+    )
 
 
 def calibration_note(source: Source, task: Task | None, corpus: Corpus, parameters: int) -> str:

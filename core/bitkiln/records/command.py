@@ -40,4 +40,4 @@ def command_words(source: Origin, recipe: Recipe) -> list[str]:
 
 
 def command(source: Origin, recipe: Recipe) -> str:
-    return shlex.join([*command_words(source, recipe), "--out", f"{recipe.type}-output"])
+    return shlex.join([*command_words(source, recipe), "--out", f"{recipe.name}-output"])

@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Event:
-    """`stage` is plan, fetch, calibrate, quantize, verify, measure, card or publish.
+    """`stage` is plan, fetch, sensitivity, calibrate, quantize, verify, measure, card or publish.
 
     `done` and `total` count that stage's work; a `total` of 0 means that it is not countable.
     `seconds_left` is for the whole job. A `notice` is worth keeping on screen.

@@ -9,8 +9,12 @@ from typing import Any, Literal
 from bitkiln.records.choosing.choice import Choice
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.files import SourceFile
+from bitkiln.records.mix import Sensitivity
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.tasks import TEXT
+from bitkiln.records.types import TYPES
+
+_STAGES = ("fetch", "sensitivity", "calibrate", "quantize", "measure", "publish")
 
 Action = Literal["quantize", "keep", "tie", "drop"]
 Role = Literal[
@@ -92,6 +96,7 @@ class Estimate:
     quantize: float
     measure: float
     publish: float
+    sensitivity: float = 0
 
 
 @dataclass(frozen=True)
@@ -188,6 +193,8 @@ class Plan:
     """Calibrating would, and none were given."""
     gpu: GpuUse | None = None
     """`device` is `cuda` if this takes any stage that the job has."""
+    mix: tuple[Sensitivity, ...] | None = None
+    """Under a size, `weights` are a guess until the job has measured this."""
 
     @staticmethod
     def of_all(plans: Sequence["Plan"]) -> "Plan":
@@ -251,16 +258,26 @@ class Plan:
         cpu, cuda = asdict(self.cpu), asdict(self.cuda)
         if self.gpu and not device:
             cuda["measure"] += self.gpu.decoding_seconds
-        times = {s: (cuda if (device or self.device_of(s)) == "cuda" else cpu)[s] for s in cpu}
+        times = {s: (cuda if (device or self.device_of(s)) == "cuda" else cpu)[s] for s in _STAGES}
         absent = {
             "calibrate": (method or self.recipe.method) != "calibrated",
             "measure": not self.measure,
+            "sensitivity": not self.recipe.size,
         }
         own = {stage: time for stage, time in times.items() if not absent.get(stage)}
         for other in self.others:
             more = other.stages(device, method if other.can_calibrate else None) | {"fetch": 0}
+            if self.shares_sensitivities(other):
+                more["sensitivity"] = 0
             own = {s: own.get(s, 0) + more.get(s, 0) for s in times if s in own | more}
         return own
+
+    def shares_sensitivities(self, other: "Plan") -> bool:
+        one, two = (
+            (bool(own.size), TYPES[own.type].family, own.method)
+            for own in (self.recipe, other.recipe)
+        )
+        return bool(self.recipe.size) and one == two
 
     def seconds(self, device: str | None = None, method: str | None = None) -> float:
         return sum(self.stages(device, method).values())

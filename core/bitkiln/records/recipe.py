@@ -8,7 +8,8 @@ from typing import Any, TypedDict
 
 from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.types import TYPES, QuantType, unaliased
+from bitkiln.records.sizes import size_list, size_text
+from bitkiln.records.types import GGUF, TYPES, QuantType, unaliased
 
 DTYPES = ("auto", "bf16", "fp16", "fp32")
 METHODS = ("nearest", "calibrated")
@@ -32,6 +33,7 @@ _TAKEN_BY: dict[str, Callable[[QuantType], bool]] = {
     "calibration": lambda kind: kind.calibrates,
     "quant_storage": lambda kind: kind.name in ("nf4", "fp4"),
     "group_size": lambda kind: bool(kind.group_sizes),
+    "size": lambda kind: kind.mixes,
 }
 
 
@@ -50,6 +52,7 @@ class RecipeOptions(TypedDict, total=False):
     quant_storage: str
     trust_remote_code: bool
     group_size: int | None
+    size: int | str | Sequence[int | str] | None
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ class Recipe:
     trust_remote_code: bool = False
     group_size: int | None = None
     """How many weights share a scale. None leaves that to the type."""
+    size: int | None = None
+    """The most bytes that the weight files may take. Each tensor then gets its own type."""
 
     def __post_init__(self) -> None:
         clean = {
@@ -81,12 +86,24 @@ class Recipe:
             "revision": clean_text("revision", self.revision),
             "calibration": clean_text("calibration", self.calibration),
             "group_size": _group_size(self.group_size),
+            "size": _one_size(self.size),
         }
         for name, value in clean.items():
             object.__setattr__(self, name, value)
         for name in ("requantize", "double_quant", "trust_remote_code"):
             check_flag(name, getattr(self, name))
         self._check_combination()
+
+    @property
+    def name(self) -> str:
+        """Tells the outputs of one job apart. Runtimes pick a GGUF file by its type alone."""
+        plain = not self.size or TYPES[self.type].family == GGUF
+        return self.type if plain else f"{self.type}-{size_text(self.size or 0)}"
+
+    @property
+    def runs_on_text(self) -> bool:
+        """Whether making it runs the model on calibration text."""
+        return self.method != "nearest" or bool(self.size)
 
     @classmethod
     def of(cls, **options: Any) -> "Recipe":
@@ -98,7 +115,7 @@ class Recipe:
 
     @classmethod
     def each(cls, **options: Any) -> tuple["Recipe", ...]:
-        """One for each type of a list. An option goes to the types that take it, if any does."""
+        """One for each type and size. An option goes to the types that take it, if any does."""
         kinds = [TYPES[name] for name in type_names(options.get("type"))]
         recipes = []
         for kind in kinds:
@@ -106,7 +123,8 @@ class Recipe:
             for name, takes in _TAKEN_BY.items():
                 if not takes(kind) and any(map(takes, kinds)):
                     own.pop(name, None)
-            recipes.append(cls.of(**own))
+            sizes = size_list(own.pop("size", None))
+            recipes += [cls.of(**own, size=size) for size in sizes] or [cls.of(**own)]
         return tuple(recipes)
 
     def _check_combination(self) -> None:
@@ -118,7 +136,14 @@ class Recipe:
                 Use("method", "nearest"),
                 ".",
             )
-        if self.calibration and self.method != "calibrated":
+        if self.size and not TYPES[self.type].mixes:
+            raise BitkilnError(
+                Option("size"),
+                f" does not apply to {self.type}. ",
+                Use("type", ("gguf", "mlx", "w4a16", "nf4")),
+                ", or leave the size out.",
+            )
+        if self.calibration and not self.runs_on_text:
             raise BitkilnError(
                 "Calibration text is only read by the calibrated method. ",
                 Use("method", "calibrated"),
@@ -155,6 +180,8 @@ class Recipe:
             words += ["--quant-storage", self.quant_storage]
         if self.group_size:
             words += ["--group-size", str(self.group_size)]
+        if self.size:
+            words += ["--size", size_text(self.size)]
         flags = {
             "--requantize": self.requantize,
             "--no-double-quant": not self.double_quant,
@@ -231,6 +258,14 @@ def _group_size(value: object) -> int | None:
             Option("group_size"), f" cannot be {text!r}. Give a whole number, such as 64."
         )
     return int(digits)
+
+
+def _one_size(value: object) -> int | None:
+    if type(value) is int and value > 0:
+        return value
+    if len(sizes := size_list(value)) > 1:
+        raise BitkilnError(Option("size"), " takes one size here.")
+    return sizes[0] if sizes else None
 
 
 def _patterns(value: object) -> tuple[str, ...]:

@@ -79,7 +79,7 @@ class Request:
     @property
     def calibrating(self) -> "Request":
         """The request of a type that reads the calibration text, if one does."""
-        recipe = next((r for r in self.recipes if r.method != "nearest"), self.recipe)
+        recipe = next((r for r in self.recipes if r.runs_on_text), self.recipe)
         return replace(self, recipe=recipe, others=())
 
     @property

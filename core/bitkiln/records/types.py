@@ -20,6 +20,8 @@ class QuantType:
     """For the card, where an output serves only this task whatever its source did."""
     splits_experts: bool = False
     """Whether its files hold each expert's matrices apart, however the source holds them."""
+    mixes: bool = False
+    """Whether it takes a size, within which each tensor gets its own type."""
 
 
 BITSANDBYTES = "bitsandbytes"

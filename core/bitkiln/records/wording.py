@@ -95,7 +95,7 @@ def types_table(reports: Sequence[Report], best: Report | None = None) -> str:
     columns = next(([*quality.columns()][:2] for quality in ran), ["KL", "Top-1"])
 
     def row(report: Report) -> tuple[str, ...]:
-        name, quality = plain(report.recipe.type), report.quality
+        name, quality = plain(report.recipe.name), report.quality
         figures = quality.columns() if quality and quality.ran else {}
         first, second = (figures.get(column, "").partition(" ")[0] for column in columns)
         return (
@@ -128,4 +128,4 @@ def recommended(reports: Sequence[Report]) -> tuple[Report, str]:
 
 
 def _by_size(reports: Sequence[Report]) -> list[Report]:
-    return sorted(reports, key=lambda report: (report.output_bytes, report.recipe.type))
+    return sorted(reports, key=lambda report: (report.output_bytes, report.recipe.name))

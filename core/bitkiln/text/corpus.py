@@ -200,7 +200,7 @@ def _from_rows(name: str, rows: Rows) -> Corpus:
 
 
 def calibration_corpus(request: Request) -> Corpus | None:
-    if request.recipe.method != "calibrated":
+    if not request.recipe.runs_on_text:
         return None
     if not request.recipe.calibration:
         return default_corpus("calibration")

@@ -47,6 +47,9 @@ class JobFlags:
         str | None, _goal(f"{', '.join(RUNTIMES)}. Chooses the type and method.", "--for")
     ] = None
     fit: Annotated[str | None, _goal("The memory that it has there, such as 8GB.")] = None
+    size: Annotated[
+        str | None, _goal("The most for the weights, such as 4.5GB. Several: 3GB,4GB.")
+    ] = None
     context: Annotated[
         str | None, _goal(f"Tokens of KV cache to leave room for. Default: {CONTEXT}.")
     ] = None

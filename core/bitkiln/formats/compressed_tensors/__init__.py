@@ -9,7 +9,15 @@ GROUP_SIZES = (32, 64, 128)
 
 def _served(name: str, audience: str, group_sizes: tuple[int, ...] = ()) -> QuantType:
     return QuantType(
-        name, COMPRESSED, audience, _LOADS_IN, True, (), group_sizes, splits_experts=True
+        name,
+        COMPRESSED,
+        audience,
+        _LOADS_IN,
+        True,
+        (),
+        group_sizes,
+        splits_experts=True,
+        mixes=True,
     )
 
 

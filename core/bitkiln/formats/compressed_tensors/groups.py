@@ -66,14 +66,14 @@ def choose(layer: Layer, groups: list[Group], fits: Callable[[Group], bool]) -> 
     # The library's order: exact names, then patterns, then classes.
     targets = [(target, group) for group in fitting for target in group.targets]
     for target, group in sorted(targets, key=lambda pair: ("re:" in pair[0], pair[0])):
-        if _matches(target, layer.name):
+        if matches(target, layer.name):
             return group
     by_class = [group for target, group in targets if target == "Linear"]
     layer.require(bool(by_class), "fits several of the config's groups and is a target of none")
     return by_class[-1]
 
 
-def _matches(target: str, name: str) -> bool:
+def matches(target: str, name: str) -> bool:
     if not target.startswith("re:"):
         return target == name
     # Unlike `re`, it can give up on a stranger's pattern that would run for hours.

@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from bitkiln.formats import vllm
-from bitkiln.formats.base import Codec, changed, kept
+from bitkiln.formats.base import Codec, changed, failed, kept
 from bitkiln.formats.compressed_tensors import GROUP_SIZES, interleaved
 from bitkiln.formats.compressed_tensors.codecs import Fp8, Integer, Nvfp4
+from bitkiln.formats.compressed_tensors.groups import matches
+from bitkiln.formats.compressed_tensors.targets import targets_by_codec
 from bitkiln.formats.hf_checkpoint import Quantization
 from bitkiln.formats.vllm.served import Served
 from bitkiln.model import internals
@@ -27,6 +29,8 @@ _PACKINGS = {
     "fp8": "float-quantized",
     "nvfp4": "nvfp4-pack-quantized",
 }
+_MIXES_WITH = {"w4a16": "w8a16", "w8a16": "w4a16"}
+_INTEGERS = {"int4": "w4a16", "int8": "w8a16"}
 _BITS = {"w4a16": 4, "w8a16": 8, "fp8": 8, "nvfp4": 4}
 
 
@@ -36,7 +40,15 @@ class CompressedTensors(Served):
     interleaved_types = ("w4a16", "w8a16")
 
     def codecs(self, weight: Weight) -> Sequence[Codec]:
-        return self._offered
+        return self._offered + self._other_widths
+
+    def mix_codecs(self, weight: Weight) -> Sequence[Codec]:
+        return [codec for codec in self.codecs(weight) if codec.group == weight.group]
+
+    @cached_property
+    def _other_widths(self) -> list[Codec]:
+        other = _MIXES_WITH.get(self.recipe.type) if self.recipe.size else None
+        return _codecs(other, self.source.dtype, GROUP_SIZES) if other else []
 
     @cached_property
     def _offered(self) -> list[Codec]:
@@ -88,17 +100,24 @@ class CompressedTensors(Served):
         import compressed_tensors
         from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 
-        scheme = preset_name_to_scheme(_PRESETS[self.recipe.type], ["Linear"])
-        scheme.format = _PACKINGS[self.recipe.type]
-        if group := max(weight.group for weight in weights):
-            scheme.weights.group_size = group
+        quantized, groups = [weight for weight in weights if weight.codec], {}
+        mixed = any(weight.codec != quantized[0].codec for weight in quantized)
+        targets = targets_by_codec(quantized) if mixed else {quantized[0].codec: ["Linear"]}
+        # With `dequantize=True`, transformers unpacks every layer by the first group. If that has
+        # 8 bits it fails on the others, and if it has 4 it silently misreads them.
+        for number, (codec, layers) in enumerate(sorted(targets.items(), reverse=True)):
+            kind = _INTEGERS.get(codec, self.recipe.type)
+            groups[f"group_{number}"] = scheme = preset_name_to_scheme(_PRESETS[kind], layers)
+            scheme.format = _PACKINGS[kind]
+            if quantized[0].group:
+                scheme.weights.group_size = quantized[0].group
         paths, others = vllm.dense_layers(weights, self.source.skeleton)
         others = [name for name in others if not name.startswith("re:")]
         others += [rf"re:(.*\.)?{part}\..*" for part in vllm.dense_parts(weights, paths)]
         others += [rf"re:(.*\.)?{leaf}$" for leaf in vllm.dense_leaves(weights)]
         others += vllm.layers_in_views(weights, self.source.skeleton)[0]
         config = QuantizationConfig(
-            config_groups={"group_0": scheme},
+            config_groups=groups,
             format=scheme.format,
             quantization_status="compressed",
             ignore=list(dict.fromkeys(paths + others)),
@@ -109,11 +128,18 @@ class CompressedTensors(Served):
     def loaded_codec(
         self, quantization: Quantization, skeleton: Skeleton, module: str, weight: Weight | None
     ) -> Codec | None:
-        (scheme,) = quantization["config_groups"].values()
-        if quantization.get("sparsity_config") or scheme["weights"].get("actorder"):
+        schemes = list(quantization["config_groups"].values())
+        if quantization.get("sparsity_config") or any(
+            s["weights"].get("actorder") for s in schemes
+        ):
             raise BitkilnError("vLLM refuses a config with sparsity or activation ordering.")
         if module in quantization["ignore"] or skeleton.is_transposed(module):
             return None
+        if schemes[1:]:
+            schemes = [s for s in schemes if any(matches(t, module) for t in s["targets"])]
+        if len(schemes) != 1:
+            raise failed(f"{module} is a target of {len(schemes)} config groups")
+        (scheme,) = schemes
         found = (quantization["format"], scheme["weights"]["num_bits"])
         name = next(name for name in _PRESETS if (_PACKINGS[name], _BITS[name]) == found)
         return _codecs(name, self.source.dtype, [scheme["weights"]["group_size"]])[0]

@@ -9,7 +9,7 @@ DIFFUSERS = "diffusers, through GGUFQuantizationConfig"
 
 
 def _for_llama_cpp(name: str, audience: str, *aliases: str) -> QuantType:
-    return QuantType(name, GGUF, audience, LLAMA_CPP, calibrates=True, aliases=aliases)
+    return QuantType(name, GGUF, audience, LLAMA_CPP, calibrates=True, aliases=aliases, mixes=True)
 
 
 SHARED_TYPES = tuple(

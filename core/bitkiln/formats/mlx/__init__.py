@@ -26,6 +26,7 @@ TYPES = tuple(
         group_sizes=GROUP_SIZES,
         shell_line=f'mlx_lm.generate --model {{}} --prompt "{PROMPT}"',
         pipeline_tag="text-generation",
+        mixes=True,
     )
     for name, bits in BITS.items()
 )

@@ -70,7 +70,16 @@ class Mlx(Shards[Source]):
         """A layer that the group size does not divide takes a smaller one."""
         bits = _ROUTER_BITS if weight.role == "router" else self._bits
         groups = (group for group in reversed(GROUP_SIZES) if group <= self._group)
-        return [Affine(bits, group, self.source.dtype) for group in groups]
+        widths = dict.fromkeys([bits, *(BITS.values() if self.recipe.size else ())])
+        return [Affine(width, group, self.source.dtype) for group in groups for width in widths]
+
+    def mix_codecs(self, weight: Weight) -> Sequence[Codec]:
+        if weight.role == "router":
+            return super().mix_codecs(weight)
+        return [codec for codec in self.codecs(weight) if codec.group == weight.group]
+
+    def mix_unit(self, weight: Weight) -> str:
+        return self._name(weight)
 
     def assign(self, weights: Sequence[Weight]) -> list[Weight]:
         weights = super().assign([self._placed(weight) for weight in weights])

@@ -68,6 +68,13 @@ class Served(HfCheckpoint):
             return f"the loader of version {checked.version()} fails on this family"
         return self.transformers_obstacle if runtime == "transformers" else None
 
+    def mix_unit(self, weight: Weight) -> str:
+        # transformers unpacks all of a model's experts by one scheme.
+        return "experts" if weight.expert else super().mix_unit(weight)
+
+    def left_dense(self, weight: Weight) -> Weight | None:
+        return None if weight.expert else super().left_dense(weight)
+
     def check_layers(self, weights: Sequence[Weight]) -> None:
         """Refuse what no runtime is known to load."""
         name = self.source.skeleton.architecture

@@ -64,6 +64,7 @@ class Replay:
         self._names = Names(skeleton, self._tensors.infos)
         self._current = len(self.blocks)
         self._visited = 0
+        self._tracking = False
         self._state = BatchState({})
         internals.fill_buffers(self._model, device)
         for index, path in enumerate(self.blocks):
@@ -140,10 +141,10 @@ class Replay:
             if same is not None and not (mine.is_meta or same.is_meta) and torch.equal(mine, same):
                 mine.data = same.data
 
-    @torch.no_grad()
     def _forward(self, state: BatchState) -> Any:
         self._state, self._visited = state, 0
-        return self._model(**state.inputs, use_cache=False, return_dict=True)
+        with torch.set_grad_enabled(self._tracking):
+            return self._model(**state.inputs, use_cache=False, return_dict=True)
 
     def _visit(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if index != self._visited:

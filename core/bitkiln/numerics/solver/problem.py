@@ -58,16 +58,8 @@ def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] 
 
     The order keeps groups of the given sizes together.
     """
-    hessian = statistics.hessian()
-    unit = hessian.diagonal().mean()
-    if not 0 < unit.item() < math.inf:
-        raise UnusableStatistics
-    hessian /= unit
-    energy = hessian.diagonal().clone()
-    order, typical = (
-        energy.argsort(stable=True),
-        torch.where(energy > 0, energy, torch.nan).nanmedian(),
-    )
+    hessian, unit, energy, typical = _scaled(statistics)
+    order = energy.argsort(stable=True)
     for size in sorted(groups):
         ranks = energy.view(-1, size).sum(1).argsort(stable=True).argsort()
         order = order[ranks[order // size].argsort(stable=True)]
@@ -86,13 +78,34 @@ def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] 
     target = weight.T.clone(memory_format=torch.contiguous_format).index_add_(0, order, shift)
     del correction, shift
 
-    damped = energy * (1 + _OWN_SHARE) + _DAMPING * inputs_per_token**0.5 * typical
     # GPTQ's rounding, written on H's own Cholesky factor, which it reads from the last row up.
-    lower = _factor(hessian, damped, order)
+    lower = _factor(hessian, _damped(energy, typical, inputs_per_token), order)
     pivots = lower.diagonal().clone()
     feedback = lower.div_(pivots).T.flip(0, 1).contiguous()
     importance = torch.empty_like(pivots).index_copy_(0, order, pivots.square())
     return Problem(target, hessian[None], order.flip(0)[None], feedback[None], importance[None])
+
+
+def feedback_importance(statistics: Statistics) -> Tensor:
+    """A problem's `importance` alone, in the Gram matrix's own units. Uses up `statistics`."""
+    hessian, unit, energy, typical = _scaled(statistics)
+    order = energy.argsort(stable=True)
+    lower = _factor(hessian, _damped(energy, typical, len(energy) / statistics.tokens), order)
+    return lower.diagonal().square()[order.argsort()] * unit
+
+
+def _scaled(statistics: Statistics) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The Gram matrix over its mean diagonal, that mean, the new diagonal and its median."""
+    hessian = statistics.hessian()
+    unit = hessian.diagonal().mean()
+    if not 0 < unit.item() < math.inf:
+        raise UnusableStatistics
+    energy = hessian.div_(unit).diagonal().clone()
+    return hessian, unit, energy, torch.where(energy > 0, energy, torch.nan).nanmedian()
+
+
+def _damped(energy: Tensor, typical: Tensor, inputs_per_token: float) -> Tensor:
+    return energy * (1 + _OWN_SHARE) + _DAMPING * math.sqrt(inputs_per_token) * typical
 
 
 def _factor(hessian: Tensor, diagonal: Tensor, order: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def search_scales(weight: Tensor, importance: Tensor, grid: Grid, quick: bool = 
     search = _Search(weight, importance, grid, grid.emphasis * quick)
     found = search.ideal(candidates(grid, quick))
     stored = grid.store(found.values, found.offsets)
-    if isinstance(grid, TwoLevelGrid) and (not quick or len(grid.steps) <= 16):
+    if isinstance(grid, TwoLevelGrid) and (not quick or grid.has_offsets or len(grid.steps) <= 16):
         return search.best_steps(grid, stored)
     return stored
 

@@ -32,6 +32,14 @@ class Statistics:
     def add_outputs(self, inputs: Tensor, shortfall: Tensor) -> None:
         self.output_cross = self._add(inputs, shortfall, self.output_cross)
 
+    def add_gram(self, inputs: Tensor) -> None:
+        """The Gram matrix is inverted later, so it alone needs all of fp32."""
+        self.tokens += len(inputs)
+        tile = _tile(self.gram)
+        for start in range(0, inputs.shape[1], tile):
+            stop = start + tile
+            add_product(self.gram[start:stop, :stop], inputs[:, start:stop].T, inputs[:, :stop])
+
     def hessian(self) -> Tensor:
         """Completes the sum in place, so nothing may be added afterwards."""
         tile = _tile(self.gram)
@@ -46,15 +54,9 @@ class Statistics:
         return torch.zeros_like(weight) if self.output_cross is None else self.output_cross
 
     def _add(self, inputs: Tensor, difference: Tensor, total: Tensor | None) -> Tensor:
-        self.tokens += len(inputs)
-        # The Gram matrix is inverted later, so it alone needs all of fp32.
-        width = inputs.shape[1]
-        tile = _tile(self.gram)
-        for start in range(0, width, tile):
-            stop = start + tile
-            add_product(self.gram[start:stop, :stop], inputs[:, start:stop].T, inputs[:, :stop])
+        self.add_gram(inputs)
         if total is None:
-            total = inputs.new_zeros(difference.shape[1], width)
+            total = inputs.new_zeros(difference.shape[1], inputs.shape[1])
         if not self.bf16:
             return add_product(total, difference.T, inputs)
         with bf16_autocast(inputs.device, True):

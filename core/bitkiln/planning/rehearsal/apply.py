@@ -8,6 +8,7 @@ from bitkiln.formats.reading.source import Source
 from bitkiln.formats.vllm.served import Served
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.planning.rehearsal import verdicts
+from bitkiln.planning.task import no_mix
 from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Plan
@@ -22,11 +23,13 @@ def rehearsed(plan: Plan, format: Format[Any]) -> Plan:
     skeleton = format.source.skeleton
     if isinstance(format, Served) and not format.transformers_obstacle:
         plan = replace(plan, notes=(*plan.notes, *_check_output(skeleton, plan.recipe)))
-    if plan.recipe.method == "nearest" and not (plan.measure and plan.task):
+    if not plan.recipe.runs_on_text and not (plan.measure and plan.task):
         return plan
     if not (problem := verdicts.of_walk(skeleton).problem):
         return replace(plan, notes=(*plan.notes, *verdicts.walk_notes(skeleton)))
     finding = f"a tiny {skeleton.model_type} model fails when run one block at a time: {problem}"
+    if plan.recipe.size:
+        raise no_mix(finding)
     if plan.recipe.method != "nearest":
         raise BitkilnError(
             f"This model cannot be calibrated, because {finding}. ", Use("method", "nearest"), "."

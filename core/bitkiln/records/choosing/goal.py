@@ -9,14 +9,12 @@ from bitkiln.records.advice import Option, Use
 from bitkiln.records.choosing.runtimes import RUNTIMES
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe, RecipeOptions, clean_text, type_names
+from bitkiln.records.sizes import parse_bytes, size_list
 from bitkiln.records.types import GGUF, MLX, TYPES
 
 AUTO = "auto"
 CONTEXT = 4096
 
-_UNITS = {"m": 2, "g": 3, "t": 4}
-_SIZE = re.compile(r"(\d+(?:\.\d*|,\d\d?)?|\.\d+)\s*(?:([mgt])(i?)b?)?")
-_LARGEST_BYTES = 10**14
 _LONGEST_CONTEXT = 10**9
 _SPELLINGS = {"llamacpp": "llama.cpp", "mac": "mlx", "mlxlm": "mlx", "qlora": "transformers"}
 
@@ -52,6 +50,11 @@ def read_options(**options: Any) -> tuple[tuple[Recipe, ...], Goal]:
     kind, method = _word("type", options.get("type")), _word("method", options.get("method"))
     family = kind if fit and kind in (GGUF, MLX) else None
     open_type = kind == AUTO or bool(family) or (kind is None and bool(runtime or fit))
+    if size_list(options.get("size")):
+        # The size settles what the memory would, which is then only checked.
+        if open_type and not family:
+            options["type"] = RUNTIMES[runtime].usual[0] if runtime else None
+        open_type, family = False, None
     open_method = method == AUTO or (method is None and bool(runtime))
     if open_type and fit and not (runtime or family):
         raise BitkilnError(
@@ -121,15 +124,11 @@ def _typed(name: str, value: object) -> str | None:
 def _bytes(value: object) -> int | None:
     if not (text := _typed("fit", value)):
         return None
-    size = 0.0
-    if found := _SIZE.fullmatch(text):
-        number, unit, binary = found.groups()
-        size = float(number.replace(",", ".")) * (1024 if binary else 1000) ** _UNITS[unit or "g"]
-    if not 1 <= size <= _LARGEST_BYTES:
+    if not (size := parse_bytes(text, bare_unit="g")):
         raise BitkilnError(
             Option("fit"), f" cannot be {text!r}. Give the device's memory, such as 8GB or 7.5GiB."
         )
-    return round(size)
+    return size
 
 
 def _tokens(value: object) -> int | None:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from bitkiln.records.mix import Sensitivity
 from bitkiln.records.plan import Kept, Origin
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.quality import Quality
@@ -61,8 +62,11 @@ class Report:
     """The job's further types. In a stored report, the other types of that repo or folder."""
     run_line: str | None = None
     """The command that runs it in the runtime that the job named. It is not stored."""
+    mix: tuple[Sensitivity, ...] | None = None
+    """Under a size, each tensor's type and sensitivities."""
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self) | {"others": [other.to_dict() for other in self.others] or None}
-        optional = ("url", "path", "commit", "private", "file", "fingerprint", "others", "run_line")
-        return {k: value for k, value in fields.items() if value is not None or k not in optional}
+        optional = ("url", "path", "commit", "private", "file", "fingerprint", "others")
+        unset = (*optional, "run_line", "mix")
+        return {k: value for k, value in fields.items() if value is not None or k not in unset}

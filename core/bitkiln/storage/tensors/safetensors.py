@@ -210,12 +210,16 @@ class ShardWriter:
         self._stream.write(header.ljust(self._header_bytes))
 
 
+def header_room(key: str, info: TensorInfo) -> int:
+    return len(json.dumps([key, info.shape])) + _ENTRY_BYTES
+
+
 @contextmanager
 def write_shard(
     path: Path, expected: Iterable[tuple[str, TensorInfo]], framework: str = "pt"
 ) -> Iterator[ShardWriter]:
     """`expected` sizes the room for the header. The file appears only if the block succeeds."""
-    room = 64 + sum(len(json.dumps([key, info.shape])) + _ENTRY_BYTES for key, info in expected)
+    room = 64 + sum(header_room(key, info) for key, info in expected)
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as stream:

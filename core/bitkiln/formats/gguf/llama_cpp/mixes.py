@@ -12,6 +12,9 @@ FALLBACKS = {
     **{"Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"},
 }
 """For rows that are no multiple of 256."""
+IN_SUPER_BLOCKS = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+IN_BLOCKS = ("Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+"""What a size budget chooses among: for rows that are a multiple of 256, and for the others."""
 
 _IN_FP32 = re.compile(r"_norm|ffn_gate_inp|position_embd|ssm_conv1d|shortconv\.conv\.")
 _VALUES = re.compile(r"blk\.\d+\.attn_(v|qkv)\.weight")

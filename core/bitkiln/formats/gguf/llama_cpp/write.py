@@ -27,13 +27,15 @@ from bitkiln.formats.reading.source import Source
 from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Part, Plan, Weight
+from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.gguf.read import read_file
-from bitkiln.storage.tensors.gguf.write import write_gguf
+from bitkiln.storage.tensors.gguf.write import header_size, padded, write_gguf
 from bitkiln.storage.tensors.source import Chunked
 
 _MANY_FALL_BACK = 0.1
+_LONGEST_TEXT_NAME = 512
 
 
 class LlamaCpp(GgufFile[Source]):
@@ -99,6 +101,25 @@ class LlamaCpp(GgufFile[Source]):
     def codecs(self, weight: Weight) -> Sequence[Codec]:
         return list(CODECS.values())
 
+    def mix_codecs(self, weight: Weight) -> Sequence[Codec]:
+        fine = not CODECS[mixes.IN_SUPER_BLOCKS[0]].misfit(*weight.matrix)
+        return [CODECS[name] for name in (mixes.IN_SUPER_BLOCKS if fine else mixes.IN_BLOCKS)]
+
+    def mix_unit(self, weight: Weight) -> str:
+        return self._targets(weight)[0].name
+
+    def left_dense(self, weight: Weight) -> Weight | None:
+        return (dense := super().left_dense(weight)) and replace(dense, dtype="F16")
+
+    def file_bytes(self, weight: Weight) -> int:
+        return sum(padded(info.nbytes) for info in self.layout(weight).values())
+
+    def header_bytes(self, weights: Sequence[Weight]) -> int:
+        # The plan does not yet know what the calibration text will be called.
+        unknown = Calibration("?" * _LONGEST_TEXT_NAME, 0)
+        metadata = self._metadata(weights, unknown)
+        return header_size(self.architecture, self.label, self._shapes(weights), metadata)
+
     def assign(self, weights: Sequence[Weight]) -> list[Weight]:
         weights = [self._placed(weight) for weight in weights]
         types = self._wanted_types(weights)
@@ -159,7 +180,7 @@ class LlamaCpp(GgufFile[Source]):
         types, quantized = self._wanted_types(weights), [w for w in weights if w.codec]
         fallen = [w for w in quantized if w.codec != types[self._targets(w)[0].name]]
         share = sum(w.numel for w in fallen) / max(sum(w.numel for w in quantized), 1)
-        if share > _MANY_FALL_BACK:
+        if share > _MANY_FALL_BACK and not self.recipe.size:
             kinds = " and ".join(sorted({weight.codec for weight in fallen}))
             notes.append(
                 f"{share:.0%} of the quantized weights lie in rows whose length is no multiple of "
@@ -232,14 +253,16 @@ class LlamaCpp(GgufFile[Source]):
     def parts(self, groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
         return (Part(f"{self._name}-{self.label}.gguf", tuple(groups[0])),)
 
-    def _metadata(self, weights: Sequence[Weight]) -> dict[str, Any]:
+    def _metadata(
+        self, weights: Sequence[Weight], calibration: Calibration | None
+    ) -> dict[str, Any]:
         family, vocabulary = self.family, self.vocabulary
         method = self.recipe.method if self.rounds else "none"
         parameters = sum(weight.numel for weight in weights if _is_written(weight))
         return {
             **naming.general(self._name, parameters, vocabulary.strips_like_phi3),
             **naming.sampling(self.source.beside.json("generation_config.json")),
-            **naming.history(self.source, method, self.calibration),
+            **naming.history(self.source, method, calibration),
             **rope.notes(family.rope),
             **{f"{self.architecture}.{key}": value for key, value in family.settings().items()},
             **vocabulary.metadata,
@@ -247,7 +270,7 @@ class LlamaCpp(GgufFile[Source]):
 
     @contextmanager
     def writer(self, path: Path, weights: Sequence[Weight]) -> Iterator[Add]:
-        shapes, metadata = self._shapes(weights), self._metadata(weights)
+        shapes, metadata = self._shapes(weights), self._metadata(weights, self.calibration)
         with write_gguf(path, self.architecture, self.label, shapes, metadata) as file:
 
             def add(weight: Weight, tensors: Mapping[str, Chunked]) -> None:

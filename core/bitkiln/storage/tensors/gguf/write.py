@@ -46,7 +46,7 @@ class GgufWriter:
             block, block_bytes = gguf.GGML_QUANT_SIZES[stored]
             size = math.prod(shape) // block * block_bytes
             self.places[key] = _Place(int(stored), self.end - self._start, size)
-            self.end += size + -size % _ALIGNMENT
+            self.end += padded(size)
         place = self.places[key]
         self._stream.seek(
             self._start + place.offset + (slot * place.size // shape[0] if slot else 0)
@@ -65,34 +65,51 @@ def write_gguf(
     metadata: Mapping[str, Any] | None = None,
 ) -> Iterator[GgufWriter]:
     """`kind` is the type of most weights. The file appears only if the block succeeds."""
+    settings = _settings(architecture, kind, len(shapes), metadata or {})
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as stream:
+            start = len(_header(settings, shapes))
+            yield (writer := GgufWriter(stream, start, shapes))
+            if {key for key, p in writer.places.items() if p.filled == p.size} != shapes.keys():
+                raise ValueError("other tensors were written than were announced")
+            stream.truncate(writer.end)
+            stream.seek(0)
+            stream.write(_header(settings, shapes, writer.places))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def header_size(
+    architecture: str, kind: str, shapes: Mapping[str, tuple[int, ...]], metadata: Mapping[str, Any]
+) -> int:
+    return len(_header(_settings(architecture, kind, len(shapes), metadata), shapes))
+
+
+def padded(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _settings(architecture: str, kind: str, count: int, metadata: Mapping[str, Any]) -> bytes:
     import gguf
 
     entries = {
         "general.architecture": architecture,
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{kind}"]),
-        **(metadata or {}),
+        **metadata,
     }
-    settings = b"GGUF" + struct.pack("<IQQ", _VERSION, len(shapes), len(entries))
-    settings += b"".join(_text(key) + _value(value) for key, value in entries.items())
+    settings = b"GGUF" + struct.pack("<IQQ", _VERSION, count, len(entries))
+    return settings + b"".join(_text(key) + _value(value) for key, value in entries.items())
 
-    def header(places: Mapping[str, _Place]) -> bytes:
-        content = settings + b"".join(_row(key, shapes[key], p) for key, p in places.items())
-        return content + bytes(-len(content) % _ALIGNMENT)
 
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as stream:
-            start = len(header(dict.fromkeys(shapes, _Place(0, 0, 0))))
-            yield (writer := GgufWriter(stream, start, shapes))
-            if {key for key, p in writer.places.items() if p.filled == p.size} != shapes.keys():
-                raise ValueError("other tensors were written than were announced")
-            stream.truncate(writer.end)
-            stream.seek(0)
-            stream.write(header(writer.places))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def _header(
+    settings: bytes, shapes: Mapping[str, tuple[int, ...]], places: Mapping[str, _Place] = {}
+) -> bytes:
+    rows = (places or dict.fromkeys(shapes, _Place(0, 0, 0))).items()
+    content = settings + b"".join(_row(key, shapes[key], place) for key, place in rows)
+    return content.ljust(padded(len(content)), b"\0")
 
 
 def _text(text: str) -> bytes:
