@@ -213,7 +213,7 @@ def _where(report: Report) -> str:
 def _several_plans(plan: Plan) -> str:
     rows = [
         (
-            own.recipe.type,
+            own.recipe.name,
             own.recipe.method,
             size_change(own.source_bytes, own.output_bytes),
             _bits(own.bits_per_weight),
@@ -233,7 +233,7 @@ def _several_plans(plan: Plan) -> str:
         _notes(
             _by_type(
                 {
-                    own.recipe.type: (*missing_weights(own.files), *own.notes)
+                    own.recipe.name: (*missing_weights(own.files), *own.notes)
                     for own in plan.variants
                 }
             )
@@ -244,12 +244,12 @@ def _several_plans(plan: Plan) -> str:
 
 def _several_reports(report: Report) -> str:
     reports = _each(report)
-    warnings = _by_type({own.recipe.type: own.warnings for own in reports})
+    warnings = _by_type({own.recipe.name: own.warnings for own in reports})
     return _join(
         *map(_where, one_for_each_place(report)),
         *(f"> **Warning: {plain(warning)}**" for warning in warnings),
         types_table(reports),
-        _notes(_by_type({own.recipe.type: own.notes for own in reports})),
+        _notes(_by_type({own.recipe.name: own.notes for own in reports})),
     )
 
 

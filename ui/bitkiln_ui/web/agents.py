@@ -17,7 +17,7 @@ from bitkiln_ui.web.site import Site
 TOKEN_HEADER = "x-hf-token"
 
 _JOB = (
-    *("repo_id", "runtime", "fit", "context", "quant_type", "method", "max_kl"),
+    *("repo_id", "runtime", "fit", "context", "quant_type", "method", "max_kl", "size"),
     *("new_repo_id", "private", "overwrite", "adapter", "revision", "requantize"),
 )
 _TOOLS = {
@@ -30,6 +30,7 @@ _ARGUMENTS = {
     "repo_id": "The model's Hub id, such as openai-community/gpt2.",
     "runtime": f"Where it will run, which chooses the type. One of {', '.join(RUNTIMES)}.",
     "fit": "The memory that it has there, such as 8GB.",
+    "size": "The most that the weights may take, such as 4.5GB. It makes a measured mix of types.",
     "context": "Tokens to size the KV cache for.",
     "quant_type": "Leave it out to have it chosen. Or a type, such as q4_k_m, mlx4, w4a16 or nf4.",
     "method": "nearest, calibrated or auto. With a runtime the default is auto.",

@@ -60,6 +60,7 @@ class QuantizeForm:
     fit: str | float = ""
     context: int | str | None = None
     max_kl: float | str | None = None
+    size: str | int = ""
 
     def job(self, visitor: Visitor) -> Order:
         request = self.request(visitor)
@@ -106,6 +107,7 @@ class QuantizeForm:
             "type": self._type(),
             "runtime": self.runtime,
             "fit": self.fit,
+            "size": self.size,
             "context": self.context,
             "max_kl": self.max_kl,
             "dtype": self.dtype,

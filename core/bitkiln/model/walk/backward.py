@@ -56,7 +56,8 @@ class Backward(Replay):
                 outputs, shared = tree_map_only(Tensor, tracked, [state.outputs, state.shared])
                 ends = run(replace(state, outputs=outputs, shared=shared))
                 if live := [pair for pair in ends if pair[0].requires_grad and pair[1] is not None]:
-                    torch.autograd.backward(*zip(*live, strict=True))
+                    tensors, gradients = zip(*live, strict=True)
+                    torch.autograd.backward(tensors, gradients)
         finally:
             self._tracking = False
             for parameter in parameters:

@@ -189,7 +189,7 @@ class Solution:
 
     def _join(self, pieces: Sequence[Tensor]) -> Tensor:
         """From one [outputs, n] for each weight to [layers x n, outputs]. `_split` goes back."""
-        by_layer = torch.cat(list(pieces)).unflatten(0, (self._layers, -1))
+        by_layer: Tensor = torch.cat(list(pieces)).unflatten(0, (self._layers, -1))
         return by_layer.mT.flatten(0, 1).contiguous()
 
     def _split(self, joined: Tensor) -> list[Tensor]:

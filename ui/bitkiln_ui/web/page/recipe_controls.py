@@ -62,6 +62,11 @@ class RecipeControls:
                 info="Fast rounds to nearest. Best is calibrated: the same size, closer to the "
                 "original. Auto is Best where that does not take long.",
             )
+            self.named["size"] = line_box(
+                "Size of the weights",
+                info="Optional. Within it, each tensor gets the bits that it is measured to need.",
+                placeholder="Such as 4.5 GB",
+            )
 
     def add_options(self) -> None:
         with gr.Accordion("More options", open=False):

@@ -18,7 +18,7 @@ from bitkiln_ui.web.site import Site
 # Never the token. Nor private or overwrite, which a stranger's link must not decide.
 _TEXTS = (
     *("repo_id", "new_repo_id", "adapter", "revision", "keep", "calibration"),
-    *("fit", "context", "max_kl"),
+    *("fit", "context", "max_kl", "size"),
 )
 _FLAGS = ("requantize", "double_quant")
 _CHOICES: dict[str, Collection[str]] = {

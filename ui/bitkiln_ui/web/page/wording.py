@@ -23,6 +23,7 @@ _STAGES = {
     "plan": "Planning",
     "fetch": "Downloading",
     "gpu": "Waiting for a GPU",
+    "sensitivity": "Finding where bits matter",
     "calibrate": "Calibrating",
     "quantize": "Writing the weights",
     "verify": "Checking",
@@ -124,7 +125,7 @@ def _fate(visit: Visit) -> str:
     if not isinstance(report := getattr(outcome.value, "record", None), Report):
         return "done"
     return "; ".join(
-        f"{own.recipe.type}, {human_bytes(own.output_bytes)}, "
+        f"{own.recipe.name}, {human_bytes(own.output_bytes)}, "
         + (_link(own.url) if own.url else f"<code>{escape(own.path or '')}</code>")
         for own in (report, *report.others)
     )
