@@ -12,13 +12,16 @@ from support import stock, tiny
 pytestmark = pytest.mark.usefixtures("few_windows")
 
 CASES = [
-    *(
-        (name, "nf4")
-        for name in ("gemma3", "gemma3n", "gpt2", "gpt_neox", "opt", "t5", "bart", "llava")
-    ),
-    *(("llama", kind) for kind in ("nf4", "fp4", "w4a16", "w8a16", "nvfp4")),
+    *((name, "nf4") for name in ("llama", "gemma3", "gpt2", "gpt_neox", "t5", "llava")),
+    *(("llama", kind) for kind in ("w4a16", "nvfp4")),
+    *((name, "w4a16") for name in ("mixtral", "deepseek_v3")),
+]
+_RARER = [
+    *((name, "nf4") for name in ("gemma3n", "opt", "bart")),
+    *(("llama", kind) for kind in ("fp4", "w8a16")),
     *((name, "w4a16") for name in tiny.MIXTURES),
 ]
+CASES += [pytest.param(*case, marks=pytest.mark.slow) for case in _RARER if case not in CASES]
 
 
 def held_out(model):
@@ -107,9 +110,9 @@ def saved(model_class, folder, **settings):
     return folder
 
 
-def test_an_untested_architecture_is_labelled(tmp_path):
+def test_a_rehearsed_architecture_is_not_labelled_untested(tmp_path):
     plan = bitkiln.plan(saved(tf.ArceeForCausalLM, tmp_path, **tiny.DECODER), method="calibrated")
-    assert any("arcee one block at a time is untested" in note for note in plan.notes)
+    assert plan.can_calibrate and not any("untested" in note for note in plan.notes)
 
 
 def test_what_cannot_be_walked_is_refused(tiny_folder, refusal, tmp_path):
@@ -118,6 +121,6 @@ def test_what_cannot_be_walked_is_refused(tiny_folder, refusal, tmp_path):
     )
     assert "rwkv model cannot be calibrated" in refusal(rwkv, method="calibrated")
     assert "no preprocessor_config.json" in refusal(tiny_folder("whisper"), method="calibrated")
-    assert "works for nf4, fp4, w4a16, w8a16, nvfp4" in refusal(
+    assert "works for nf4, fp4, w4a16, w8a16, fp8, nvfp4" in refusal(
         tiny_folder(), type="int8", method="calibrated"
     )

@@ -4,6 +4,10 @@ The block runs for real at a fraction of its width, since its passes launch as m
 Each call of the solver is counted at the full width, on tensors that have no values.
 """
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -99,3 +103,16 @@ def test_a_block_takes_few_operations(name, codec, limit, monkeypatch):
     print(f"{counts.total():,} operations")
     assert counts["round_in_turn"] and counts["refit_panel"] and counts["search_groups"]
     assert counts.total() < limit
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_without_the_formats_libraries():
+    absent = ("bitsandbytes", "compressed_tensors", "gguf", "gradio", "peft", "pydantic")
+    script = (
+        f"import sys; sys.modules.update(dict.fromkeys({absent})); "
+        "import gpu_block; gpu_block.main()"
+    )
+    options = ["llama", "--device", "cpu", "--narrow", "32", "--codec", "mlx4"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([sys.executable, "-c", script, *options], env=env, capture_output=True)
+    assert b"operations; 32 blocks take" in done.stdout, done.stderr.decode()[-2000:]

@@ -7,8 +7,11 @@ from bitkiln.numerics import rounding
 from support import stock, tiny
 
 TYPES = ("nf4", "fp4", "int8", "w4a16", "w8a16", "fp8", "nvfp4")
-CALIBRATED = [("llama", "nf4"), ("t5", "fp4"), ("bart", "nvfp4"), ("mixtral", "w4a16")]
-CALIBRATED += [("qwen3_moe", "mlx3")]
+CALIBRATED = [("llama", "nf4"), ("mixtral", "w4a16")]
+CALIBRATED += [
+    pytest.param(*case, marks=pytest.mark.slow)
+    for case in (("t5", "fp4"), ("bart", "nvfp4"), ("qwen3_moe", "mlx3"))
+]
 
 
 @pytest.fixture
@@ -39,6 +42,16 @@ def test_the_torch_path_calibrates_as_well(name, kind, tiny_folder, make, as_on_
     as_on_a_gpu()
     make(tiny_folder(name), type=kind, method="calibrated", measure=True)
     assert make.report.quality.kl == pytest.approx(expected, rel=0.25)
+
+
+def test_the_torch_path_measures_the_same_mix(tiny_folder, make, as_on_a_gpu, few_windows):
+    def harms():
+        make(tiny_folder("mixtral"), type="mlx", size="200kB")
+        return [row.kl["mlx8"] for row in make.report.mix]
+
+    expected = harms()
+    as_on_a_gpu()
+    assert harms() == pytest.approx(expected, rel=0.1)
 
 
 @pytest.mark.gpu

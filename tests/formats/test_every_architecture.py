@@ -21,7 +21,14 @@ def supported(name, kind):
     return name != "gpt2" or kind in BITSANDBYTES
 
 
-PAIRS = [(n, k) for n in tiny.ARCHITECTURES for k in BITSANDBYTES + COMPRESSED if supported(n, k)]
+def pair(name, kind):
+    """Which layers are quantized depends on the format, so one type of each stands for the rest."""
+    usual = kind in ("nf4", "w4a16") or name in ("llama", "mixtral", "gpt2", "t5", "bert")
+    return pytest.param(name, kind, marks=() if usual else pytest.mark.slow)
+
+
+KINDS = BITSANDBYTES + COMPRESSED
+PAIRS = [pair(name, kind) for name in tiny.ARCHITECTURES for kind in KINDS if supported(name, kind)]
 
 
 def dense_twin(source, out, kind):

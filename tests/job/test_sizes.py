@@ -79,7 +79,9 @@ def test_transformers_does_not_misread_two_widths_when_told_to_dequantize(tiny_f
         stock.load_fp32(out)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 5))]
+)
 def test_no_file_is_over_its_size(seed, tiny_folder, make):
     seeded, kind = random.Random(seed), list(SPANS)[seed]
     source = tiny_folder(seeded.choice(["llama", "tied_llama"]))

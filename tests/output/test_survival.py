@@ -58,7 +58,7 @@ def test_the_share_is_the_one_in_the_loaded_weights(strength, warned, tiny_folde
 def test_an_adapter_that_bf16_rounds_away_warns_and_fp32_keeps_it(tiny_folder, make, tmp_path):
     adapter = light(tmp_path / "adapter", tiny_folder(), 0.0005)
     out = make(tiny_folder(), adapter=adapter, type="none")
-    assert "--dtype fp32" in make.report.warnings[0]
+    assert 'dtype="fp32"' in make.report.warnings[0]
     share = share_in(out, tiny_folder(), adapter)
     assert make.report.adapter_survival.share == pytest.approx(share, abs=0.06)
     make(tiny_folder(), adapter=adapter, type="none", dtype="fp32")

@@ -13,8 +13,9 @@ TEXT = (
     "The kiln was loaded on Friday and fired overnight. By Sunday it had cooled enough to open, "
     "and only two of the forty bowls had cracked, which pleased everyone in the workshop."
 )
-QUICK = ["google/flan-t5-small", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
+QUICK = ["google/flan-t5-small"]
 SLOW = [
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "distilbert/distilgpt2",
     "HuggingFaceTB/SmolVLM-256M-Instruct",

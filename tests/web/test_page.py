@@ -263,7 +263,8 @@ def test_text_from_a_repo_or_a_visitor_stays_text(browser, hosted_app, shared_hu
 
 
 def _tab_to(page, control, key="Tab"):
-    for _ in range(50):
+    expect(control).to_be_visible()
+    for _ in range(60):
         page.keyboard.press(key)
         if control.evaluate("element => element === document.activeElement"):
             return

@@ -77,7 +77,7 @@ def test_a_reload_or_another_spelling_rejoins_and_a_bad_token_does_not_wait(
     browser, hosted_app, shared_hub, user, stalled
 ):
     with visit(browser, hosted_app.url + QUICK) as page, visit(browser, hosted_app.url) as other:
-        with stalled(user, "working") as arrived:
+        with stalled(user, "uploading") as arrived:
             press(page, user.token)
             arrived()
             page.goto(hosted_app.url)
@@ -91,7 +91,7 @@ def test_a_reload_or_another_spelling_rejoins_and_a_bad_token_does_not_wait(
             expect(button(other, "Quantize")).to_be_enabled()
             press(other, shared_hub.add_user(user.name))
             expect(other.locator(".problem")).to_have_count(0)
-            expect(shown(other, ".work b")).to_contain_text(TITLES["working"])
+            expect(shown(other, ".work b")).to_contain_text(TITLES["uploading"])
         _has_result(page, user)
         _has_result(other, user)
     assert len(shared_hub.commits(f"{user.name}/b2")) == 1
@@ -127,8 +127,8 @@ def test_asking_again_gives_the_result_only_while_it_is_still_there(
             press(page, user.token)
             arrived()
             page.context.set_offline(True)
+            expect(shown(page, ".notes")).to_contain_text("connection is lost")
         wait_for(lambda: not hosted_app.work_folders())
-        expect(shown(page, ".notes")).to_contain_text("connection is lost")
         page.context.set_offline(False)
         _has_result(page, user)
         assert "config.json" in shared_hub.files(repo)

@@ -18,10 +18,10 @@ from bitkiln.text.windows import MEASURE_WINDOWS, SENSITIVITY_TOKENS, WINDOW, ca
 _LINK_BYTES_PER_SECOND = 100e6
 _PROCESS_BYTES = 600e6
 _NARROWNESS = 400
-_PASSES = 5
+_PASSES = 3.5
 # Forward twice, and back to a block's input and to its weights.
 _WALK_PASSES = 4
-_FACTORING_SLOWNESS = 6
+_FACTORING_SLOWNESS = 2
 
 
 @dataclass(frozen=True)
@@ -134,10 +134,13 @@ Estimator = Callable[[Work], Estimate]
 
 def _expert_share(skeleton: Skeleton) -> float:
     config = skeleton.config.get_text_config(decoder=True)
-    names = ("num_local_experts", "n_routed_experts", "num_experts")
-    counts = (getattr(config, name, None) for name in names)
-    experts = next((count for count in counts if isinstance(count, int) and count), 1)
-    return min((getattr(config, "num_experts_per_tok", None) or experts) / experts, 1)
+
+    def first(*names: str) -> int | None:
+        values = (getattr(config, name, None) for name in names)
+        return next((value for value in values if isinstance(value, int) and value), None)
+
+    experts = first("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts") or 1
+    return min((first("num_experts_per_tok", "top_k_experts", "moe_k") or experts) / experts, 1)
 
 
 def _statistics_products(size: Size) -> float:
@@ -157,10 +160,11 @@ def measuring_memory(size: Size) -> int:
 
 
 def calibrating_memory(size: Size) -> int:
-    states = 4 * size.calibration_tokens * size.hidden
+    # Both streams, and the widest layer's input, which is kept so as to compute it once.
+    states = size.calibration_tokens * (4 * size.hidden + size.widest)
     solver = 3 * size.widest**2 + 14 * size.largest
     # A narrow model's solver needs little. Its measured peak follows the hidden states instead.
-    working = max(solver, 2 * states)
+    working = max(solver, 8 * size.calibration_tokens * size.hidden)
     return int(_PROCESS_BYTES + 4 * (size.outside + 2 * size.block + states + working))
 
 

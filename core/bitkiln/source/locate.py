@@ -74,7 +74,7 @@ def _base_of(repo: Repo, access: Access, advice: str = "") -> Repo:
         raise
     except BitkilnError as error:
         raise BitkilnError(
-            f"{repo.name} is an adapter whose base cannot be opened: {error} ", advice
+            f"{repo.name} is an adapter whose base cannot be opened: ", error.message, " ", advice
         ) from None
     return (
         base

@@ -84,7 +84,7 @@ def _transformers_source(
         )
     if classes.offered_classes(config) and (misfit := source.first_misfit()):
         if not trusted:
-            raise BitkilnError(f"With transformers' class, {misfit}. {classes.untrusted()}")
+            raise BitkilnError(f"With transformers' class, {misfit}. ", classes.untrusted().message)
         return _build(checkpoint, checkpoint.config, _code(checkpoint), repos, recipe, pickles)
     if own and _has_unused(source.names, source.tensors):
         raise classes.untrusted()

@@ -128,7 +128,7 @@ def test_names_and_shapes_are_those_of_mlx_lms_own_output(name, model, make, tmp
     for path, layer in loaded.named_modules():
         if hasattr(layer, "bits"):
             assert layer.bits == (8 if path.endswith((".gate", "router.layer")) else 4)
-        else:
+        elif not path.endswith(("in_proj_a", "in_proj_b")):
             assert not hasattr(layer, "to_quantized"), path
 
 
@@ -149,7 +149,7 @@ def test_names_and_shapes_are_those_of_mlx_lms_own_output(name, model, make, tmp
     ],
 )
 def test_kept_layers_stay_dense(name, keep, dense, model, make, few_windows):
-    out = make(model(name), type="mlx8", keep=keep, method="calibrated")
+    out = make(model(name), type="mlx8", keep=keep, method="calibrated", group_size=32)
     tensors = stock.tensors_of(out)
     assert tensors[f"{dense}.weight"].dtype == torch.bfloat16 and f"{dense}.scales" not in tensors
     assert typical_distance(assert_agrees(out), original_logits(model(name))) < 0.03

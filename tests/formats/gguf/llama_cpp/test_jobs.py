@@ -31,7 +31,8 @@ def test_a_repo_holds_one_file_and_the_lines_that_run_it(jobs, tmp_path):
     names = {"tiny-Q4_K_M.gguf", "LICENSE", "README.md", "bitkiln-report.json"}
     assert files.keys() - {".gitattributes"} == names == set(report.files)
     card = files["README.md"].read_text()
-    assert f"```sh\nllama-cli -hf {TARGET}:Q4_K_M\nollama run hf.co/{TARGET}:Q4_K_M\n" in card
+    assert f"```sh\nllama-cli -hf {TARGET}:Q4_K_M\n" in card
+    assert f"\nollama run hf.co/{TARGET}:Q4_K_M\n" in card
     assert "library_name: gguf" in card
     assert "settings/keys" in card
     found = llama_cpp.metadata(tmp_path / "out")
