@@ -1,7 +1,7 @@
 """Rounding to nearest on the CPU: time and memory beside the usual routes.
 
 python benchmarks/speed.py [nf4] [kernel] [depth] [compressed --llm-compressor PYTHON] [inspect]
-                           [gguf] [mlx] [--model ID]
+                           [gguf] [mlx] [mix] [--model ID]
 
 PYTHON is the interpreter of an environment that has llmcompressor. `gguf` needs llama-quantize on
 the path.
@@ -142,9 +142,27 @@ def _median_seconds(function):
 
 
 def depth(scratch, options):
+    growth(
+        scratch, lambda source, layers: ours(write_llama(source, layers), scratch / "out", "nf4")
+    )
+
+
+def mix(scratch, options):
+    """The backward walk's memory, on a narrow model with the real one's tokenizer."""
+
+    def command(source, layers):
+        write_llama(source, layers, hidden=256, intermediate=1024)
+        for file in Path(snapshot(options.model)).glob("tokenizer*"):
+            shutil.copy(file, source)
+        return [*ours(source, scratch / "out", "mlx"), "--size", f"{8 + 0.6 * layers:.1f}MB"]
+
+    growth(scratch, command)
+
+
+def growth(scratch, command):
     peaks = []
     for layers in (4, 40):
-        result = run(ours(write_llama(scratch / "source", layers), scratch / "out", "nf4"))
+        result = run(command(scratch / "source", layers))
         print(f"  {layers} layers: {result}", flush=True)
         peaks.append(result.peak_bytes)
         for folder in ("source", "out"):
@@ -166,7 +184,7 @@ def inspect(scratch, options):
 def main():
     benchmarks = {
         function.__name__: function
-        for function in (nf4, kernel, depth, compressed, gguf, mlx, inspect)
+        for function in (nf4, kernel, depth, mix, compressed, gguf, mlx, inspect)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["nf4", "kernel", "depth", "inspect"])
