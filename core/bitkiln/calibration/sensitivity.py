@@ -33,8 +33,8 @@ SENSITIVITY, GRADIENTS, INPUT = "sensitivity", "gradients", "input-"
 _WINDOWS_PER_BATCH = 2
 # Gradients of unrelated samples may be summed before they are squared.
 _SUMS = 4
-# The share of a block's error that later layers do not cancel; see docs/method.md.
-_LEFT_BY_LATER_LAYERS = 0.5
+# Calibration does better than feedback within one layer predicts; see docs/sizes.md.
+_LEFT_BY_CALIBRATION = 0.55
 
 
 @dataclass(frozen=True)
@@ -174,21 +174,21 @@ class _Walk:
             if not gradient.sum().isfinite():
                 raise _NoGradient(f"the gradient of {path} is not finite")
             if path not in harms:
-                # Of the weights outside the blocks, calibration solves only the head.
-                solved = place == len(self._replay.blocks) or self._inside(place, path)
-                harms[path] = Harm(self._matrix(path, parameter.data), self._calibrated and solved)
+                harms[path] = Harm(self._matrix(path, parameter.data), self._solved(place, path))
             harms[path].add(self._matrix(path, gradient))
 
     def _add_costs(self, place: int, path: str, harm: Harm, tokens: int, count: int) -> None:
         estimate = harm.estimator(tokens, searched=self._calibrated)
-        left = _LEFT_BY_LATER_LAYERS if self._calibrated and self._inside(place, path) else 1
+        left = _LEFT_BY_CALIBRATION if self._solved(place, path) else 1
         costs = self.costs.setdefault(path, {})
         for name, codec in self._codecs[path].items():
             added = estimate(codec.grid)
             costs[name] = costs.get(name, 0) + left * added / count
 
-    def _inside(self, place: int, path: str) -> bool:
-        return any(within(path, block) for block in self._replay.blocks[place : place + 1])
+    def _solved(self, place: int, path: str) -> bool:
+        """Of the weights outside the blocks, calibration solves only the head."""
+        blocks = self._replay.blocks
+        return self._calibrated and (place == len(blocks) or within(path, blocks[place]))
 
     def _matrix(self, path: str, tensor: Tensor) -> Tensor:
         """As [outputs, inputs]. A stack's outputs are those of all its experts."""
