@@ -113,6 +113,8 @@ def test_a_dark_phone_and_a_keyboard_are_enough(browser, own_app):
         expect(shown(page, ".job")).to_be_focused()
         assert page.evaluate("document.body.classList.contains('dark')")
         assert serious_faults(page) == []
+        # Colours on their way from one theme to the other have no contrast.
+        page.add_style_tag(content="* { transition: none !important }")
         page.evaluate("document.body.classList.remove('dark')")
         for tab in ("Quantize", "Inspect", "Compare", "Restore", "Try it"):
             page.get_by_role("tab", name=tab).press("Enter")
