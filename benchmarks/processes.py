@@ -22,6 +22,7 @@ class Run:
     stdout: str
     stderr: str
     status: int
+    cpu_seconds: float
 
     def __str__(self):
         return f"{self.seconds:.1f} s, {self.peak_bytes / 1e9:.2f} GB"
@@ -29,7 +30,7 @@ class Run:
 
 def run(command, env=None, check=True):
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        start, peak = time.perf_counter(), 0
+        start, cpu, peak = time.perf_counter(), _children_cpu(), 0
         words = [str(word) for word in command]
         process = subprocess.Popen(words, stdout=out, stderr=err, env=env)
         watched = psutil.Process(process.pid)
@@ -42,10 +43,16 @@ def run(command, env=None, check=True):
         seconds = time.perf_counter() - start
         out.seek(0)
         err.seek(0)
-        result = Run(seconds, peak, out.read(), err.read(), process.returncode)
+        result = Run(
+            seconds, peak, out.read(), err.read(), process.returncode, _children_cpu() - cpu
+        )
     if check and result.status:
         raise SystemExit(f"{' '.join(words)} failed:\n{result.stderr[-3000:]}")
     return result
+
+
+def _children_cpu():
+    return os.times().children_user + os.times().children_system
 
 
 def _peak(process):

@@ -5,7 +5,7 @@ python benchmarks/quality.py TEXT [TEXT ...] [--model ID] [--rows stock nf4 nf4:
 A row is `stock`, a type, `type:calibrated`, or `mlx_lm:BITS` for mlx-lm's converter. MLX outputs
 are dequantized by mlx-lm. Each row is made by a process of its own, whose time and memory are shown
 beside the plan's estimate. A calibrated row's time is also given in dense fp32 passes over as many
-tokens. KL is over 8 evenly spaced windows of 512 tokens of each text.
+tokens, by the clock and by CPU time. KL is over 8 evenly spaced windows of 512 tokens of each text.
 """
 
 import argparse
@@ -86,12 +86,19 @@ def main():
     texts = [windows(options.model, text) for text in options.texts]
     original = load_fp32(options.model)
     original(texts[0][0])
-    start = time.perf_counter()
-    for ids in texts[0]:
-        original(ids, use_cache=False)
-    seconds_per_token = (time.perf_counter() - start) / (WINDOW * WINDOWS)
-    expected = [list(log_probabilities(original, batches)) for batches in texts]
-    del original
+    seconds = cpu_seconds = 0
+
+    def timed(ids, **options):
+        nonlocal seconds, cpu_seconds
+        start, cpu = time.perf_counter(), time.process_time()
+        output = original(ids, **options)
+        seconds += (time.perf_counter() - start) / tokens
+        cpu_seconds += (time.process_time() - cpu) / tokens
+        return output
+
+    tokens = WINDOW * WINDOWS * len(texts)
+    expected = [list(log_probabilities(timed, batches)) for batches in texts]
+    original = None
     print(f"{options.model} on {machine()}")
     names = " | ".join(f"KL on {text.name}" for text in options.texts)
     print(f"| Row | Bits per weight | {names} | Process | Estimate | Dense passes |", flush=True)
@@ -112,7 +119,8 @@ def main():
                 *(f"{kl:.3g}" for kl in found),
                 str(made),
                 f"{plan.seconds():.0f} s, {plan.memory_bytes / 1e9:.2f} GB" if plan else "",
-                f"{made.seconds / (seconds_per_token * calibration['tokens']):.1f}"
+                f"{made.seconds / (seconds * calibration['tokens']):.2f}, "
+                f"{made.cpu_seconds / (cpu_seconds * calibration['tokens']):.2f} in CPU time"
                 if calibration
                 else "",
             ]

@@ -3,6 +3,7 @@ import torch
 import transformers as tf
 
 import bitkiln
+from bitkiln.formats import encoder
 from support import stock, tiny
 
 
@@ -49,6 +50,13 @@ def test_int8_and_conv1d_files_equal_stocks(name, kind, dtype, make, tmp_path):
     source = tiny.save(tmp_path / "source", name, dtype=dtype)
     theirs = saved_by_stock(source, tmp_path / "stock", kind, None)
     assert_same_tensors(make(source, type=kind), theirs)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_matrix_of_many_chunks_equals_stocks(name, tiny_folder, make, tmp_path, monkeypatch):
+    monkeypatch.setattr(encoder, "CHUNK", 64 * 7)
+    theirs = saved_by_stock(tiny_folder(name), tmp_path / "stock", "nf4", None)
+    assert_same_tensors(make(tiny_folder(name), type="nf4"), theirs)
 
 
 def dense_linears(model):

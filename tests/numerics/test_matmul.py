@@ -7,6 +7,7 @@ LAYOUTS = {
     "rows": lambda whole: whole[:400].contiguous(),
     "columns": lambda whole: whole.T.contiguous().T,
     "offset columns": lambda whole: torch.cat([whole.T, whole.T])[len(whole.T) :].T,
+    "a run of columns": lambda whole: whole.T.contiguous()[:, 100:400].T,
     "every other row": lambda whole: whole[::2],
 }
 

@@ -5,7 +5,7 @@ import torch
 from bitkiln import BitkilnError
 from bitkiln.formats.bitsandbytes.codecs import FourBitGrid, code_book
 from bitkiln.numerics import rounding
-from bitkiln.numerics.dtypes import checked_cast
+from bitkiln.numerics.dtypes import checked_cast, checked_chunks, finite_peak
 from bitkiln.numerics.levels import midpoints
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -68,3 +68,35 @@ def test_a_value_that_would_be_lost_is_refused_by_name(value, dtype, words):
     tensor[777] = value
     with pytest.raises(BitkilnError, match=f"some.weight .*{words}"):
         checked_cast(tensor, dtype, "some.weight")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_groups_extremes_equal_torchs(dtype):
+    for seed in range(5):
+        groups = awkward(seed, dtype).view(-1, 32)
+        groups[10], groups[11] = groups[10].abs(), -groups[11].abs()
+        assert torch.equal(rounding.absmax(groups), groups.abs().amax(1).float())
+        assert torch.equal(
+            torch.stack(rounding.bounds(groups)), torch.stack(groups.aminmax(dim=1)).float()
+        )
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_one_value_decides_a_large_tensors_peak(sign):
+    values = torch.ones(100_003, dtype=torch.bfloat16)
+    values[-1] = 3 * sign
+    assert finite_peak(values, "some.weight") == 3
+    for value, words in ((torch.nan, "NaN"), (torch.inf, "infinite")):
+        values[-1] = value * sign
+        with pytest.raises(BitkilnError, match=words):
+            finite_peak(values, "some.weight")
+
+
+def test_only_a_tensor_that_vanishes_whole_is_refused():
+    faint, plain = torch.full((4,), 1e-21), torch.ones(4)
+    for chunks in ([faint, plain], [plain, faint]):
+        assert torch.cat(list(checked_chunks(chunks, 8, "F16", "some.weight"))).sum() == 4
+    pieces = checked_chunks([faint, faint], 8, "F16", "some.weight")
+    next(pieces)
+    with pytest.raises(BitkilnError, match="would be zero"):
+        next(pieces)

@@ -17,9 +17,7 @@ def command(monkeypatch, capsys):
     """Runs `bitkiln` in this process, and gives its exit status, stdout and stderr."""
     for name in ("configure_process", "keep_imports_light"):
         monkeypatch.setattr(commands, name, lambda: None)
-    monkeypatch.setattr(
-        commands, "gc", type("Gc", (), dict.fromkeys(("set_threshold", "freeze"), lambda *_: None))
-    )
+    monkeypatch.setattr(commands.gc, "freeze", lambda: None)
 
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["bitkiln", *map(str, words)])

@@ -14,6 +14,8 @@ _DEFAULTS = {
     "TOKENIZERS_PARALLELISM": "false",
     # Huge pages for large tensors: faulting in small ones takes longer than rounding them.
     "THP_MEM_ALLOC_ENABLE": "1",
+    # numpy's threads would otherwise spin for a tenth of a second as it loads.
+    "OPENBLAS_THREAD_TIMEOUT": "10",
     # bitsandbytes would otherwise spend a second of its import on loading the compiler.
     "TORCHDYNAMO_DISABLE": "1",
     # transformers would otherwise send a token to a conversion service.

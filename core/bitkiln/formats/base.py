@@ -2,7 +2,7 @@
 
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -53,6 +53,12 @@ class Codec(ABC):
     @abstractmethod
     def pack(self, rounded: Rounded) -> dict[str, Tensor]:
         """The tensors of `shapes`."""
+
+    def nearest_in_chunks(
+        self, chunks: Iterable[Tensor], rows: int, columns: int
+    ) -> dict[str, Chunked] | None:
+        """Those of plain rounding, from runs of groups, if a codec with no `block` can do that."""
+        return None
 
 
 class Format(ABC, Generic[S]):

@@ -1,8 +1,8 @@
 """One weight, from the source's values to its codec's tensors."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,14 +10,16 @@ from torch import Tensor
 from bitkiln.formats.base import Codec, Format, stored_key
 from bitkiln.model.adapter.merge import Merged
 from bitkiln.model.stacks import unsplit
-from bitkiln.numerics.dtypes import DTYPE_NAMES, TORCH_DTYPES, checked_cast, finite_peak
+from bitkiln.numerics.dtypes import DTYPE_NAMES, TORCH_DTYPES, checked_cast, checked_chunks
 from bitkiln.numerics.grid import Grid, Rounded, Scales
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.numerics.survival import sampled_columns
 from bitkiln.records.plan import Weight
+from bitkiln.storage.tensors.source import Chunked
 
-CHUNK = 1 << 22
-"""How many weights a codec with blocks takes at once."""
+T = TypeVar("T")
+CHUNK = 1 << 21
+"""How many weights are rounded at once. They stay in the cache, and their memory is used again."""
 
 
 class Encoder:
@@ -67,7 +69,7 @@ class Encoder:
 
     def pack(self, weight: Weight, rounded: Rounded) -> dict[str, Tensor]:
         packed = self._format.codec(weight).pack(rounded)
-        return {stored_key(weight.key, name): packed[name].cpu() for name in sorted(packed)}
+        return _by_key(weight, {name: tensor.cpu() for name, tensor in packed.items()})
 
     def is_adapted(self, weight: Weight) -> bool:
         tensors = unsplit(self._tensors)
@@ -80,13 +82,16 @@ class Encoder:
         columns = sampled_columns(values.shape[1]).to(values.device)
         return {sample_key(weight): values[:, columns].cpu()}
 
-    def nearest(self, weight: Weight, sparsity: SparsityTally) -> dict[str, Tensor]:
+    def nearest(self, weight: Weight, sparsity: SparsityTally) -> dict[str, Chunked]:
         """The packed tensors of plain rounding, with a `sample`."""
-        places = self._sampled_places(weight)
+        codec, places = self._format.codec(weight), self._sampled_places(weight)
         sample = torch.empty(places.shape, dtype=torch.float32, device=self._device)
 
+        def tallied(chunk: Tensor) -> Tensor:
+            sparsity.add_if_sparse(blocks := chunk.view(-1, codec.block or codec.group))
+            return blocks
+
         def encode(values: Tensor, start: int = 0) -> dict[str, Tensor]:
-            sparsity.add_if_sparse(values)
             grid = self.grid(weight, values)
             rounded = grid.nearest(values)
             if (
@@ -96,23 +101,22 @@ class Encoder:
                 sample[inside] = _values_at(grid, rounded, places[inside] - start)
             return self.pack(weight, rounded)
 
-        codec = self._format.codec(weight)
-        packed = self._in_chunks(weight, encode) if codec.block else encode(self.read(weight))
-        return packed | ({sample_key(weight): sample.cpu()} if len(places) else {})
+        chunks = map(tallied, self._cast_chunks(weight))
+        if not len(places) and (found := codec.nearest_in_chunks(chunks, *weight.matrix)):
+            return _by_key(weight, found)
+        if codec.block:
+            packed = _in_chunks(weight, codec, chunks, encode)
+        else:
+            sparsity.add_if_sparse(values := self.read(weight))
+            packed = {key: Chunked.of(tensor) for key, tensor in encode(values).items()}
+        return packed | ({sample_key(weight): Chunked.of(sample.cpu())} if len(places) else {})
 
-    def _in_chunks(
-        self, weight: Weight, encode: Callable[[Tensor, int], dict[str, Tensor]]
-    ) -> dict[str, Tensor]:
-        codec = self._format.codec(weight)
-        rearranged = weight.transposed or self._format.column_order(weight) is not None
-        chunks = self.read(weight).view(-1).split(CHUNK) if rearranged else self._chunks(weight)
-        packed, filled = _empty(weight, codec), 0
-        for chunk in chunks:
-            blocks = self.cast(weight, chunk) if codec.casts else chunk
-            for key, rows in encode(blocks.view(-1, codec.block), filled * codec.block).items():
-                packed[key].view(-1, rows.shape[1])[filled : filled + len(rows)] = rows
-            filled += len(chunk) // codec.block
-        return packed
+    def _cast_chunks(self, weight: Weight) -> Iterator[Tensor]:
+        """What `read` gives, flat and in pieces."""
+        if weight.transposed or self._format.column_order(weight) is not None:
+            yield from self.read(weight).view(-1).split(CHUNK)
+            return
+        yield from self._chunks(weight, weight.dtype if self.codec(weight).casts else None)
 
     def _sampled_places(self, weight: Weight) -> Tensor:
         """Where the sample lies in the flattened matrix, whose inputs are in the file's order."""
@@ -130,13 +134,10 @@ class Encoder:
                 pass
         return self._peaks[weight.key]
 
-    def _chunks(self, weight: Weight) -> Iterator[Tensor]:
-        peak = 0.0
-        for read in self._tensors.chunks(weight.key):
-            for chunk in read.to(self._device).split(CHUNK):
-                peak = max(peak, finite_peak(chunk, weight.key))
-                yield chunk
-        self._peaks[weight.key] = peak
+    def _chunks(self, weight: Weight, dtype: str | None = None) -> Iterator[Tensor]:
+        reads = self._tensors.chunks(weight.key)
+        chunks = (chunk for read in reads for chunk in read.to(self._device).split(CHUNK))
+        self._peaks[weight.key] = yield from checked_chunks(chunks, weight.numel, dtype, weight.key)
 
 
 def sample_key(weight: Weight) -> str:
@@ -144,17 +145,35 @@ def sample_key(weight: Weight) -> str:
     return f"{weight.key} sample"
 
 
+def _by_key(weight: Weight, by_suffix: Mapping[str, T]) -> dict[str, T]:
+    return {stored_key(weight.key, suffix): by_suffix[suffix] for suffix in sorted(by_suffix)}
+
+
+def _in_chunks(
+    weight: Weight,
+    codec: Codec,
+    chunks: Iterator[Tensor],
+    encode: Callable[[Tensor, int], dict[str, Tensor]],
+) -> dict[str, Chunked]:
+    infos = _by_key(weight, codec.shapes(*weight.matrix))
+    pieces: dict[str, list[Tensor]] = {key: [] for key in infos}
+    # Formats rearrange a stack, which would be held twice if it had to be joined first.
+    if joined := weight.role == "stack":
+        for key, info in infos.items():
+            pieces[key] = [torch.empty(info.shape, dtype=TORCH_DTYPES[info.dtype], device="cpu")]
+    filled = 0
+    for blocks in chunks:
+        for key, rows in encode(blocks, filled * codec.block).items():
+            if joined:
+                pieces[key][0].view(-1, rows.shape[1])[filled : filled + len(rows)] = rows
+            else:
+                pieces[key].append(rows)
+        filled += len(blocks)
+    return {key: Chunked(info, pieces[key]) for key, info in infos.items()}
+
+
 def _values_at(grid: Grid, rounded: Rounded, places: Tensor) -> Tensor:
     scales, offsets = rounded.scales.values, rounded.scales.offsets
     groups = places[:, None] // (rounded.codes.numel() // scales.numel())
     own = Scales(scales.take(groups), offsets=None if offsets is None else offsets.take(groups))
     return grid.values(Rounded(rounded.codes.take(places[:, None]), own))[:, 0]
-
-
-def _empty(weight: Weight, codec: Codec) -> dict[str, Tensor]:
-    return {
-        stored_key(weight.key, name): torch.empty(
-            info.shape, dtype=TORCH_DTYPES[info.dtype], device="cpu"
-        )
-        for name, info in sorted(codec.shapes(*weight.matrix).items())
-    }

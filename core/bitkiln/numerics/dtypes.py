@@ -1,13 +1,16 @@
 """Torch dtypes by their safetensors names, and casts that lose no value silently."""
 
 import math
+from collections.abc import Generator, Iterable
 
 import torch
 
+from bitkiln.numerics import rounding
 from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import TO_RECIPE
 
+_MANY = 1 << 16
 TORCH_DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -32,29 +35,47 @@ DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 def checked_cast(tensor: torch.Tensor, dtype: str, key: str) -> torch.Tensor:
     """`tensor` as `dtype`. Refuses NaN, infinity and values that `dtype` cannot hold."""
-    target = TORCH_DTYPES[dtype]
-    if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel():
-        largest = finite_peak(tensor, key)
-        stored = torch.tensor(largest, dtype=torch.float64, device="cpu").to(target).item()
-        if not math.isfinite(stored):
-            raise BitkilnError(
-                f"{key} holds {largest:.3g}, which is too large for "
-                f"{TO_RECIPE.get(dtype, dtype)}. ",
-                Use("dtype", ("bf16", "fp32")),
-                ".",
-            )
-        if largest and not stored:
-            raise BitkilnError(
-                f"{key} reaches only {largest:.3g}, so all of it would be zero in "
-                f"{TO_RECIPE.get(dtype, dtype)}. ",
-                Use("dtype", ("bf16", "fp32")),
-                ".",
-            )
-    return tensor.to(target)
+    return next(checked_chunks([tensor], tensor.numel(), dtype, key))
+
+
+def checked_chunks(
+    chunks: Iterable[torch.Tensor], count: int, dtype: str | None, key: str
+) -> Generator[torch.Tensor, None, float]:
+    """`checked_cast` for a tensor of `count` values in pieces. Returns the largest magnitude.
+
+    With no `dtype` they keep theirs.
+    """
+    peak = 0.0
+    for chunk in chunks:
+        count -= chunk.numel()
+        target = TORCH_DTYPES[dtype] if dtype else chunk.dtype
+        if chunk.is_floating_point() and chunk.element_size() > 1 and chunk.numel():
+            peak = max(peak, finite_peak(chunk, key))
+        if peak and target != chunk.dtype:
+            _check_range(peak, DTYPE_NAMES[target], key, whole=not count)
+        yield chunk.to(target)
+    return peak
+
+
+def _check_range(peak: float, dtype: str, key: str, whole: bool) -> None:
+    """A part of a tensor may vanish, as the rows of untrained tokens do."""
+    stored = torch.tensor(peak, dtype=torch.float64, device="cpu").to(TORCH_DTYPES[dtype]).item()
+    name, advice = TO_RECIPE.get(dtype, dtype), Use("dtype", ("bf16", "fp32"))
+    if not math.isfinite(stored):
+        raise BitkilnError(f"{key} holds {peak:.3g}, which is too large for {name}. ", advice, ".")
+    if whole and not stored:
+        raise BitkilnError(
+            f"{key} reaches only {peak:.3g}, so all of it would be zero in {name}. ", advice, "."
+        )
 
 
 def finite_peak(values: torch.Tensor, key: str) -> float:
     """The largest magnitude."""
+    suits = values.dtype == torch.bfloat16 and values.is_contiguous() and rounding.fused(values)
+    large = suits and values.numel() > _MANY
+    # torch would widen every value. NaN and infinity go on, to be named.
+    if large and math.isfinite(peak := rounding.absmax(values.view(1, -1)).item()):
+        return peak
     bounds = torch.stack(torch.aminmax(values))
     low, high = bounds.tolist()
     if not math.isfinite(high - low):

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from bitkiln.numerics import rounding
 
+ANCHORS = (0, 0.5, 1)
+"""A grid with offsets that shrinks keeps its lowest, its middle or its highest value in place."""
+
 
 @dataclass(frozen=True)
 class Scales:
@@ -51,6 +54,7 @@ class Grid:
     """The multiples of the plain scale that are worth searching."""
     quick_ratios: tuple[float, ...] = ()
     """Those that a quick search tries, if not an even spread of `ratios`."""
+    quick_anchors: tuple[float, ...] = ANCHORS
     emphasis = 0.0
     """A quick search counts a weight w as 1 + emphasis x |w| / RMS."""
 
@@ -113,7 +117,7 @@ def store_as(dtype: torch.dtype, scales: Tensor, offsets: Tensor | None) -> Scal
 
 def reciprocal(scales: Tensor) -> Tensor:
     """Zero for a zero scale, so that an empty group rounds to zeros and not to NaN."""
-    return torch.where(scales.abs() > 1e-38, 1 / scales, 0)
+    return scales.reciprocal().nan_to_num_(0, 0, 0)
 
 
 def _divide(values: Tensor, number: float) -> Tensor:

@@ -8,36 +8,52 @@ from typing import Any
 
 import numpy as np
 
-from bitkiln.numerics.jit import bits_of, float_of, kernel, wide_vectors
+from bitkiln.numerics.jit import bits_of, float_of, inlined, kernel, wide_vectors
 from bitkiln.numerics.levels import nearest
-from bitkiln.numerics.simd import LANES, load, store
+from bitkiln.numerics.simd import LANES, load, load_run, store, store_run, transpose
 
 Array = Any
 
-_MAGNITUDE = np.int32(0x7FFFFFFF)
+_IN_ORDER = np.uint64(0xFEDCBA9876543210)
+
+
+@inlined
+def side_by_side(bits: Array, first: int, out: Array) -> None:
+    """Lay groups into `out` [group size, 16], one to a lane, so that no sum is across lanes."""
+    size, step = bits.shape[1], 16 // bits.itemsize
+    for column in range(0, size - step + 1, step):
+        transpose(bits, first, column, out)
+    for column in range(size - size % step, size):
+        for lane in range(LANES):
+            raw = bits[min(first + lane, len(bits) - 1), column]
+            out[column, lane] = float_of(np.uint32(raw << 32 - 8 * bits.itemsize))
 
 
 @kernel
 def absmax(bits: Array, widen: int, out: Array) -> None:
     # Magnitudes order like their bit patterns, and NaN above all, so none is missed.
+    narrow = bits.dtype.type
+    mask = narrow(narrow(~0) >> 1)
     for group in range(bits.shape[0]):
-        top = np.uint32(0)
+        top = narrow(0)
         for i in range(bits.shape[1]):
-            top = max(top, np.uint32(np.uint32(bits[group, i] * widen) & np.uint32(0x7FFFFFFF)))
-        out[group] = float_of(top)
+            top = max(top, narrow(bits[group, i] & mask))
+        out[group] = float_of(np.uint32(top * widen))
 
 
 @kernel
 def bounds(bits: Array, widen: int, low: Array, high: Array) -> None:
-    # With the magnitude of negative values flipped, floats order like signed integers.
+    # With a negative value inverted, and the sign of any other, floats order like their bits.
+    narrow = bits.dtype.type
+    size = narrow(narrow(~0) >> 1)
     for group in range(bits.shape[0]):
-        least, most = _MAGNITUDE, np.int32(~_MAGNITUDE)
+        least, most = narrow(~0), narrow(0)
         for i in range(bits.shape[1]):
-            raw = np.int32(bits[group, i] * widen)
-            rank = np.int32(raw ^ ((raw >> 31) & _MAGNITUDE))
+            raw = bits[group, i]
+            rank = narrow(~raw) if raw > size else narrow(raw | ~size)
             least, most = min(least, rank), max(most, rank)
-        low[group] = float_of(np.uint32(least ^ ((least >> 31) & _MAGNITUDE)))
-        high[group] = float_of(np.uint32(most ^ ((most >> 31) & _MAGNITUDE)))
+        low[group] = float_of(np.uint32(narrow(least & size if least > size else ~least) * widen))
+        high[group] = float_of(np.uint32(narrow(most & size if most > size else ~most) * widen))
 
 
 @kernel
@@ -56,6 +72,11 @@ def signed_peaks(bits: Array, widen: int, out: Array, low: Array, high: Array) -
 def codes(bits: Array, widen: int, out: Array, factors: Array, offsets: Any, table: Any) -> None:
     for group in range(bits.shape[0]):
         factor, offset = factors[group], np.float32(0) if offsets is None else offsets[group]
+        if not bits.shape[1] % LANES:
+            runs = bits.shape[1] // LANES
+            for n in range(group * runs, (group + 1) * runs):
+                store_run(out, n, nearest((load_run(bits, n) - offset) * factor, table)[1])
+            continue
         for i in range(0, bits.shape[1], LANES):
             store(out, group, i, nearest((load(bits, group, i) - offset) * factor, table)[1])
 
@@ -79,6 +100,11 @@ def e4m3_codes(bits: Array, widen: int, out: Array, factors: Array) -> None:
 def pack_nibbles(pairs: Array, table: Any, first_high: bool, out: Array) -> None:
     """`pairs` is the codes viewed as uint16; `table` holds 16 stored nibbles, lowest first."""
     wide_vectors()
+    if table == _IN_ORDER:
+        for i in range(out.shape[0]):
+            pair = pairs[i]
+            out[i] = np.uint8(pair << 4 | pair >> 8 if first_high else pair | pair >> 4)
+        return
     first, second = (np.uint64(4), np.uint64(0)) if first_high else (np.uint64(0), np.uint64(4))
     for i in range(out.shape[0]):
         one = (table >> np.uint64((pairs[i] & 15) << 2)) & np.uint64(15)

@@ -25,14 +25,14 @@ class Integers(NamedTuple):
 
 
 class Sixteen(NamedTuple):
-    """Up to 16 levels, which a vectorized tree of comparisons finds."""
+    """Up to 16 levels, which a vectorized binary search finds."""
 
     levels: Any
     midpoints: Any
 
 
 class Many(NamedTuple):
-    """Any others, which a binary search finds."""
+    """Any others, which are looked up one by one."""
 
     levels: Any
     midpoints: Any
@@ -71,7 +71,7 @@ def _nearest(x: Any, table: Any) -> Callable[..., Any]:
         return level, level - table.low
 
     def sixteen(x: Any, table: Any) -> Any:
-        return _pick(x, table.midpoints, table.levels), _pick(x, table.midpoints, _CODES)
+        return _search(x, table.midpoints, table.levels)
 
     def many(x: Any, table: Any) -> Any:
         code = np.searchsorted(table.midpoints, x)
@@ -91,15 +91,22 @@ def _nearest(x: Any, table: Any) -> Callable[..., Any]:
 
 
 @inlined
-def _of_four(x: Any, m0: Any, m1: Any, m2: Any, v0: Any, v1: Any, v2: Any, v3: Any) -> Any:
-    return where(x > m1, where(x > m2, v3, v2), where(x > m0, v1, v0))
+def _of_four(a: Any, b: Any, v0: Any, v1: Any, v2: Any, v3: Any) -> Any:
+    return where(a, where(b, v3, v2), where(b, v1, v0))
 
 
 @inlined
-def _pick(x: Any, m: Any, v: Any) -> Any:
-    """`v[n]`, where n of the 15 midpoints `m` lie below x. A loop over m would not vectorize."""
-    a = _of_four(x, m[0], m[1], m[2], v[0], v[1], v[2], v[3])
-    b = _of_four(x, m[4], m[5], m[6], v[4], v[5], v[6], v[7])
-    c = _of_four(x, m[8], m[9], m[10], v[8], v[9], v[10], v[11])
-    d = _of_four(x, m[12], m[13], m[14], v[12], v[13], v[14], v[15])
-    return _of_four(x, m[3], m[7], m[11], a, b, c, d)
+def _of_eight(a: Any, b: Any, c: Any, v: Any) -> Any:
+    return where(a, _of_four(b, c, v[4], v[5], v[6], v[7]), _of_four(b, c, v[0], v[1], v[2], v[3]))
+
+
+@inlined
+def _search(x: Any, m: Any, levels: Any) -> Any:
+    """Each comparison gives one bit of the code. Indexing by those would not vectorize."""
+    a = x > m[7]
+    b = x > where(a, m[11], m[3])
+    c = x > _of_four(a, b, m[1], m[5], m[9], m[13])
+    d = x > _of_eight(a, b, c, (m[0], m[2], m[4], m[6], m[8], m[10], m[12], m[14]))
+    code = where(a, _CODES[8], _CODES[0]) + where(b, _CODES[4], _CODES[0])
+    code += where(c, _CODES[2], _CODES[0]) + where(d, _CODES[1], _CODES[0])
+    return where(a, _of_eight(b, c, d, levels[8:]), _of_eight(b, c, d, levels[:8])), code

@@ -17,17 +17,21 @@ _ONEDNN = (
 _SMALL = 1 << 24
 
 
+def avoids_blas(tensor: Tensor) -> bool:
+    return _ONEDNN and tensor.device.type == "cpu"
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ weight.T + bias`."""
-    suits = inputs.device.type == "cpu" and inputs.dtype == weight.dtype == torch.float32
+    suits = avoids_blas(inputs) and inputs.dtype == weight.dtype == torch.float32
     large = inputs.numel() * len(weight) > _SMALL
     # oneDNN's product has no gradient.
     tracked = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in (inputs, weight, bias)
     )
-    if _ONEDNN and suits and large and not tracked and not torch.is_autocast_enabled("cpu"):
+    if suits and large and not tracked and not torch.is_autocast_enabled("cpu"):
         # It reads a weight by rows or by columns, so a transposed one needs no copy.
-        weight = weight if weight.T.is_contiguous() else weight.contiguous()
+        weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
         product: Tensor = torch.ops.mkldnn._linear_pointwise(
             inputs.contiguous(), weight, bias, "none", [], ""
         )
@@ -44,7 +48,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> Te
     into, left, right = (
         matrix[0] if matrix.ndim == 3 else matrix for matrix in (total, left, right)
     )
-    if _ONEDNN and total.device.type == "cpu":
+    if avoids_blas(total):
         into.add_(linear(left, right.T), alpha=sign)
     else:
         into.addmm_(left, right, alpha=sign)

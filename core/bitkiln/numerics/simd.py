@@ -8,7 +8,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -129,10 +128,19 @@ def _read(builder: Any, start: Any, left: Any) -> Any:
             builder.store(kind(None), spare)
             cgutils.memcpy(builder, builder.bitcast(spare, start.type), start, left)
             builder.store(builder.load(spare), held)
-    value = builder.load(held)
-    if kind.element == ir.IntType(16):
+    return _from_stored(builder, builder.load(held))
+
+
+def _from_stored(builder: Any, value: Any) -> Any:
+    if value.type.element == ir.IntType(16):
         value = builder.shl(builder.zext(value, _INTS), _INTS([16] * LANES))
     return builder.bitcast(value, _FLOATS)
+
+
+def _to_stored(builder: Any, kind: Any, lanes: Any) -> Any:
+    if kind.dtype == types.uint8:
+        return builder.trunc(builder.fptosi(lanes, _INTS), _vector(ir.IntType(8)))
+    return lanes
 
 
 def _is_matrix(*kinds: Any) -> bool:
@@ -150,9 +158,8 @@ def _store(context: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
     """As fp32, or as whole numbers. Lanes past the row's end are dropped."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        (start, left), lanes = _place(context, builder, matrix, *values[:3]), values[3]
-        if matrix.dtype == types.uint8:
-            lanes = builder.trunc(builder.fptosi(lanes, _INTS), _vector(start.type.pointee))
+        start, left = _place(context, builder, matrix, *values[:3])
+        lanes = _to_stored(builder, matrix, values[3])
         spare = cgutils.alloca_once(builder, lanes.type)
         fits = builder.icmp_signed(">=", left, left.type(LANES))
         with builder.if_else(fits, True) as (whole, part):
@@ -167,27 +174,72 @@ def _store(context: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
     return (signature, lower) if _is_matrix(matrix) else None
 
 
+def _run_at(context: Any, builder: Any, kind: Any, array: Any, row: Any) -> Any:
+    start = context.make_array(kind)(context, builder, array).data
+    return builder.gep(builder.bitcast(start, _vector(start.type.pointee).as_pointer()), [row])
+
+
+def _load_run(context: Any, matrix: Any, row: Any) -> Any:
+    """The nth run of 16 values. With no end of a row to look out for, it is faster than `load`."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        row = builder.load(_run_at(context, builder, matrix, *values), align=1)
+        return _from_stored(builder, row)
+
+    return (floats(matrix, types.intp), lower) if _is_matrix(matrix) else None
+
+
+def _store_run(context: Any, matrix: Any, row: Any, value: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = _to_stored(builder, matrix, values[2])
+        builder.store(lanes, _run_at(context, builder, matrix, *values[:2]), align=1)
+        return context.get_dummy_value()
+
+    return (types.none(matrix, types.intp, floats), lower) if _is_matrix(matrix) else None
+
+
+def _woven(builder: Any, one: Any, other: Any, picks: tuple[int, ...]) -> Any:
+    """In each run of four lanes, these of `one`'s four followed by `other`'s."""
+    lanes = [run + pick % 4 + pick // 4 * LANES for run in range(0, LANES, 4) for pick in picks]
+    return builder.shuffle_vector(one, other, _INTS(lanes))
+
+
+def _joined(builder: Any, parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    halves = _joined(builder, parts[: len(parts) // 2]), _joined(builder, parts[len(parts) // 2 :])
+    size = 2 * halves[0].type.count
+    return builder.shuffle_vector(*halves, ir.VectorType(_INT, size)(list(range(size))))
+
+
 def _transpose(context: Any, matrix: Any, first: Any, column: Any, out: Any) -> Any:
-    """Put a square of `matrix` into `out` [columns, 16], a row to a lane. The last row repeats."""
+    """Put 16 bytes of 16 rows into `out` [columns, 16], a row to a lane. The last row repeats.
+
+    Values move only within runs of 16 bytes, which every processor does quickly.
+    """
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         array, first, column, target = values
         height = builder.extract_value(context.make_array(matrix)(context, builder, array).shape, 0)
-        rows, one = [], first.type(1)
+        runs, last = [], builder.sub(height, first.type(1))
         for lane in range(LANES):
             row = builder.add(first, first.type(lane))
-            row = builder.select(
-                builder.icmp_signed("<", row, height), row, builder.sub(height, one)
-            )
-            rows.append(_read(builder, *_place(context, builder, matrix, array, row, column)))
-        halves = np.arange(2 * LANES).reshape(2, 2, -1).transpose(1, 2, 0).reshape(2, -1).tolist()
-        for _ in range(4):
-            pairs = zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
-            rows = [builder.shuffle_vector(*pair, _INTS(half)) for pair in pairs for half in halves]
-        start, _ = _place(context, builder, out, target, column, first.type(0))
-        vectors = builder.bitcast(start, _FLOATS.as_pointer())
-        for number, row in enumerate(rows):
-            builder.store(row, builder.gep(vectors, [_INT(number)]), align=1)
+            row = builder.select(builder.icmp_signed("<", row, height), row, last)
+            start, _ = _place(context, builder, matrix, array, row, column)
+            words = builder.bitcast(start, ir.VectorType(_INT, 4).as_pointer())
+            runs.append(builder.load(words, align=1))
+        a, b, c, d = (_joined(builder, runs[place::4]) for place in range(4))
+        columns = []
+        for picks in ((0, 4, 1, 5), (2, 6, 3, 7)):
+            pair = _woven(builder, a, b, picks), _woven(builder, c, d, picks)
+            columns += [_woven(builder, *pair, half) for half in ((0, 1, 4, 5), (2, 3, 6, 7))]
+        if matrix.dtype == types.uint16:
+            shift, high = _INTS([16] * LANES), _INTS([-1 << 16] * LANES)
+            columns = [x for w in columns for x in (builder.shl(w, shift), builder.and_(w, high))]
+        vectors = _run_at(context, builder, out, target, column)
+        for number, bits in enumerate(columns):
+            place = builder.gep(vectors, [_INT(number)])
+            builder.store(builder.bitcast(bits, _FLOATS), place, align=1)
         return context.get_dummy_value()
 
     signature = types.none(matrix, types.intp, types.intp, out)
@@ -198,4 +250,6 @@ where: Any = intrinsic(_where)
 zeros: Any = intrinsic(_zeros)
 load: Any = intrinsic(_load)
 store: Any = intrinsic(_store)
+load_run: Any = intrinsic(_load_run)
+store_run: Any = intrinsic(_store_run)
 transpose: Any = intrinsic(_transpose)

@@ -11,7 +11,7 @@ from bitkiln.formats.base import stored_key
 from bitkiln.formats.encoder import Encoder, sample_key
 from bitkiln.model.adapter.merge import Merged
 from bitkiln.model.stacks import unsplit
-from bitkiln.numerics.dtypes import TORCH_DTYPES, checked_cast
+from bitkiln.numerics.dtypes import TORCH_DTYPES, checked_cast, checked_chunks
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.numerics.survival import SurvivalTally, sampled_columns
 from bitkiln.records.events import Event
@@ -81,12 +81,12 @@ class PartWriter:
             tally.add_if_sparse(self._encoder.read(weight))
             suffixes = sorted(self._format.codec(weight).shapes(*weight.matrix))
             keys = (stored_key(weight.key, suffix) for suffix in suffixes)
-            tensors = {key: self._solved.read(key) for key in keys}
+            tensors = {key: Chunked.of(self._solved.read(key)) for key in keys}
             if (key := sample_key(weight)) in self._solved.infos:
-                tensors[key] = self._solved.read(key)
+                tensors[key] = Chunked.of(self._solved.read(key))
         if not self._revised(weight).codec:
             return self._copy(weight)
-        return weight, {key: Chunked.of(tensor) for key, tensor in tensors.items()}, tally
+        return weight, tensors, tally
 
     def _copy(self, weight: Weight, tally: SparsityTally | None = None) -> Encoded:
         """In chunks, unless there is a `tally` to count the weight's zeros."""
@@ -97,7 +97,7 @@ class PartWriter:
             return weight, {weight.key: Chunked.of(values)}, tally
         # An unused tensor may be a mask of infinities, and nothing of ours computes with it.
         if weight.role != "unused":
-            chunks = (checked_cast(chunk, weight.dtype, weight.key) for chunk in chunks)
+            chunks = checked_chunks(chunks, weight.numel, weight.dtype, weight.key)
         info = TensorInfo(weight.shape, weight.dtype)
         return weight, {weight.key: Chunked(info, chunks)}, SparsityTally()
 
@@ -139,8 +139,10 @@ def _ahead(weights: Sequence[Weight], encode: Callable[[Weight], Encoded]) -> It
     pending: deque[tuple[int, Future[Encoded]]] = deque()
     with ThreadPoolExecutor(2) as pool:
         for weight in weights:
-            while pending and sum(size for size, _ in pending) + weight.numel > _IN_FLIGHT:
+            # Only two run at once. Where any two fit, two more wait, so that no thread idles.
+            size = weight.numel // 2 if 2 * weight.numel <= _IN_FLIGHT else weight.numel
+            while pending and sum(held for held, _ in pending) + size > _IN_FLIGHT:
                 yield pending.popleft()[1].result()
-            pending.append((weight.numel, pool.submit(encode, weight)))
+            pending.append((size, pool.submit(encode, weight)))
         while pending:
             yield pending.popleft()[1].result()

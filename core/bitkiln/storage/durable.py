@@ -19,7 +19,7 @@ Stamp = tuple[int, int]
 
 CHECKSUM = "_checksum"
 _PAGE = 4096
-_SYNC_EVERY_SECONDS = 0.5
+_SYNC_EVERY_SECONDS = 0.1
 
 
 def stamp(path: Path) -> Stamp | None:

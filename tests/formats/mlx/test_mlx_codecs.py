@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from bitkiln.formats.mlx import BITS, GROUP_SIZES
-from bitkiln.formats.mlx.codecs import Affine, pack_stream
+from bitkiln.formats.mlx.codecs import Affine, AffineGrid, pack_stream
 from bitkiln.numerics import rounding
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.tensors.safetensors import write_shard
@@ -52,6 +52,18 @@ def test_nearest_has_no_more_error_than_mlxs_rounding(bits, group):
         given = mx.array(weight.float().numpy()).astype(mx.bfloat16)
         theirs = decoded_by_mlx(*mx.quantize(given, group, bits), bits, group)
         assert (ours - weight).norm() <= (theirs - weight).norm(), name
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+def test_the_quick_search_is_as_good_as_its_torch_twin(bits, monkeypatch):
+    def errors():
+        grid = AffineGrid(bits, 64, torch.bfloat16)
+        matrices = (weight.bfloat16() for weight in weights().values())
+        return [float((grid.values(grid.nearest(m)) - m).norm()) for m in matrices]
+
+    found = errors()
+    monkeypatch.setattr(rounding, "fused", lambda tensor: False)
+    assert found == pytest.approx(errors(), rel=0.01)
 
 
 @pytest.mark.parametrize("bits", [2, 3])

@@ -146,8 +146,6 @@ def generate(
 def main() -> None:
     configure_process()
     keep_imports_light()
-    # Importing torch and transformers makes a million objects, not worth scanning for cycles.
-    gc.set_threshold(200_000, 20, 20)
     try:
         app()
     except BitkilnError as error:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,7 @@ from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.grid import Grid, Rounded, Scales
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import CONFIG_NAMES, FROM_RECIPE, ITEM_BYTES, TensorInfo
+from bitkiln.storage.tensors.source import Chunked
 
 NESTED_GROUP = 256
 STATE = "weight.quant_state.bitsandbytes__"
@@ -37,21 +38,11 @@ class FourBitGrid(Grid):
         self._offset = self._absmax.mean() if nested else None
 
     def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:
-        flat = scales.reshape(-1)
         if self._offset is None:
-            return Scales(scales, {"absmax": flat})
-        with torch.device(scales.device):
-            codes, state = bitsandbytes_functions().quantize_blockwise(
-                flat - self._offset, blocksize=NESTED_GROUP
-            )
-        outer = state.absmax.repeat_interleave(NESTED_GROUP)[: len(flat)]
-        values = state.code[codes.int()] * outer + self._offset
-        stored = {
-            "absmax": codes,
-            "nested_absmax": state.absmax,
-            "nested_quant_map": state.code,
-            "nested_offset": self._offset,
-        }
+            return Scales(scales, {"absmax": scales.reshape(-1)})
+        stored = _nested(scales.reshape(-1), self._offset)
+        outer = stored["nested_absmax"].repeat_interleave(NESTED_GROUP)[: scales.numel()]
+        values = stored["nested_quant_map"][stored["absmax"].int()] * outer + self._offset
         return Scales(values.view(scales.shape), stored)
 
     def nearest(self, weight: Tensor) -> Rounded:
@@ -59,6 +50,19 @@ class FourBitGrid(Grid):
         factors = 1 / self._absmax.view(-1).clamp(min=1e-38)
         codes = rounding.codes(weight.reshape(-1, self.group), factors, self.levels)
         return Rounded(codes.view(weight.shape), self.store(self._absmax))
+
+
+def _nested(scales: Tensor, offset: Tensor) -> dict[str, Tensor]:
+    with torch.device(scales.device):
+        codes, state = bitsandbytes_functions().quantize_blockwise(
+            scales - offset, blocksize=NESTED_GROUP
+        )
+    return {
+        "absmax": codes,
+        "nested_absmax": state.absmax,
+        "nested_quant_map": state.code,
+        "nested_offset": offset,
+    }
 
 
 class Int8Grid(Grid):
@@ -104,23 +108,44 @@ class FourBit(Codec):
         return FourBitGrid(self.name, self.group, self._nested, values)
 
     def pack(self, rounded: Rounded) -> dict[str, Tensor]:
-        scales = dict(rounded.scales.stored)
+        rest = self._beside_codes(dict(rounded.scales.stored), tuple(rounded.codes.shape))
+        return {"weight": self._nibbles(rounded).view(TORCH_DTYPES[self._storage])[:, None], **rest}
+
+    def nearest_in_chunks(
+        self, chunks: Iterable[Tensor], rows: int, columns: int
+    ) -> dict[str, Chunked]:
+        packed, peaks = [], []
+        for groups in chunks:
+            rounded = FourBitGrid(self.name, self.group, False, groups).nearest(groups)
+            packed.append(self._nibbles(rounded).cpu().view(TORCH_DTYPES[self._storage]))
+            peaks.append(rounded.scales.stored["absmax"])
+        absmax = torch.cat(peaks)
+        scales = _nested(absmax, absmax.mean()) if self._nested else {"absmax": absmax}
+        rest = self._beside_codes(scales, (rows, columns))
+        return {
+            "weight": Chunked(self.shapes(rows, columns)["weight"], packed),
+            **{name: Chunked.of(tensor.cpu()) for name, tensor in rest.items()},
+        }
+
+    def _nibbles(self, rounded: Rounded) -> Tensor:
+        return rounding.pack_nibbles(rounded.codes, code_book(self.name)[1], first_high=True)
+
+    def _beside_codes(self, scales: dict[str, Tensor], shape: tuple[int, ...]) -> dict[str, Tensor]:
         state: dict[str, Any] = {
             "quant_type": self.name,
             "blocksize": self.group,
             "dtype": CONFIG_NAMES[self._dtype],
-            "shape": tuple(rounded.codes.shape),
+            "shape": shape,
         }
         if self._nested:
             state["nested_blocksize"] = NESTED_GROUP
             state["nested_dtype"] = "float32"
             state["nested_offset"] = scales.pop("nested_offset").item()
-        book, order = code_book(self.name)
-        packed = rounding.pack_nibbles(rounded.codes, order, first_high=True)
         return {
-            "weight": packed.view(TORCH_DTYPES[self._storage])[:, None],
-            "weight.quant_map": book.clone(),
-            STATE + self.name: packed.new_tensor(list(json.dumps(state).encode())),
+            "weight.quant_map": code_book(self.name)[0].clone(),
+            STATE + self.name: torch.tensor(
+                list(json.dumps(state).encode()), dtype=torch.uint8, device="cpu"
+            ),
             **{f"weight.{name}": tensor for name, tensor in scales.items()},
         }
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bitkiln.formats.gguf import kernels
 from bitkiln.numerics import rounding
-from bitkiln.numerics.grid import Grid, Rounded, Scales, store_as
+from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal, store_as
 from bitkiln.numerics.solver.scale_search import round_with_search
 from bitkiln.numerics.two_level import TwoLevelGrid
 
@@ -37,7 +37,7 @@ class BlockGrid(_HalfScales):
     def nearest(self, weight: Tensor) -> Rounded:
         """As ggml's reference rounds: on the exact scales, and with its way of breaking ties."""
         plain, blocks = self.plain_scales(weight), weight.reshape(-1, self.group)
-        factors = plain.values.view(-1).reciprocal().nan_to_num_(0, 0, 0)
+        factors = reciprocal(plain.values.view(-1))
         lows = None if plain.offsets is None else plain.offsets.view(-1)
         zero, top = -int(self.levels[0]), len(self.levels) - 1
         half, zero = (-_ALMOST_HALF, zero) if top == 254 else (zero + 0.5, 0)

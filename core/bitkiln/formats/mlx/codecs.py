@@ -1,35 +1,45 @@
 """MLX's affine tensor types: each weight is code x scale + bias."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bitkiln.formats.base import Codec
+from bitkiln.formats.mlx import kernels
 from bitkiln.numerics import rounding
 from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
-from bitkiln.numerics.jit import inlined, kernel
 from bitkiln.numerics.solver.scale_search import best_scales, round_with_search
 from bitkiln.records.tensors import TensorInfo
 
 # The fewer levels there are, the more it pays to clip.
 _RATIOS = {2: (0.5, 1.0), 3: (0.7, 1.02), 4: (0.84, 1.04), 5: (0.92, 1.03), 6: (0.96, 1.02)}
-_QUICK_RATIOS = {4: (0.93, 0.99), 5: (0.97, 1.0), 6: (0.985, 1.0), 8: (0.997, 1.0)}
 
 
 class AffineGrid(Grid):
     def __init__(self, bits: int, group: int, dtype: torch.dtype) -> None:
         super().__init__(range(1 << bits), group, dtype, has_offsets=True)
         self.ratios = _RATIOS.get(bits, (0.995, 1.01))
-        self.quick_ratios = _QUICK_RATIOS.get(bits, ())
+        if bits >= 4:
+            # Half a step shorter, from either end. The two interleave, and more gain under 2%.
+            self.quick_ratios, self.quick_anchors = (1 - 0.5 / (1 << bits),), (0, 1)
 
     def nearest(self, weight: Tensor) -> Rounded:
-        if self.quick_ratios:
+        if not self.quick_ratios:
+            return self.round_on(weight, self._anchored(weight))
+        if not rounding.fused(weight):
             return round_with_search(weight, self, quick=True)
-        return self.round_on(weight, self._anchored(weight))
+        scales, offsets = weight.new_empty(
+            2, len(weight), weight.shape[1] // self.group, dtype=torch.float32
+        )
+        groups, limits = (
+            weight.reshape(-1, self.group),
+            map(np.float32, (self.levels[-1], *self.quick_ratios)),
+        )
+        rounding.run_kernel(kernels.fit_ends, groups, scales.view(-1), offsets.view(-1), *limits)
+        return self.round_on(weight, self.store(scales, offsets))
 
     def _anchored(self, weight: Tensor) -> Scales:
         """The better of the two scales that keep zero and each group's peak on the grid.
@@ -72,31 +82,8 @@ def pack_stream(codes: Tensor, bits: int) -> Tensor:
     elif rounding.fused(codes):
         packed = eights.new_empty(len(eights), bits)
         out = packed.view({2: torch.uint16, 4: torch.uint32}.get(bits, torch.uint8))
-        _pack(eights.view(-1).view(torch.uint64).numpy(), np.uint64(bits), out.numpy())
+        kernels.pack(eights.view(-1).view(torch.uint64).numpy(), np.uint64(bits), out.numpy())
     else:
         places = torch.arange(8, device=codes.device) * bits
         packed = (eights.long() << places).sum(1, keepdim=True).view(torch.uint8)[:, :bits]
     return packed.reshape(len(codes), -1).view(torch.uint32)
-
-
-@inlined
-def _closed(x: Any, bits: Any) -> Any:
-    """Eight codes without the gaps between neighbours: single ones, then pairs, then fours."""
-    singles, pairs = np.uint64(0x00FF00FF00FF00FF), np.uint64(0x0000FFFF0000FFFF)
-    x = x & singles | (x >> 8 & singles) << bits
-    x = x & pairs | (x >> 16 & pairs) << 2 * bits
-    return x & np.uint64(0xFFFFFFFF) | x >> 32 << 4 * bits
-
-
-@kernel
-def _pack(eights: Any, bits: Any, out: Any) -> None:
-    """Each row of `out` is one word, or several bytes."""
-    if out.shape[1] == 1:
-        words = out.reshape(-1)
-        for n in range(len(eights)):
-            words[n] = _closed(eights[n], bits)
-        return
-    for n in range(len(eights)):
-        x = _closed(eights[n], bits)
-        for byte in range(out.shape[1]):
-            out[n, byte] = np.uint8(x >> 8 * byte)

@@ -68,12 +68,13 @@ def view(config: Mapping[str, Any], quantization: Mapping[str, Any], stored: Ten
     schemes = {layer.name: _scheme(layer, quantization) for layer in layers_with(stored, "scales")}
     entries: dict[str, Entry] = {}
     layers: dict[str, _Scheme] = {}
+    allowed = limits()
     for key, entry in stored.entries.items():
         for name, piece in _renamed(key.removeprefix(WRAPPED), entry, family, fused):
             entries[name] = piece
             if key.endswith(".scales"):
                 layers[name.removesuffix(".scales")] = schemes[key.removesuffix(".scales")]
-        limits().check("max_tensors", len(entries), f"There are over {len(entries):,} tensors")
+        allowed.check("max_tensors", len(entries), f"There are over {len(entries):,} tensors")
     stored = stored.with_entries(entries)
     packed = [_packed(Layer(stored, name), scheme) for name, scheme in layers.items()]
     if family.wrapper:

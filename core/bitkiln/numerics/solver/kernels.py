@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from bitkiln.numerics.jit import inlined, kernel, summing_kernel, wide_vectors
+from bitkiln.numerics.kernels import side_by_side
 from bitkiln.numerics.levels import nearest
-from bitkiln.numerics.simd import LANES, load, sqrt, store, transpose, where, zeros
+from bitkiln.numerics.simd import LANES, load, load_run, sqrt, store, store_run, where, zeros
 
 Array = Any
 _TILE = 256
@@ -14,25 +15,16 @@ _TINY = np.float32(1e-30)
 
 
 @inlined
-def _room(size: int) -> Array:
-    return np.empty((size + -size % LANES, LANES), np.float32)
-
-
-@inlined
 def _load(groups: Array, first: int, importance: Array, emphasis: Any, x: Array, w: Array) -> None:
-    """Lay groups side by side, one to a lane, so that no sum is across lanes.
-
-    `importance` is [group size, groups of a row], followed by `LANES` more that repeat those.
-    """
+    """`importance` is [group size, groups of a row], followed by `LANES` more that repeat those."""
     size, energy = groups.shape[1], zeros()
-    for column in range(0, size, LANES):
-        transpose(groups, first, column, x)
+    side_by_side(groups, first, x)
     for i in range(size if emphasis else 0):
-        energy += load(x, i, 0) * load(x, i, 0)
+        energy += load_run(x, i) * load_run(x, i)
     # In units of the RMS, so that products of four small weights do not vanish.
     boost, at = emphasis / sqrt(energy / size + _TINY), first % (importance.shape[1] - LANES)
     for i in range(size):
-        store(w, i, 0, load(importance, i, at) * (1 + abs(load(x, i, 0)) * boost))
+        store_run(w, i, load(importance, i, at) * (1 + abs(load_run(x, i)) * boost))
 
 
 @summing_kernel
@@ -50,19 +42,19 @@ def search_groups(
     A candidate multiplies the scale, and moves the offset by a number of scales.
     """
     size = groups.shape[1]
-    x, w = _room(size), _room(size)
+    x, w = np.empty((size, LANES), np.float32), np.empty((size, LANES), np.float32)
     for first in range(0, len(groups), LANES):
         _load(groups, first, importance, emphasis, x, w)
         start, origin, total, mean = load(scales, 0, first), zeros(), zeros(), zeros()
         if offsets is not None:
             origin = load(offsets, 0, first)
             for i in range(size):
-                total += load(w, i, 0)
-                mean += load(w, i, 0) * load(x, i, 0)
+                total += load_run(w, i)
+                mean += load_run(w, i) * load_run(x, i)
             total = 1 / (total + _TINY)
             mean = mean * total
             for i in range(size):
-                store(x, i, 0, load(x, i, 0) - mean)
+                store_run(x, i, load_run(x, i) - mean)
         best, scale, offset = zeros(), start, origin
         for number in range(len(candidates)):
             tried = start * candidates[number, 0]
@@ -70,9 +62,9 @@ def search_groups(
             shift = (mean - origin - start * candidates[number, 1]) * factor
             along = across = levels = zeros()
             for i in range(size):
-                value = load(x, i, 0)
+                value = load_run(x, i)
                 level = nearest(value * factor + shift, table)[0]
-                weighed = load(w, i, 0) * level
+                weighed = load_run(w, i) * level
                 along += weighed * value
                 across += weighed * level
                 if offsets is not None:
@@ -100,16 +92,16 @@ def rounding_errors(
 ) -> None:
     """Each group's weighted error under each of its scales and offsets, [candidates, groups]."""
     size = groups.shape[1]
-    x, w = _room(size), _room(size)
+    x, w = np.empty((size, LANES), np.float32), np.empty((size, LANES), np.float32)
     for first in range(0, len(groups), LANES):
         _load(groups, first, importance, emphasis, x, w)
         for number in range(len(scales)):
             scale, offset = load(scales, number, first), load(offsets, number, first)
             factor, error = where(abs(scale) > _TINY, 1 / scale, 0), zeros()
             for i in range(size):
-                value = load(x, i, 0) - offset
+                value = load_run(x, i) - offset
                 value = value - nearest(value * factor, table)[0] * scale
-                error += load(w, i, 0) * value * value
+                error += load_run(w, i) * value * value
             store(errors, number, first, error)
 
 

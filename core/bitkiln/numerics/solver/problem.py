@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bitkiln.numerics.solver.cholesky import factor
 from bitkiln.numerics.solver.statistics import Statistics
 
 # Each constant lies in the flat middle of the error on held-out text; see docs/method.md.
@@ -112,10 +113,6 @@ def _factor(hessian: Tensor, diagonal: Tensor, order: Tensor) -> Tensor:
     """Set `hessian`'s diagonal, damped until it can be factored, and return the factor."""
     for share in _MEAN_SHARES:
         hessian.diagonal().copy_(diagonal + share)
-        # It is symmetric, and LAPACK factors one that lies by columns without a copy.
-        lower = hessian[order[:, None], order].T
-        failed = torch.empty((), dtype=torch.int32, device=hessian.device)
-        torch.linalg.cholesky_ex(lower, out=(lower, failed))
-        if not failed and math.isfinite(lower.diagonal().sum()):
+        if (lower := factor(hessian[order[:, None], order])) is not None:
             return lower
     raise UnusableStatistics

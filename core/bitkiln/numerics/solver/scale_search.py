@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bitkiln.numerics import rounding
-from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
+from bitkiln.numerics.grid import ANCHORS, Grid, Rounded, Scales, reciprocal
 from bitkiln.numerics.jit import Kernel, in_slices
 from bitkiln.numerics.levels import table_of
 from bitkiln.numerics.simd import LANES
@@ -64,8 +64,8 @@ def candidates(grid: Grid, quick: bool) -> np.ndarray:
         ratios = np.array(grid.quick_ratios, dtype=np.float32)
     low, high = grid.levels[0], grid.levels[-1]
     if grid.has_offsets:
-        # A grid that shrinks keeps its lowest, its middle or its highest value in place.
-        pairs = [(r, (1 - r) * fixed) for r in ratios for fixed in (low, (low + high) / 2, high)]
+        anchors = grid.quick_anchors if quick else ANCHORS
+        pairs = [(r, (1 - r) * (low + (high - low) * place)) for r in ratios for place in anchors]
     else:
         # With the other sign, the peak falls on the other end of the levels.
         lopsided = grid.signed and low < 0 < high != -low

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bitkiln.numerics.matmul import add_product, bf16_autocast, linear
+from bitkiln.numerics.matmul import add_product, avoids_blas, bf16_autocast, linear
 
 
 @dataclass
@@ -35,10 +35,12 @@ class Statistics:
     def add_gram(self, inputs: Tensor) -> None:
         """The Gram matrix is inverted later, so it alone needs all of fp32."""
         self.tokens += len(inputs)
+        # oneDNN would copy every run of columns, and takes runs of rows as they lie.
+        rows = inputs.T.contiguous() if avoids_blas(inputs) else inputs.T
         tile = _tile(self.gram)
-        for start in range(0, inputs.shape[1], tile):
+        for start in range(0, len(rows), tile):
             stop = start + tile
-            add_product(self.gram[start:stop, :stop], inputs[:, start:stop].T, inputs[:, :stop])
+            add_product(self.gram[start:stop, :stop], rows[start:stop], rows[:stop].T)
 
     def hessian(self) -> Tensor:
         """Completes the sum in place, so nothing may be added afterwards."""

@@ -94,9 +94,9 @@ class TinyModel:
                 tensors = (
                     encoder.nearest(weight, SparsityTally())
                     if weight.codec
-                    else {weight.key: format.source.tensors.read(weight.key)}
+                    else {weight.key: Chunked.of(format.source.tensors.read(weight.key))}
                 )
-                add(weight, format.outputs(weight, {k: Chunked.of(t) for k, t in tensors.items()}))
+                add(weight, format.outputs(weight, tensors))
         quantization = {"quantization_config": format.quantization_config(weights)}
         (out / "config.json").write_text(json.dumps(format.source.config | quantization))
         twin = self._holding(self._open(recipe.type, Recipe("none")), self._dtype)

@@ -20,7 +20,7 @@ from bitkiln.storage.tensors.source import TensorSource
 from bitkiln.storage.text_files import refuse_lfs_pointer
 
 FIRST_READ = 1 << 16
-_CHUNK_BYTES = 1 << 24
+_CHUNK_BYTES = 1 << 22
 _AGAIN = "Download or copy it again."
 
 

@@ -5,8 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gguf import TokenType
-
 from bitkiln.formats.gguf.llama_cpp import splitting
 from bitkiln.formats.gguf.llama_cpp.families.base import Family
 from bitkiln.formats.gguf.llama_cpp.splitting import SPACE, unsupported
@@ -58,8 +56,10 @@ class Vocabulary:
             self._tokenizer.chat_template or beside.json("chat_template.json").get("chat_template")
         )
 
-    def _listed(self) -> tuple[list[str], list[TokenType]]:
+    def _listed(self) -> tuple[list[str], list[Any]]:
         """One token for each row of the embedding."""
+        from gguf import TokenType
+
         size = self._family.config.vocab_size
         if (top := max(self._vocab.values(), default=0)) >= size:
             raise _too_many(top, size)
