@@ -55,6 +55,7 @@ def test_int8_and_conv1d_files_equal_stocks(name, kind, dtype, make, tmp_path):
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_a_matrix_of_many_chunks_equals_stocks(name, tiny_folder, make, tmp_path, monkeypatch):
     monkeypatch.setattr(encoder, "CHUNK", 64 * 7)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
     theirs = saved_by_stock(tiny_folder(name), tmp_path / "stock", "nf4", None)
     assert_same_tensors(make(tiny_folder(name), type="nf4"), theirs)
 

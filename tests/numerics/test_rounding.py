@@ -6,6 +6,7 @@ from bitkiln import BitkilnError
 from bitkiln.formats.bitsandbytes.codecs import FourBitGrid, code_book
 from bitkiln.numerics import rounding
 from bitkiln.numerics.dtypes import checked_cast, checked_chunks, finite_peak
+from bitkiln.numerics.jit import in_order
 from bitkiln.numerics.levels import midpoints
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -100,3 +101,13 @@ def test_only_a_tensor_that_vanishes_whole_is_refused():
     next(pieces)
     with pytest.raises(BitkilnError, match="would be zero"):
         next(pieces)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_work_on_threads_keeps_its_order_and_reads_only_a_little_ahead(threads):
+    taken = []
+    items = (taken.append(number) or number for number in range(20))
+    for number, found in enumerate(in_order(lambda item: -item, items, threads)):
+        assert found == -number
+        assert len(taken) <= number + 1 + threads
+    assert number == 19

@@ -2,7 +2,7 @@
 
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -54,11 +54,19 @@ class Codec(ABC):
     def pack(self, rounded: Rounded) -> dict[str, Tensor]:
         """The tensors of `shapes`."""
 
-    def nearest_in_chunks(
-        self, chunks: Iterable[Tensor], rows: int, columns: int
-    ) -> dict[str, Chunked] | None:
-        """Those of plain rounding, from runs of groups, if a codec with no `block` can do that."""
-        return None
+
+class ChunkedCodec(Codec):
+    """One with no `block` whose plain rounding still need not hold a matrix whole."""
+
+    @abstractmethod
+    def round_chunk(self, groups: Tensor) -> tuple[Tensor, ...]:
+        """What `join` needs of these groups."""
+
+    @abstractmethod
+    def join(
+        self, chunks: Sequence[tuple[Tensor, ...]], rows: int, columns: int
+    ) -> dict[str, Chunked]:
+        """The tensors of `shapes`."""
 
 
 class Format(ABC, Generic[S]):

@@ -1,17 +1,19 @@
 """One weight, from the source's values to its codec's tensors."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from bitkiln.formats.base import Codec, Format, stored_key
+from bitkiln.formats.base import ChunkedCodec, Codec, Format, stored_key
 from bitkiln.model.adapter.merge import Merged
 from bitkiln.model.stacks import unsplit
 from bitkiln.numerics.dtypes import DTYPE_NAMES, TORCH_DTYPES, checked_cast, checked_chunks
 from bitkiln.numerics.grid import Grid, Rounded, Scales
+from bitkiln.numerics.jit import in_order
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.numerics.survival import sampled_columns
 from bitkiln.records.plan import Weight
@@ -20,6 +22,8 @@ from bitkiln.storage.tensors.source import Chunked
 T = TypeVar("T")
 CHUNK = 1 << 21
 """How many weights are rounded at once. They stay in the cache, and their memory is used again."""
+# More would only wait for the one that reads.
+_MOST_THREADS = 8
 
 
 class Encoder:
@@ -82,14 +86,13 @@ class Encoder:
         columns = sampled_columns(values.shape[1]).to(values.device)
         return {sample_key(weight): values[:, columns].cpu()}
 
-    def nearest(self, weight: Weight, sparsity: SparsityTally) -> dict[str, Chunked]:
+    def nearest(
+        self, weight: Weight, sparsity: SparsityTally, threads: int = 1
+    ) -> dict[str, Chunked]:
         """The packed tensors of plain rounding, with a `sample`."""
         codec, places = self._format.codec(weight), self._sampled_places(weight)
         sample = torch.empty(places.shape, dtype=torch.float32, device=self._device)
-
-        def tallied(chunk: Tensor) -> Tensor:
-            sparsity.add_if_sparse(blocks := chunk.view(-1, codec.block or codec.group))
-            return blocks
+        spread = partial(in_order, threads=min(threads, weight.numel // CHUNK, _MOST_THREADS))
 
         def encode(values: Tensor, start: int = 0) -> dict[str, Tensor]:
             grid = self.grid(weight, values)
@@ -101,22 +104,31 @@ class Encoder:
                 sample[inside] = _values_at(grid, rounded, places[inside] - start)
             return self.pack(weight, rounded)
 
-        chunks = map(tallied, self._cast_chunks(weight))
-        if not len(places) and (found := codec.nearest_in_chunks(chunks, *weight.matrix)):
-            return _by_key(weight, found)
+        chunks = self._runs(weight, codec.block or codec.group, sparsity)
         if codec.block:
-            packed = _in_chunks(weight, codec, chunks, encode)
+            packed = _joined(weight, codec, spread(lambda chunk: encode(*chunk), chunks))
+        elif isinstance(codec, ChunkedCodec) and not len(places):
+            pieces = spread(lambda chunk: codec.round_chunk(chunk[0]), chunks)
+            packed = _by_key(weight, codec.join(list(pieces), *weight.matrix))
         else:
             sparsity.add_if_sparse(values := self.read(weight))
             packed = {key: Chunked.of(tensor) for key, tensor in encode(values).items()}
         return packed | ({sample_key(weight): Chunked.of(sample.cpu())} if len(places) else {})
 
-    def _cast_chunks(self, weight: Weight) -> Iterator[Tensor]:
-        """What `read` gives, flat and in pieces."""
+    def _runs(
+        self, weight: Weight, size: int, sparsity: SparsityTally
+    ) -> Iterator[tuple[Tensor, int]]:
+        """What `read` gives, in chunks [runs, `size`], each with the place where it starts."""
+        chunks: Iterable[Tensor]
         if weight.transposed or self._format.column_order(weight) is not None:
-            yield from self.read(weight).view(-1).split(CHUNK)
-            return
-        yield from self._chunks(weight, weight.dtype if self.codec(weight).casts else None)
+            chunks = self.read(weight).view(-1).split(CHUNK)
+        else:
+            chunks = self._chunks(weight, weight.dtype if self.codec(weight).casts else None)
+        start = 0
+        for chunk in chunks:
+            sparsity.add_if_sparse(runs := chunk.view(-1, size))
+            yield runs, start
+            start += len(chunk)
 
     def _sampled_places(self, weight: Weight) -> Tensor:
         """Where the sample lies in the flattened matrix, whose inputs are in the file's order."""
@@ -149,27 +161,24 @@ def _by_key(weight: Weight, by_suffix: Mapping[str, T]) -> dict[str, T]:
     return {stored_key(weight.key, suffix): by_suffix[suffix] for suffix in sorted(by_suffix)}
 
 
-def _in_chunks(
-    weight: Weight,
-    codec: Codec,
-    chunks: Iterator[Tensor],
-    encode: Callable[[Tensor, int], dict[str, Tensor]],
+def _joined(
+    weight: Weight, codec: Codec, chunks: Iterable[dict[str, Tensor]]
 ) -> dict[str, Chunked]:
     infos = _by_key(weight, codec.shapes(*weight.matrix))
-    pieces: dict[str, list[Tensor]] = {key: [] for key in infos}
-    # Formats rearrange a stack, which would be held twice if it had to be joined first.
-    if joined := weight.role == "stack":
-        for key, info in infos.items():
-            pieces[key] = [torch.empty(info.shape, dtype=TORCH_DTYPES[info.dtype], device="cpu")]
+    if weight.role != "stack":
+        pieces = list(chunks)
+        return {key: Chunked(info, [one[key] for one in pieces]) for key, info in infos.items()}
+    # Formats rearrange a stack, which would be held twice if they had to join it first.
+    whole = {
+        key: torch.empty(info.shape, dtype=TORCH_DTYPES[info.dtype], device="cpu")
+        for key, info in infos.items()
+    }
     filled = 0
-    for blocks in chunks:
-        for key, rows in encode(blocks, filled * codec.block).items():
-            if joined:
-                pieces[key][0].view(-1, rows.shape[1])[filled : filled + len(rows)] = rows
-            else:
-                pieces[key].append(rows)
-        filled += len(blocks)
-    return {key: Chunked(info, pieces[key]) for key, info in infos.items()}
+    for chunk in chunks:
+        for key, rows in chunk.items():
+            whole[key].view(-1, rows.shape[1])[filled : filled + len(rows)] = rows
+        filled += len(rows)
+    return {key: Chunked.of(tensor) for key, tensor in whole.items()}
 
 
 def _values_at(grid: Grid, rounded: Rounded, places: Tensor) -> Tensor:

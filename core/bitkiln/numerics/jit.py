@@ -1,8 +1,9 @@
 """Compiling CPU kernels with numba, and running them on several threads."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numba
 import torch
@@ -10,6 +11,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 Kernel = Callable[..., Any]
+T = TypeVar("T")
 
 
 def kernel(function: Kernel, **options: object) -> Kernel:
@@ -65,9 +67,18 @@ bits_of: Kernel = intrinsic(_bits_of)
 def in_slices(count: int, step: int, run: Callable[[slice], None]) -> None:
     """Call `run` on consecutive slices of `range(count)`, on as many threads as torch uses."""
     slices = [slice(start, start + step) for start in range(0, count, step)]
-    if len(slices) == 1 or torch.get_num_threads() == 1:
-        for piece in slices:
-            run(piece)
+    list(in_order(run, slices, min(len(slices), torch.get_num_threads())))
+
+
+def in_order(run: Callable[..., T], items: Iterable[Any], threads: int) -> Iterator[T]:
+    """`map` on several threads, which takes an item only when a thread will soon be free."""
+    if threads <= 1:
+        yield from map(run, items)
         return
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(run, slices))
+    pending: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(run, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)

@@ -34,7 +34,7 @@ class PartWriter:
     def __init__(self, workspace: Workspace, device: torch.device) -> None:
         self._workspace, self._format = workspace, workspace.format
         self._format.calibration = workspace.load_mark("text", Calibration)
-        self._tensors = workspace.source.tensors
+        self._tensors, self._threads = workspace.source.tensors, torch.get_num_threads()
         self._encoder = Encoder(self._format, workspace.plan.quantized, device)
         # Dense layers keep their share, and would hide what the quantized ones lose.
         adapted = list(filter(self._encoder.is_adapted, workspace.plan.weights))
@@ -76,7 +76,8 @@ class PartWriter:
         if not weight.codec:
             return self._copy(weight, tally)
         if self._workspace.plan.recipe.method == "nearest":
-            tensors = self._encoder.nearest(weight, tally)
+            threads = self._threads // (2 if _pairs_up(weight) else 1)
+            tensors = self._encoder.nearest(weight, tally, threads)
         else:
             tally.add_if_sparse(self._encoder.read(weight))
             suffixes = sorted(self._format.codec(weight).shapes(*weight.matrix))
@@ -134,13 +135,17 @@ def _is_encoded(weight: Weight) -> bool:
     return layer or weight.action == "quantize"
 
 
+def _pairs_up(weight: Weight) -> bool:
+    return 2 * weight.numel <= _IN_FLIGHT
+
+
 def _ahead(weights: Sequence[Weight], encode: Callable[[Weight], Encoded]) -> Iterator[Encoded]:
     """Encode in order, on other threads, so that reading, rounding and writing overlap."""
     pending: deque[tuple[int, Future[Encoded]]] = deque()
     with ThreadPoolExecutor(2) as pool:
         for weight in weights:
             # Only two run at once. Where any two fit, two more wait, so that no thread idles.
-            size = weight.numel // 2 if 2 * weight.numel <= _IN_FLIGHT else weight.numel
+            size = weight.numel // 2 if _pairs_up(weight) else weight.numel
             while pending and sum(held for held, _ in pending) + size > _IN_FLIGHT:
                 yield pending.popleft()[1].result()
             pending.append((size, pool.submit(encode, weight)))

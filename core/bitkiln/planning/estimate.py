@@ -74,7 +74,7 @@ class Size:
             largest=largest,
             hidden=max((min(weight.shape[-2:]) for weight in linear), default=0),
             widest=max((weight.matrix[1] for weight in linear), default=0),
-            rounded_at_once=min(largest, max(2 * CHUNK, largest // 16)) if in_chunks else largest,
+            rounded_at_once=min(largest, max(4 * CHUNK, largest // 16)) if in_chunks else largest,
             rounding=sum(w.numel * (format.codec(w).effort if w.codec else 1) for w in weights),
             task_products=task_products,
             reloaded=reloaded,

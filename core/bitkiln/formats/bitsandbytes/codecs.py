@@ -2,14 +2,14 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bitkiln.formats.base import Codec
+from bitkiln.formats.base import ChunkedCodec, Codec
 from bitkiln.numerics import rounding
 from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
 from bitkiln.numerics.dtypes import TORCH_DTYPES
@@ -80,7 +80,7 @@ class Int8Grid(Grid):
         return Rounded(rounding.codes(weight, factors, self.levels), self.store(largest[:, None]))
 
 
-class FourBit(Codec):
+class FourBit(ChunkedCodec):
     def __init__(self, recipe: Recipe, group: int, dtype: str) -> None:
         self.name, self.group, self._dtype = recipe.type, group, dtype
         self._storage, self._nested = FROM_RECIPE[recipe.quant_storage], recipe.double_quant
@@ -111,14 +111,15 @@ class FourBit(Codec):
         rest = self._beside_codes(dict(rounded.scales.stored), tuple(rounded.codes.shape))
         return {"weight": self._nibbles(rounded).view(TORCH_DTYPES[self._storage])[:, None], **rest}
 
-    def nearest_in_chunks(
-        self, chunks: Iterable[Tensor], rows: int, columns: int
+    def round_chunk(self, groups: Tensor) -> tuple[Tensor, ...]:
+        rounded = FourBitGrid(self.name, self.group, False, groups).nearest(groups)
+        packed = self._nibbles(rounded).cpu().view(TORCH_DTYPES[self._storage])
+        return packed, rounded.scales.stored["absmax"]
+
+    def join(
+        self, chunks: Sequence[tuple[Tensor, ...]], rows: int, columns: int
     ) -> dict[str, Chunked]:
-        packed, peaks = [], []
-        for groups in chunks:
-            rounded = FourBitGrid(self.name, self.group, False, groups).nearest(groups)
-            packed.append(self._nibbles(rounded).cpu().view(TORCH_DTYPES[self._storage]))
-            peaks.append(rounded.scales.stored["absmax"])
+        packed, peaks = zip(*chunks, strict=True)
         absmax = torch.cat(peaks)
         scales = _nested(absmax, absmax.mean()) if self._nested else {"absmax": absmax}
         rest = self._beside_codes(scales, (rows, columns))

@@ -55,11 +55,10 @@ class AffineGrid(Grid):
 
 
 class Affine(Codec):
-    effort = 5
-
     def __init__(self, bits: int, group: int, dtype: str) -> None:
         self.name, self.bits, self._dtype = f"mlx{bits}", bits, dtype
         self.group = self.block = group
+        self.effort = 1 if bits >= 4 else 2
 
     def shapes(self, rows: int, columns: int) -> dict[str, TensorInfo]:
         scales = TensorInfo((rows, columns // self.group), self._dtype)

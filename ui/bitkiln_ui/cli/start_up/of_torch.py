@@ -17,7 +17,7 @@ _HAVE_RULES = (
     "CompositeExplicitAutogradNonFunctional",
 )
 # Operators stay registered only while their library lives.
-_LIBRARIES = []
+_LIBRARIES: list[object] = []
 
 
 def leave_out_shape_rules() -> None:
