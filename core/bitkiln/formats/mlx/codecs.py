@@ -31,15 +31,11 @@ class AffineGrid(Grid):
             return self.round_on(weight, self._anchored(weight))
         if not rounding.fused(weight):
             return round_with_search(weight, self, quick=True)
-        scales, offsets = weight.new_empty(
-            2, len(weight), weight.shape[1] // self.group, dtype=torch.float32
-        )
-        groups, limits = (
-            weight.reshape(-1, self.group),
-            map(np.float32, (self.levels[-1], *self.quick_ratios)),
-        )
-        rounding.run_kernel(kernels.fit_ends, groups, scales.view(-1), offsets.view(-1), *limits)
-        return self.round_on(weight, self.store(scales, offsets))
+        groups, shape = weight.reshape(-1, self.group), (len(weight), -1)
+        scales, offsets = groups.new_empty(2, len(groups), dtype=torch.float32)
+        top, ratio = np.float32(self.levels[-1]), np.float32(self.quick_ratios[0])
+        rounding.run_kernel(kernels.fit_ends, groups, scales, offsets, top, ratio)
+        return self.round_on(weight, self.store(scales.view(shape), offsets.view(shape)))
 
     def _anchored(self, weight: Tensor) -> Scales:
         """The better of the two scales that keep zero and each group's peak on the grid.
