@@ -89,10 +89,10 @@ def test_a_config_that_vllm_would_refuse_or_misread_is_found(change, checker):
 
 
 def test_a_faulty_writer_publishes_nothing(tiny_folder, refusal, monkeypatch):
-    pack = FourBit.pack
+    join = FourBit.join
     monkeypatch.setattr(
         FourBit,
-        "pack",
-        lambda *args: {k: v for k, v in pack(*args).items() if "quant_map" not in k},
+        "join",
+        lambda *args: {k: v for k, v in join(*args).items() if "quant_map" not in k},
     )
     assert "quant_map is missing" in refusal(tiny_folder())
