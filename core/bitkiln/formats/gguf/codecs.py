@@ -39,7 +39,7 @@ class Blocks(Codec):
         self.name, self.block_bytes, self._grid, self._fields = name, block_bytes, grid, fields
         self.group, self.has_offsets = grid.group, grid.has_offsets
         self.block = 256 if isinstance(grid, KGrid) else 32
-        self.effort = 1 if isinstance(grid, BlockGrid) else 6
+        self.effort = 1 if isinstance(grid, BlockGrid) else 4
         self.max_level = abs(grid.max_level)
 
     def shapes(self, rows: int, columns: int) -> dict[str, TensorInfo]:
