@@ -55,6 +55,13 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> Te
     return total
 
 
+def add_lower_product(total: Tensor, rows: Tensor, tile: int, sign: int = 1) -> None:
+    """Add `sign * rows @ rows.T` to `total`'s tiles on and below the diagonal."""
+    for start in range(0, len(rows), tile):
+        stop = start + tile
+        add_product(total[start:stop, :stop], rows[start:stop], rows[:stop].T, sign)
+
+
 def fast_at_bf16(device: torch.device) -> bool:
     """Without instructions for them, bf16 products are about a hundred times slower than fp32."""
     if device.type == "cuda":

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from bitkiln.numerics.matmul import add_product, avoids_blas
+from bitkiln.numerics.matmul import add_lower_product, avoids_blas
 
 _BLOCK = 512
 
@@ -22,10 +22,7 @@ def factor(matrix: Tensor) -> Tensor | None:
         matrix[own, own], matrix[own, later] = corner, 0
         below = torch.linalg.solve_triangular(corner, matrix[later, own].T, upper=False).T
         matrix[later, own] = below = below.contiguous()
-        rest = matrix[later, later]
-        for first in range(0, len(below), _BLOCK):
-            last = first + _BLOCK
-            add_product(rest[first:last, :last], below[first:last], below[:last].T, -1)
+        add_lower_product(matrix[later, later], below, _BLOCK, -1)
     return matrix
 
 

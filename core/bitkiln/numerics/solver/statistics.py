@@ -5,7 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bitkiln.numerics.matmul import add_product, avoids_blas, bf16_autocast, linear
+from bitkiln.numerics.matmul import (
+    add_lower_product,
+    add_product,
+    avoids_blas,
+    bf16_autocast,
+    linear,
+)
 
 
 @dataclass
@@ -37,10 +43,7 @@ class Statistics:
         self.tokens += len(inputs)
         # oneDNN would copy every run of columns, and takes runs of rows as they lie.
         rows = inputs.T.contiguous() if avoids_blas(inputs) else inputs.T
-        tile = _tile(self.gram)
-        for start in range(0, len(rows), tile):
-            stop = start + tile
-            add_product(self.gram[start:stop, :stop], rows[start:stop], rows[:stop].T)
+        add_lower_product(self.gram, rows, _tile(self.gram))
 
     def hessian(self) -> Tensor:
         """Completes the sum in place, so nothing may be added afterwards."""
