@@ -16,7 +16,7 @@ import gpu_block
 from bitkiln.calibration import experts, matrices
 from bitkiln.formats.compressed_tensors.codecs import Integer
 from bitkiln.numerics import matmul, rounding
-from bitkiln.numerics.solver import gpu, solve, statistics
+from bitkiln.numerics.solver import gpu, heads, solve, statistics
 
 NARROW = 32
 META = torch.device("meta")
@@ -35,14 +35,18 @@ class WithoutValues(gpu_block.Operations):
 def operations(name, codec, monkeypatch):
     counter, known = WithoutValues(), {}
 
-    def at_full_width(layers):
+    def at_full_width(layers, gradients=()):
         first = layers[0]
         key = len(layers), *(weight.shape for weight in first.weights)
         if key not in known:
             with _disable_current_modes():
                 wide = [widened(layer, codec) for layer in layers]
+                samples = [torch.empty(2048, len(w), device=META) for w in wide[0].weights]
             before = counter.counts.copy()
-            solve.solve_batch(wide)
+            if any(sample is not None for sample in gradients):
+                solve.solve(wide[0].weights, wide[0].grids, wide[0].statistics, samples)
+            else:
+                solve.solve_batch(wide)
             known[key] = counter.counts - before
         else:
             counter.counts += known[key]
@@ -50,7 +54,9 @@ def operations(name, codec, monkeypatch):
             return [[g.nearest(w) for w, g in zip(*pair, strict=True)] for pair in pairs(layers)]
 
     monkeypatch.setattr(matrices, "solve_batch", at_full_width)
-    monkeypatch.setattr(matrices, "solve", lambda *a: at_full_width([solve.Layer(*a[:3])])[0])
+    monkeypatch.setattr(matrices, "solve", lambda *a: at_full_width([solve.Layer(*a[:3])], a[3])[0])
+    monkeypatch.setattr(solve, "find_sensitivity", lambda *arguments: None)
+    monkeypatch.setattr(solve, "find_heads", heads_that_gain)
     monkeypatch.setattr(rounding, "fused", lambda tensor: False)
     monkeypatch.setattr(matmul, "_ONEDNN", False)
     monkeypatch.setattr(matmul, "fast_at_bf16", lambda device: True)
@@ -68,6 +74,14 @@ def operations(name, codec, monkeypatch):
         solved = calibrate()
     assert known and not solved.fallback_layers and not solved.starved_experts
     return counter.counts
+
+
+def heads_that_gain(samples, steps):
+    """Finding them takes values, and as many operations for two heads as for all."""
+    with _disable_current_modes():
+        uneven = torch.randn(len(samples), 8) @ torch.randn(8, 256)
+    found = heads.find_heads(uneven, uneven.new_ones(256))
+    return heads.Heads(found.order.to(META), found.feedback.to(META))
 
 
 def pairs(layers):

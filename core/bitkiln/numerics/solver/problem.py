@@ -106,7 +106,8 @@ def _scaled(statistics: Statistics) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def _damped(energy: Tensor, typical: Tensor, inputs_per_token: float) -> Tensor:
-    return energy * (1 + _OWN_SHARE) + _DAMPING * math.sqrt(inputs_per_token) * typical
+    doubt = math.sqrt(inputs_per_token) + min(inputs_per_token, 1)
+    return energy * (1 + _OWN_SHARE) + _DAMPING * doubt * typical
 
 
 def _factor(hessian: Tensor, diagonal: Tensor, order: Tensor) -> Tensor:

@@ -37,17 +37,22 @@ class Sensitivity:
         return (linear(hessian, errors.T) * errors).sum()
 
 
-def find_sensitivity(gradients: Tensor, scales: Tensor) -> Sensitivity | None:
-    """None unless a few directions dominate `gradients` [tokens, outputs].
+def per_step(gradients: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """`gradients` [tokens, outputs] for one rounding step of each output, and those steps.
 
     An output's rounding error goes with its `scales` [groups, outputs].
     """
     steps = scales.norm(dim=0)
-    count = min(len(steps) // _OUTPUTS_PER_DIRECTION, _MOST_DIRECTIONS, len(gradients) // 8)
     samples = gradients * steps
     # A few tokens, such as the first, would otherwise decide alone.
     sizes = samples.norm(dim=1, keepdim=True)
     samples /= sizes.clamp(min=sizes.median())
+    return samples, torch.where(steps > 0, steps, steps.max())
+
+
+def find_sensitivity(samples: Tensor, steps: Tensor) -> Sensitivity | None:
+    """None unless a few directions dominate what `per_step` gives."""
+    count = min(len(steps) // _OUTPUTS_PER_DIRECTION, _MOST_DIRECTIONS, len(samples) // 8)
     if not (count and samples.isfinite().all()):
         return None
     # Any sample has leading directions, so they are judged on tokens that did not choose them.
@@ -58,7 +63,6 @@ def find_sensitivity(gradients: Tensor, scales: Tensor) -> Sensitivity | None:
     basis = _leading(samples, count)
     directions, energy = basis * (samples @ basis).norm(dim=0), samples.square().sum(0)
     rest = (energy - directions.square().sum(1)).clamp(min=0) + _DAMPING * energy.mean()
-    steps = torch.where(steps > 0, steps, steps.max())
     return Sensitivity(directions / steps[:, None], rest / steps.square())
 
 
@@ -91,7 +95,7 @@ def cancel_errors(
         rows, left = left[:size], left[size:]
         part = solution.of_outputs(rows)
         round_rows(part, target[:, rows] + owed @ shares)
-        solution.codes[:, rows] = part.codes
+        solution.put_outputs(rows, part)
         owed += (target[:, rows] - part.values()) @ directions[rows]
     if not sensitivity.cost(solution.errors(target), hessian) < before:
         solution.codes = codes

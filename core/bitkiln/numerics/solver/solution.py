@@ -61,12 +61,20 @@ class Solution:
         )
 
     def of_outputs(self, outputs: Tensor) -> "Solution":
-        """A copy of some outputs, whose codes can be chosen again but whose scales cannot."""
+        """A copy of some outputs, which can be rounded but not rescaled."""
         part = copy(self)
         part.codes, part._pruned = self.codes[:, outputs], self._pruned[:, outputs]
         part.scales, part._factors = self.scales[:, outputs], self._factors[:, outputs]
         part.offsets = None if self.offsets is None else self.offsets[:, outputs]
+        if isinstance(self.grid, TwoLevelGrid):
+            part._unit_pairs = self._unit_pairs[..., outputs]
         return part
+
+    def put_outputs(self, outputs: Tensor, part: "Solution") -> None:
+        """Take back what `of_outputs` gave. If it chose its steps, call `rescale` after the last."""
+        self.codes[:, outputs], self.scales[:, outputs] = part.codes, part.scales
+        if self.offsets is not None and part.offsets is not None:
+            self.offsets[:, outputs] = part.offsets
 
     def units(self) -> list[Tensor]:
         """On a two-level grid, what one step adds to each scale, and to each offset if any."""

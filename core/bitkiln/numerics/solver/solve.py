@@ -8,6 +8,7 @@ With H the inputs' Gram matrix, it minimises tr((W - Q) H (W - Q)ᵀ) over the g
    On a two-level grid, each group chooses its scale and offset anew when its turn comes.
 4. In turn, refit the scales to the codes and revisit every code.
 5. If a few directions of the output do most of the harm, cancel the error along them.
+   If not, on a two-level grid, an attention head's rows pass their error on to each other.
 
 Inside, matrices are [inputs, outputs], so that one column of the weight is one contiguous row.
 """
@@ -22,10 +23,11 @@ from torch import Tensor
 
 from bitkiln.numerics.grid import Grid, Rounded
 from bitkiln.numerics.matmul import add_product
+from bitkiln.numerics.solver.heads import find_heads, round_in_stages
 from bitkiln.numerics.solver.problem import Problem, UnusableStatistics, build_problem, join
 from bitkiln.numerics.solver.refit import refit_scales
 from bitkiln.numerics.solver.scale_search import search_scales, search_units
-from bitkiln.numerics.solver.sensitivity import cancel_errors, find_sensitivity
+from bitkiln.numerics.solver.sensitivity import cancel_errors, find_sensitivity, per_step
 from bitkiln.numerics.solver.solution import Solution, panel_size
 from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.numerics.two_level import TwoLevelGrid
@@ -76,8 +78,6 @@ def _solve(
         outputs = slice(sum(sizes[: alike.start]), sum(sizes[: alike.stop]))
         problem = replace(whole, target=whole.target[:, outputs].contiguous())
         solution = _first_solution(layers, alike, problem)
-        samples = [sample for sample in gradients[alike] if sample is not None]
-        sensitivity = find_sensitivity(torch.cat(samples, 1), solution.scales) if samples else None
         for _ in range(_sweeps(solution.grid)):
             errors = solution.errors(problem.target)
             solution.rescale(*refit_scales(solution, errors, problem.hessian))
@@ -85,13 +85,22 @@ def _solve(
             _revisit_codes(problem, solution, problem.target)
         if not solution.scales.isfinite().all():
             raise UnusableStatistics
-        if sensitivity:
-            again = partial(_round_again, problem)
-            cancel_errors(solution, problem.target, problem.hessian[0], sensitivity, again)
+        if known := [sample for sample in gradients[alike] if sample is not None]:
+            _pass_between_rows(problem, solution, torch.cat(known, 1))
         rounded = iter(solution.results())
         for found in results:
             found += [next(rounded) for _ in numbers]
     return results
+
+
+def _pass_between_rows(problem: Problem, solution: Solution, gradients: Tensor) -> None:
+    samples, steps = per_step(gradients, solution.scales)
+    if sensitivity := find_sensitivity(samples, steps):
+        again = partial(_round_again, problem)
+        cancel_errors(solution, problem.target, problem.hessian[0], sensitivity, again)
+    elif isinstance(solution.grid, TwoLevelGrid) and (heads := find_heads(samples, steps)):
+        again = partial(_round_with_feedback, problem, choose_steps=True)
+        round_in_stages(solution, problem.target, heads, again)
 
 
 def _sweeps(grid: Grid) -> int:
@@ -124,6 +133,8 @@ def _first_solution(layers: Sequence[Layer], alike: slice, problem: Problem) -> 
     del pieces
     solution = Solution(grids, scales, pruned.flatten(0, 1), len(layers))
     _round_with_feedback(problem, solution, problem.target, choose_steps=in_turn)
+    if in_turn:
+        solution.rescale(solution.scales, solution.offsets)
     return solution
 
 
@@ -147,8 +158,6 @@ def _round_with_feedback(
             errors[:, panel] = solution.round_groups(*given, problem.importance.take(columns))
         else:
             errors[:, panel] = solution.round_in_turn(*given)
-    if choose_steps:
-        solution.rescale(solution.scales, solution.offsets)
 
 
 def _revisit_codes(problem: Problem, solution: Solution, target: Tensor) -> None:
