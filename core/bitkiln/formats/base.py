@@ -54,6 +54,10 @@ class Codec(ABC):
     def pack(self, rounded: Rounded) -> dict[str, Tensor]:
         """The tensors of `shapes`."""
 
+    def nearest_packed(self, values: Tensor) -> dict[str, Tensor] | None:
+        """What `pack` gives for the grid's `nearest`, where there is a quicker way to it."""
+        return None
+
 
 class ChunkedCodec(Codec):
     """One with no `block` whose plain rounding still need not hold a matrix whole."""

@@ -95,6 +95,8 @@ class Encoder:
         spread = partial(in_order, threads=min(threads, weight.numel // CHUNK, _MOST_THREADS))
 
         def encode(values: Tensor, start: int = 0) -> dict[str, Tensor]:
+            if not len(places) and (packed := codec.nearest_packed(values)):
+                return _by_key(weight, packed)
             grid = self.grid(weight, values)
             rounded = grid.nearest(values)
             if (

@@ -74,7 +74,7 @@ def finite_peak(values: torch.Tensor, key: str) -> float:
     suits = values.dtype == torch.bfloat16 and values.is_contiguous() and rounding.fused(values)
     large = suits and values.numel() > _MANY
     # torch would widen every value. NaN and infinity go on, to be named.
-    if large and math.isfinite(peak := rounding.absmax(values.view(1, -1)).item()):
+    if large and math.isfinite(peak := rounding.peak(values)):
         return peak
     bounds = torch.stack(torch.aminmax(values))
     low, high = bounds.tolist()

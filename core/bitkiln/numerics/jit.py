@@ -35,6 +35,11 @@ def inlined(function: Kernel) -> Kernel:
     return kernel(function, forceinline=True)
 
 
+def summing_part(function: Kernel) -> Kernel:
+    """A part of other kernels, whose own sums may be reordered."""
+    return kernel(function, forceinline=True, fastmath={"reassoc", "contract"})
+
+
 def _float_of(context: Any, bits: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], ir.FloatType())

@@ -28,6 +28,13 @@ def absmax(groups: Tensor) -> Tensor:
     return groups.abs().amax(1).float()
 
 
+def peak(values: Tensor) -> float:
+    """The largest magnitude of all, on a CPU."""
+    bits, found = raw_bits(values).reshape(1, -1), np.empty(1, np.float32)
+    kernels.absmax(bits, _widening(bits), found)
+    return float(found[0])
+
+
 def bounds(groups: Tensor) -> tuple[Tensor, Tensor]:
     if fused(groups):
         return run_kernel(kernels.bounds, groups, _floats(groups), high := _floats(groups)), high
@@ -91,13 +98,17 @@ def raw_bits(values: Tensor) -> Any:
     return values.contiguous().float().view(torch.uint32).numpy()
 
 
+def _widening(bits: Any) -> Any:
+    return np.uint32(1 << 32 - 8 * bits.itemsize)
+
+
 def run_kernel(kernel: Kernel, groups: Tensor, out: Tensor, *arguments: Any) -> Tensor:
     """Fill `out` on several threads. Tensors among `arguments` have one row for each group."""
 
     def run(rows: slice) -> None:
         bits = raw_bits(groups[rows])
         rest = [item[rows].numpy() if isinstance(item, Tensor) else item for item in arguments]
-        kernel(bits, np.uint32(1 << 32 - 8 * bits.itemsize), out[rows].numpy(), *rest)
+        kernel(bits, _widening(bits), out[rows].numpy(), *rest)
 
     in_slices(len(groups), max(_CHUNK // groups.shape[1], 1), run)
     return out

@@ -105,6 +105,27 @@ def _where(context: Any, condition: Any, yes: Any, no: Any) -> Any:
     return (floats if condition == _mask else yes)(condition, yes, no), lower
 
 
+def _binade(context: Any, x: Any) -> Any:
+    """The power of two at or below each magnitude."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        exponents = builder.and_(builder.bitcast(values[0], _INTS), _INTS([0x7F800000] * LANES))
+        return builder.bitcast(exponents, _FLOATS)
+
+    return floats(floats), lower
+
+
+def _with_code(context: Any, words: Any, code: Any, up: Any, down: Any) -> Any:
+    """Set a whole number, shifted up and then down, in lanes that hold 32 bits and not a float."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        up, down = (_spread(builder, shift) for shift in values[2:])
+        bits = builder.lshr(builder.shl(builder.fptosi(values[1], _INTS), up), down)
+        return builder.bitcast(builder.or_(builder.bitcast(values[0], _INTS), bits), _FLOATS)
+
+    return floats(floats, floats, types.int32, types.int32), lower
+
+
 def _zeros(context: Any) -> Any:
     return floats(), lambda *_: _FLOATS(None)
 
@@ -247,6 +268,8 @@ def _transpose(context: Any, matrix: Any, first: Any, column: Any, out: Any) -> 
 
 
 where: Any = intrinsic(_where)
+binade: Any = intrinsic(_binade)
+with_code: Any = intrinsic(_with_code)
 zeros: Any = intrinsic(_zeros)
 load: Any = intrinsic(_load)
 store: Any = intrinsic(_store)

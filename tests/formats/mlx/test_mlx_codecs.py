@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from bitkiln.formats.mlx import BITS, GROUP_SIZES
 from bitkiln.formats.mlx.codecs import Affine, AffineGrid, pack_stream
 from bitkiln.numerics import rounding
+from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.tensors.safetensors import write_shard
 from support import mlx
@@ -64,6 +65,19 @@ def test_the_quick_search_is_as_good_as_its_torch_twin(bits, monkeypatch):
     found = errors()
     monkeypatch.setattr(rounding, "fused", lambda tensor: False)
     assert found == pytest.approx(errors(), rel=0.01)
+
+
+@pytest.mark.parametrize("dtype", ["BF16", "F16", "F32"])
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+def test_one_pass_gives_what_rounding_and_then_packing_give(bits, dtype):
+    torch.manual_seed(bits)
+    for group in GROUP_SIZES:
+        # Rows that are no multiple of a vector, with scales down to below the smallest float.
+        sizes = torch.logspace(3, -9 if dtype == "F16" else -40, 37)[:, None]
+        weight = (sizes * torch.randn(37, 3 * group)).to(TORCH_DTYPES[dtype])
+        codec = Affine(bits, group, dtype)
+        expected = codec.pack(codec.grid(weight, lambda: 0).nearest(weight))
+        torch.testing.assert_close(codec.nearest_packed(weight), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("bits", [2, 3])

@@ -31,11 +31,19 @@ class AffineGrid(Grid):
             return self.round_on(weight, self._anchored(weight))
         if not rounding.fused(weight):
             return round_with_search(weight, self, quick=True)
-        groups, shape = weight.reshape(-1, self.group), (len(weight), -1)
-        scales, offsets = groups.new_empty(2, len(groups), dtype=torch.float32)
-        top, ratio = np.float32(self.levels[-1]), np.float32(self.quick_ratios[0])
-        rounding.run_kernel(kernels.fit_ends, groups, scales, offsets, top, ratio)
-        return self.round_on(weight, self.store(scales.view(shape), offsets.view(shape)))
+        return self.round_on(weight, self.store(*self.in_one_pass(weight)[1]))
+
+    def in_one_pass(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """On a CPU, from 4 bits up: the packed codes, and scales and offsets [2, rows, groups]."""
+        groups, bits = weight.reshape(-1, self.group), len(self.levels).bit_length() - 1
+        words = groups.new_empty(len(groups), self.group * bits // 32, dtype=torch.uint32)
+        pair, stored = (
+            groups.new_empty(2, len(groups), dtype=torch.float32),
+            torch.finfo(self.dtype),
+        )
+        constants = tuple(np.float32([*self.quick_ratios, stored.eps, stored.eps * stored.tiny]))
+        rounding.run_kernel(kernels.round_and_pack, groups, words, *pair, bits, constants)
+        return words.view(len(weight), -1), pair.view(2, len(weight), -1)
 
     def _anchored(self, weight: Tensor) -> Scales:
         """The better of the two scales that keep zero and each group's peak on the grid.
@@ -63,6 +71,13 @@ class Affine(Codec):
 
     def grid(self, values: Tensor, peak: Callable[[], float]) -> Grid:
         return AffineGrid(self.bits, self.group, TORCH_DTYPES[self._dtype])
+
+    def nearest_packed(self, values: Tensor) -> dict[str, Tensor] | None:
+        grid = AffineGrid(self.bits, self.group, TORCH_DTYPES[self._dtype])
+        if not (grid.quick_ratios and rounding.fused(values)):
+            return None
+        words, (scales, biases) = grid.in_one_pass(values)
+        return {"weight": words, "scales": scales.to(grid.dtype), "biases": biases.to(grid.dtype)}
 
     def pack(self, rounded: Rounded) -> dict[str, Tensor]:
         stored, words = rounded.scales.stored, pack_stream(rounded.codes, self.bits)

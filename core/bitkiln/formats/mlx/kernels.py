@@ -4,41 +4,84 @@ from typing import Any
 
 import numpy as np
 
-from bitkiln.numerics.jit import inlined, kernel, summing_kernel
+from bitkiln.numerics.jit import inlined, kernel, summing_part
 from bitkiln.numerics.kernels import side_by_side
-from bitkiln.numerics.simd import LANES, load_run, rint, store, where, zeros
+from bitkiln.numerics.simd import (
+    LANES,
+    binade,
+    load_run,
+    rint,
+    store,
+    store_run,
+    where,
+    with_code,
+    zeros,
+)
 
 _TINY = np.float32(1e-30)
+_NO_INVERSE = np.float32(2.0**-128)
 
 
-@summing_kernel
-def fit_ends(bits: Any, widen: int, scales: Any, offsets: Any, top: Any, ratio: Any) -> None:
-    """`AffineGrid`'s quick search. Its two grids reach every value, so none is clipped."""
-    size = bits.shape[1]
-    x = np.empty((size, LANES), np.float32)
-    for first in range(0, len(bits), LANES):
-        side_by_side(bits, first, x)
-        low, high, mean = load_run(x, 0), load_run(x, 0), zeros()
+@kernel
+def round_and_pack(
+    weights: Any, widen: int, words: Any, scales: Any, offsets: Any, bits: int, constants: Any
+) -> None:
+    """`AffineGrid`'s plain rounding from 4 bits up, in one pass.
+
+    Scales and offsets are rounded to floats whose steps are `eps` of a binade, and `least` or more.
+    """
+    ratio, eps, least = constants
+    size, count, top = weights.shape[1], words.shape[1], np.float32((1 << bits) - 1)
+    x, out = np.empty((size, LANES), np.float32), np.empty((count, LANES), np.float32)
+    by_lane, scales, offsets = out.view(np.uint32), scales.reshape(1, -1), offsets.reshape(1, -1)
+    for first in range(0, len(weights), LANES):
+        side_by_side(weights, first, x)
+        scale, offset = _fit_ends(x, top, ratio)
+        scale, offset = _stored(scale, eps, least), _stored(offset, eps, least)
+        store(scales, 0, first, scale)
+        store(offsets, 0, first, offset)
+        factor, word, used, full = where(scale > _NO_INVERSE, 1 / scale, 0), zeros(), 0, 0
         for i in range(size):
-            value = load_run(x, i)
-            low, high, mean = min(value, low), max(value, high), mean + value
-        best, scale, offset, mean = zeros(), (high - low) / top, low, mean / size
-        factor = where(scale > _TINY, 1 / (scale * ratio), 0)
-        for shift in ((mean - low) * factor, (mean - high) * factor + top):
-            along = across = levels = zeros()
-            for i in range(size):
-                value = load_run(x, i) - mean
-                level = rint(value * factor + shift)
-                along += level * value
-                across += level * level
-                levels += level
-            spread = across - levels * levels / size
-            refit = along / spread
-            better = (spread > 1e-5 * across) & (along * refit > best)
-            best, scale = where(better, along * refit, best), where(better, refit, scale)
-            offset = where(better, mean - refit * levels / size, offset)
-        store(scales.reshape(1, -1), 0, first, scale)
-        store(offsets.reshape(1, -1), 0, first, offset)
+            code = rint(min(max((load_run(x, i) - offset) * factor, 0), top))
+            word, used = with_code(word, code, used, 0), used + bits
+            if used >= 32:
+                store_run(out, full, word)
+                used, full = used - 32, full + 1
+                word = with_code(zeros(), code, 0, bits - used)
+        for lane in range(min(LANES, len(weights) - first)):
+            for n in range(count):
+                words[first + lane, n] = by_lane[n, lane]
+
+
+@inlined
+def _stored(x: Any, eps: Any, least: Any) -> Any:
+    step = max(binade(x) * eps, least)
+    return rint(x / step) * step
+
+
+@summing_part
+def _fit_ends(x: Any, top: Any, ratio: Any) -> Any:
+    """The better refit of two grids. Both reach every value, so none is clipped."""
+    size, low, high, mean = len(x), load_run(x, 0), load_run(x, 0), zeros()
+    for i in range(size):
+        value = load_run(x, i)
+        low, high, mean = min(value, low), max(value, high), mean + value
+    best, scale, offset, mean = zeros(), (high - low) / top, low, mean / size
+    factor = where(scale > _TINY, 1 / (scale * ratio), 0)
+    for shift in ((mean - low) * factor, (mean - high) * factor + top):
+        along = across = levels = zeros()
+        for i in range(size):
+            value = load_run(x, i) - mean
+            level = rint(value * factor + shift)
+            along += level * value
+            across += level * level
+            levels += level
+        spread = across - levels * levels / size
+        refit = along / spread
+        better = (spread > 1e-5 * across) & (along * refit > best)
+        best, scale = where(better, along * refit, best), where(better, refit, scale)
+        offset = where(better, mean - refit * levels / size, offset)
+    return scale, offset
 
 
 @inlined
