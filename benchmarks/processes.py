@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,12 +35,13 @@ def run(command, env=None, check=True):
         words = [str(word) for word in command]
         process = subprocess.Popen(words, stdout=out, stderr=err, env=env)
         watched = psutil.Process(process.pid)
-        while True:
-            with suppress(psutil.Error, OSError):
-                peak = max(peak, sum(map(_peak, [watched, *watched.children(recursive=True)])))
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(0.1)
-                break
+        with ThreadPoolExecutor(1) as pool:
+            # Waiting with a timeout would poll, and see the end up to 50 ms late.
+            ended = pool.submit(process.wait)
+            while not ended.done():
+                with suppress(psutil.Error, OSError):
+                    peak = max(peak, sum(map(_peak, [watched, *watched.children(recursive=True)])))
+                wait([ended], 0.1)
         seconds = time.perf_counter() - start
         out.seek(0)
         err.seek(0)

@@ -22,6 +22,31 @@ assert bitkiln.numerics.rounding.absmax(-torch.ones(1, 4)) == 1
 assert numba.njit(lambda x: abs(x) + 1)(-2) == 3
 assert transformers.models.t5.T5Config is transformers.T5Config
 assert torch._dynamo.is_compiling() is False
+
+import dataclasses, inspect
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Point:
+    x: int
+    y: int = 2
+
+assert Point(1) == Point(1, 2) < Point(2) and len({Point(1), Point(1)}) == 1
+assert repr(Point(1)) == "Point(x=1, y=2)" and [*inspect.signature(Point).parameters] == ["x", "y"]
+with pytest.raises(dataclasses.FrozenInstanceError):
+    Point(1).x = 3
+"""
+
+ENDING = """
+import atexit, sys, threading, time
+import bitkiln_ui.__main__ as command
+
+def main():
+    atexit.register(print, "cleaned", end="")
+    threading.Thread(target=lambda: time.sleep(0.1) or print("joined", end=" ")).start()
+    sys.exit(int(sys.argv[1]))
+
+command.main = main
+command.run()
 """
 
 
@@ -50,3 +75,10 @@ def test_rounding_imports_no_compiler_and_writes_the_same_bytes(kind, tiny_folde
 
 def test_what_was_left_out_comes_when_it_is_used():
     python("-c", LATER)
+
+
+@pytest.mark.parametrize("status", [0, 2])
+def test_a_quick_exit_keeps_threads_clean_ups_output_and_status(status):
+    words = [sys.executable, "-E", "-c", ENDING, str(status)]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (status, "joined cleaned")

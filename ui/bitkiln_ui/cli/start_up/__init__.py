@@ -6,12 +6,9 @@ This changes torch, transformers and numba for the whole process, so only the co
 """
 
 import gc
-import inspect
 import sys
-from types import FrameType
-from typing import Any
 
-from bitkiln_ui.cli.start_up import of_numba, of_torch, of_transformers
+from bitkiln_ui.cli.start_up import of_numba, of_python, of_torch, of_transformers
 
 
 def keep_imports_light() -> None:
@@ -20,14 +17,8 @@ def keep_imports_light() -> None:
     sys.meta_path.insert(0, hooks)
     gc.callbacks.append(hooks.before_collecting)
     gc.set_threshold(200_000, 20, 20)
-    search = inspect.getmodule
-
-    # torch notes where each operator is defined, and `inspect` resolves every module's path for it.
-    def module_of(found: Any, file: str | None = None) -> Any:
-        name = found.f_globals.get("__name__") if isinstance(found, FrameType) else None
-        return sys.modules.get(name or "") or search(found, file)
-
-    vars(inspect).update(getmodule=module_of)
+    of_python.find_modules_by_name()
+    of_python.compile_methods_when_called()
 
 
 class _Hooks:

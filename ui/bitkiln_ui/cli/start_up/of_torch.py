@@ -72,8 +72,8 @@ def leave_out_compiler() -> None:
     # These wrappers would import the compiler on their first call, only to switch it off.
     wrapper = vars(torch)["_disable_dynamo"](_unchanged).__code__
     gc.unfreeze()
-    for found in gc.get_objects():
-        if type(found) is FunctionType and found.__code__ is wrapper:
+    for found in gc.get_referrers(wrapper):
+        if isinstance(found, FunctionType):
             inner = getclosurevars(found).nonlocals["fn"]
             vars(inner)["__dynamo_disable"] = inner
     gc.freeze()
