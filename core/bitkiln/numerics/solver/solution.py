@@ -71,7 +71,7 @@ class Solution:
         return part
 
     def put_outputs(self, outputs: Tensor, part: "Solution") -> None:
-        """Take back what `of_outputs` gave. If it chose its steps, call `rescale` after the last."""
+        """Take back what `of_outputs` gave. If it chose steps, call `rescale` after the last."""
         self.codes[:, outputs], self.scales[:, outputs] = part.codes, part.scales
         if self.offsets is not None and part.offsets is not None:
             self.offsets[:, outputs] = part.offsets
