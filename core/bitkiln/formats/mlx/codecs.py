@@ -41,7 +41,9 @@ class AffineGrid(Grid):
             groups.new_empty(2, len(groups), dtype=torch.float32),
             torch.finfo(self.dtype),
         )
-        constants = tuple(np.float32([*self.quick_ratios, stored.eps, stored.eps * stored.tiny]))
+        constants = tuple(
+            map(np.float32, (*self.quick_ratios, stored.eps, stored.eps * stored.tiny))
+        )
         rounding.run_kernel(kernels.round_and_pack, groups, words, *pair, bits, constants)
         return words.view(len(weight), -1), pair.view(2, len(weight), -1)
 

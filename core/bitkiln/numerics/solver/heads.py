@@ -62,7 +62,7 @@ def round_in_stages(
 
 
 def _by_head(samples: Tensor, size: int) -> Tensor:
-    return samples.unflatten(1, (-1, size)).transpose(0, 1)
+    return samples.view(len(samples), -1, size).transpose(0, 1)
 
 
 def _fit(samples: Tensor) -> tuple[Tensor, Tensor]:
