@@ -37,13 +37,10 @@ class AffineGrid(Grid):
         """On a CPU, from 4 bits up: the packed codes, and scales and offsets [2, rows, groups]."""
         groups, bits = weight.reshape(-1, self.group), len(self.levels).bit_length() - 1
         words = groups.new_empty(len(groups), self.group * bits // 32, dtype=torch.uint32)
-        pair, stored = (
-            groups.new_empty(2, len(groups), dtype=torch.float32),
-            torch.finfo(self.dtype),
-        )
-        constants = tuple(
-            map(np.float32, (*self.quick_ratios, stored.eps, stored.eps * stored.tiny))
-        )
+        pair = groups.new_empty(2, len(groups), dtype=torch.float32)
+        stored = torch.finfo(self.dtype)
+        numbers = *self.quick_ratios, stored.eps, stored.eps * stored.tiny
+        constants = tuple(map(np.float32, numbers))
         rounding.run_kernel(kernels.round_and_pack, groups, words, *pair, bits, constants)
         return words.view(len(weight), -1), pair.view(2, len(weight), -1)
 
