@@ -5,7 +5,9 @@ import os
 import threading
 import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ Stamp = tuple[int, int]
 """A file's size and the time of its last change."""
 
 CHECKSUM = "_checksum"
-_PAGE = 4096
+_PAGE, _READ, _SPAN = 4096, 1 << 20, 1 << 25
 _SYNC_EVERY_SECONDS = 0.1
 
 
@@ -32,14 +34,22 @@ def stamp(path: Path) -> Stamp | None:
 
 def digest(path: Path) -> str:
     """A check against accidents: the CRC of each page's sum, five times as fast as a plain CRC."""
-    buffer, value, size = np.empty(_PAGE * 256, np.uint8), 0, 0
+    value, size = 0, path.stat().st_size
+    with ThreadPoolExecutor(2) as pool:
+        for sums in pool.map(partial(_page_sums, path), range(0, size, _SPAN)):
+            value = zlib.crc32(sums, value)
+    return f"{zlib.crc32(str(size).encode(), value):08x}"
+
+
+def _page_sums(path: Path, start: int) -> bytes:
+    buffer, sums = np.empty(_READ, np.uint8), []
     with path.open("rb") as stream:
-        while count := stream.readinto(buffer.data):
+        stream.seek(start)
+        while len(sums) < _SPAN // _READ and (count := stream.readinto(buffer.data)):
             end = count + -count % _PAGE
             buffer[count:end] = 0
-            sums = buffer[:end].view("<u4").reshape(-1, _PAGE // 4).sum(1, dtype=np.uint64)
-            value, size = zlib.crc32(sums.data, value), size + count
-    return f"{zlib.crc32(str(size).encode(), value):08x}"
+            sums.append(buffer[:end].view("<u4").reshape(-1, _PAGE // 4).sum(1, dtype=np.uint64))
+    return b"".join(sums)
 
 
 def sync(path: Path) -> None:
