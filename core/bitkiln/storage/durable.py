@@ -42,14 +42,14 @@ def digest(path: Path) -> str:
 
 
 def _page_sums(path: Path, start: int) -> bytes:
-    buffer, sums = np.empty(_READ, np.uint8), []
+    buffer, sums = np.empty(_READ, np.uint8), bytearray()
     with path.open("rb") as stream:
         stream.seek(start)
-        while len(sums) < _SPAN // _READ and (count := stream.readinto(buffer.data)):
+        while stream.tell() < start + _SPAN and (count := stream.readinto(buffer.data)):
             end = count + -count % _PAGE
             buffer[count:end] = 0
-            sums.append(buffer[:end].view("<u4").reshape(-1, _PAGE // 4).sum(1, dtype=np.uint64))
-    return b"".join(sums)
+            sums += buffer[:end].view("<u4").reshape(-1, _PAGE // 4).sum(1, dtype=np.uint64).data
+    return bytes(sums)
 
 
 def sync(path: Path) -> None:
