@@ -32,8 +32,16 @@ def kl(make, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "role", "ratio"), [("llama", "head", 0.6), ("tied_llama", "embedding", 0.9)]
 )
-def test_the_head_is_solved_tied_or_not(name, role, ratio, kl, tiny_folder):
-    nearest, calibrated = kl(tiny_folder(name), role)
+def test_the_head_is_solved_tied_or_not(name, role, ratio, kl, tmp_path):
+    # A tied table's KL turns on how a few frequent tokens happen to round, so several are summed.
+    model, found = tiny.build(name, torch.float32), []
+    for seed in range(5):
+        torch.manual_seed(seed)
+        (table := model.get_input_embeddings().weight.data).normal_(0, table.std().item())
+        model.save_pretrained(source := tmp_path / f"source-{seed}")
+        tiny.tokenizer().save_pretrained(source)
+        found.append(kl(source, role))
+    nearest, calibrated = map(sum, zip(*found, strict=True))
     assert 0 < calibrated < ratio * nearest
 
 

@@ -1,5 +1,7 @@
 """Mixtures of experts in every layout that is published, and hybrids."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers as tf
@@ -84,8 +86,11 @@ def test_llama_4_calibrates_though_its_router_returns_a_pair(make, few_windows, 
     model = tf.Llama4ForCausalLM(tf.Llama4TextConfig(**tiny.DECODER | sizes))
     model.save_pretrained(source := tmp_path / "source")
     tiny.tokenizer().save_pretrained(source)
+    # Enough text that the few tokens which change their expert do not decide.
+    text = (Path(bitkiln.__file__).parent / "texts/measure/prose.txt").read_text("utf-8")
+    ids = tiny.tokenizer()(text, return_tensors="pt").input_ids[:, :2048].view(-1, 128)
     plain, ours = (
-        tiny.distance(tiny.outputs(stock.load_fp32(out)), tiny.outputs(model))
+        tiny.distance(stock.load_fp32(out)(ids).logits, model(ids).logits)
         for out in (make(source, type="w4a16", method=m) for m in ("nearest", "calibrated"))
     )
     assert 0 < ours < plain

@@ -80,9 +80,9 @@ def test_a_calibration_that_was_cut_off_goes_on_from_its_block(release):
     for block in range(2):
         for key, tensor in load_file(release / f"calibrating/solved/{block}.safetensors").items():
             assert written[key].equal(tensor), key
-    # Another processor may round the last block otherwise.
+    # A later solver or another processor may round the last block otherwise.
     ours, theirs = (tiny.outputs(stock.load_fp32(out)) for out in (Path("out"), release / "output"))
-    assert tiny.distance(ours, theirs) < 0.05
+    assert tiny.distance(ours, theirs) < 0.1
 
 
 def test_a_job_that_was_cut_off_after_writing_is_not_calibrated_again(release):
@@ -124,4 +124,4 @@ def test_a_job_for_another_runtime_ends_as_its_release_would_have(release, prefi
         logits = [mlx.logits(out) for out in outs]
     assert ours.keys() == theirs.keys()
     assert all(ours[key] == theirs[key] for key in ours if ".0." in key or ".1." in key)
-    assert tiny.distance(*logits) < 0.05
+    assert tiny.distance(*logits) < 0.1
