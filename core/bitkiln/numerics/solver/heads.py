@@ -14,7 +14,7 @@ from torch import Tensor
 from bitkiln.numerics.solver.solution import Solution
 
 _HEAD_SIZES = (32, 64, 80, 96, 128, 256)
-# Eight gain a little more, and take too many operations on a GPU.
+# Eight gain a little more, and take over twice the operations on a GPU.
 _STAGES = 4
 _DAMPING = 0.5
 # The share of a head's harm that must go, on tokens that did not choose the feedback.
