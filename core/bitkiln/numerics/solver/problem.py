@@ -17,8 +17,8 @@ from bitkiln.numerics.solver.statistics import Statistics
 
 # Each constant lies in the flat middle of the error on held-out text; see docs/method.md.
 _DAMPING = 1.5
-_INPUT_RIDGE = 7
-_STREAM_RIDGE = 20
+_INPUT_RIDGE = 14
+_STREAM_RIDGE = 50
 # These keep the factoring stable: a share of each input's own energy, and of the mean's.
 _OWN_SHARE = 0.02
 _MEAN_SHARES = (0.003, 0.05, 1.0)
@@ -66,12 +66,10 @@ def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] 
         order = order[ranks[order // size].argsort(stable=True)]
     inputs_per_token = len(energy) / statistics.tokens
 
-    # Less of the stream's error than of an input's follows from the layer's own input.
-    ridge = (
-        (_INPUT_RIDGE if statistics.output_cross is None else _STREAM_RIDGE)
-        * inputs_per_token
-        * typical
-    )
+    ridge = _INPUT_RIDGE * inputs_per_token * typical
+    if statistics.output_cross is not None:
+        # By the stream's width: a layer with many inputs foretells more of the stream's error.
+        ridge = _STREAM_RIDGE * len(weight) / statistics.tokens * typical
     correction = statistics.correction(weight).T[order].div_(unit)
     shift = torch.cholesky_solve(correction, _factor(hessian, energy + ridge, order))
     if not math.isfinite(shift.sum()):
