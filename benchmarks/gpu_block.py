@@ -29,7 +29,7 @@ from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.records.plan import Weight
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.tensors.source import TensorSource
-from bitkiln.text.windows import CALIBRATION_WINDOWS, WINDOW
+from bitkiln.text.windows import WINDOW, calibration_count
 
 CODECS = {
     "int4": Integer(4, 128, "BF16"),
@@ -52,6 +52,7 @@ MODELS = {
     ),
 }
 VOCABULARY = 1024
+PARAMETERS = 8_000_000_000
 
 
 class Noise(TensorSource):
@@ -86,7 +87,7 @@ class Operations(TorchDispatchMode):
 
 
 @contextmanager
-def loaded_block(name, codec, device, narrow=1, window=WINDOW):
+def loaded_block(name, codec, device, narrow=1, window=WINDOW, more_text=False):
     """Gives a function that calibrates the block once."""
     torch.manual_seed(0)
     _, settings, widths = MODELS[name]
@@ -99,7 +100,8 @@ def loaded_block(name, codec, device, narrow=1, window=WINDOW):
     source = SimpleNamespace(tensors=tensors)
     format = SimpleNamespace(source=source, codec=lambda _: codec, column_order=lambda _: None)
     replay = Replay(skeleton, tensors, device)
-    ids = torch.randint(VOCABULARY, (CALIBRATION_WINDOWS, window), device=device)
+    count = calibration_count(PARAMETERS, more_text)
+    ids = torch.randint(VOCABULARY, (count, window), device=device)
     size = windows_per_batch(weights, WINDOW, torch.device("cuda"))
     states = [BatchState({"input_ids": batch}) for batch in ids.split(size)]
 
@@ -112,6 +114,10 @@ def loaded_block(name, codec, device, narrow=1, window=WINDOW):
 
     with full_precision(), replay.loaded(0):
         yield calibrate
+
+
+def takes_more_text(codec):
+    return codec in GGML.values()
 
 
 def _weight(key, shape, codec):
@@ -170,8 +176,10 @@ def main():
     if on_gpu:
         kernels = "Triton" if gpu.takes(torch.ones(1, device=device)) else "plain torch"
         print(f"{torch.cuda.get_device_name(device)}, {kernels}")
+    codec = CODECS[options.codec]
     for name in options.models:
-        with loaded_block(name, CODECS[options.codec], device, options.narrow) as calibrate:
+        block = loaded_block(name, codec, device, options.narrow, more_text=takes_more_text(codec))
+        with block as calibrate:
             # The first run also compiles the kernels.
             operations, seconds = counted(calibrate), timed(calibrate, device)
         blocks = MODELS[name][0]

@@ -66,9 +66,9 @@ def operations(name, codec, monkeypatch):
     monkeypatch.setattr(statistics, "_tile", lambda gram: tile // (1 if gram.is_meta else NARROW))
     monkeypatch.setattr(experts, "_BATCH_VALUES", experts._BATCH_VALUES // NARROW**2)
     monkeypatch.setattr(experts, "FEWEST_EXPERT_TOKENS", 0)
-    narrow = Integer(4, 8, "BF16")
+    narrow, more = Integer(4, 8, "BF16"), gpu_block.takes_more_text(codec)
     with (
-        gpu_block.loaded_block(name, narrow, torch.device("cpu"), NARROW, 32) as calibrate,
+        gpu_block.loaded_block(name, narrow, torch.device("cpu"), NARROW, 32, more) as calibrate,
         counter,
     ):
         solved = calibrate()

@@ -16,9 +16,10 @@ from bitkiln.job.stages import advance
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.quality import Quality
 from bitkiln.records.wording import recommended
+from bitkiln.text import windows
 from bitkiln_ui import views
 from bitkiln_ui.cli.commands import app
-from support.hub_jobs import TARGET, weight_files
+from support.hub_jobs import TARGET, TEXT, weight_files
 
 
 def ggufs(files):
@@ -77,6 +78,33 @@ def test_each_type_is_what_it_is_alone_and_the_original_runs_once(
         assert report.path == str(out / kind)
         assert report.path in views.report_view(make.report)
         assert "others" not in json.loads((out / kind / "bitkiln-report.json").read_text())
+
+
+def test_gguf_reads_more_text_of_a_large_model_and_leaves_its_neighbour_alone(
+    talker, make, monkeypatch, few_windows
+):
+    monkeypatch.setattr(windows, "_SMALL_MODEL", 0)
+    # A whole batch, so that the two texts differ in nothing but their tokens and batches' count.
+    monkeypatch.setattr(windows, "CALIBRATION_WINDOWS", 8)
+    options = {"method": "calibrated", "measure": False}
+    alone = ggufs(make(talker, type="q4_0", **options))
+    plain = weight_files(make(talker, type="w4a16", **options))
+    out = make(talker, type="q4_0,w4a16,q5_0", **options)
+    tokens = {r.recipe.type: r.calibration.tokens for r in (make.report, *make.report.others)}
+    assert tokens == {"q4_0": 16 * 128, "q5_0": 16 * 128, "w4a16": 8 * 128}
+    assert ggufs(out / "GGUF")["Q4_0"] == alone["Q4_0"]
+    assert weight_files(out / "w4a16") == plain
+
+
+def test_the_plan_counts_the_text_that_gguf_reads(talker, tmp_path, monkeypatch, few_windows):
+    (text := tmp_path / "text.txt").write_text(TEXT * 10)
+    options = {"type": "q4_0,w4a16", "method": "calibrated", "calibration": str(text)}
+    small = bitkiln.plan(talker, **options).variants
+    monkeypatch.setattr(windows, "_SMALL_MODEL", 0)
+    gguf, other = bitkiln.plan(talker, **options).variants
+    assert gguf.memory_bytes == small[0].memory_bytes
+    assert other.memory_bytes < small[1].memory_bytes
+    assert "runs on 1,536" in " ".join(gguf.notes) and "runs on 768" in " ".join(other.notes)
 
 
 def test_a_list_gives_a_repo_each_from_one_download(jobs, hub, model):

@@ -34,11 +34,18 @@ class Streams:
     original: list[BatchState]
     quantized: list[BatchState]
 
+    def same_inputs(self, other: "Streams") -> bool:
+        ours, theirs = (
+            [tensor for state in side.original for tensor in state.inputs.values()]
+            for side in (self, other)
+        )
+        return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+
 
 def windows_per_batch(weights: Sequence[Weight], length: int, device: torch.device) -> int:
     """A CPU is fastest with what its cache holds, and a GPU with few passes through experts."""
     if device.type != "cpu":
-        return _MOST_WINDOWS * (2 if any(weight.expert for weight in weights) else 1)
+        return _MOST_WINDOWS * (3 if any(weight.expert for weight in weights) else 1)
     widest = max((max(weight.shape) for weight in weights if weight.linear), default=1)
     return min(max(_BATCH_VALUES // (widest * length), 2), _MOST_WINDOWS)
 

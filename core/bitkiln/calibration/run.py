@@ -45,7 +45,7 @@ def calibrate(
 ) -> Iterator[Event]:
     """Stops between blocks when the deadline is near, having done at least one.
 
-    Several types go through each block in step, so that the original runs once for them all.
+    Several types go through each block in step, so that the original runs once for each text.
     """
     source = workspaces[0].to_run(workspaces[0].transformers_source)
     replay = Replay(Skeleton(source.config, code=source.code), source.tensors, device)
@@ -83,16 +83,25 @@ def calibrate(
 
 def _solve_block(replay: Replay, index: int, walks: Sequence[_Walk]) -> Iterator[None]:
     block = replay.blocks[index]
-    shared: LastPass | None = {} if len(walks) > 1 else None
     with replay.loaded(index):
         solvers = [
             BlockSolver(replay, index, walk.weights_in(block), walk.encoder, walk.streams, shared)
-            for walk in walks
+            for walk, shared in zip(walks, _shared_passes(walks), strict=True)
         ]
         for _ in zip_longest(*(solver.run() for solver in solvers)):
             yield
     for walk, solver in zip(walks, solvers, strict=True):
         _store(walk.workspace, str(index), solver.solved)
+
+
+def _shared_passes(walks: Sequence[_Walk]) -> list[LastPass | None]:
+    """One for the walks that have the same text. Formats, and releases, cut it differently."""
+    firsts = [
+        next(other for other in walks if other is walk or other.streams.same_inputs(walk.streams))
+        for walk in walks
+    ]
+    passes: dict[_Walk, LastPass] = {first: {} for first in firsts if firsts.count(first) > 1}
+    return list(map(passes.get, firsts))
 
 
 def _resume(workspace: Workspace, replay: Replay) -> Generator[Event, None, tuple[int, Streams]]:

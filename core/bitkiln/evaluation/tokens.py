@@ -25,13 +25,14 @@ _WINDOWS = "windows"
 
 
 def save_calibration_windows(workspaces: Sequence[Workspace], corpus: Corpus | None) -> None:
-    """The corpus is cut once, for all that calibrate. Recordings are also kept to measure on."""
+    """The corpus is cut once for each count of windows. Recordings are also kept to measure on."""
     cut: dict[int, tuple[Inputs, Calibration]] = {}
     for workspace in workspaces if corpus else ():
         assert corpus
         plan = workspace.plan
         if plan.recipe.runs_on_text and not workspace.is_done("text"):
-            if (count := windows.calibration_count(plan.parameters)) not in cut:
+            count = windows.calibration_count(plan.parameters, workspace.format.more_text)
+            if count not in cut:
                 cut[count] = _cut(workspace, corpus, count)
             _save(workspace, "text", TOKENS, *cut[count])
         if plan.measure and _hears(workspace) and not workspace.is_done(_CLIPS):

@@ -87,6 +87,8 @@ class Format(ABC, Generic[S]):
     snippet_language = "python"
     calibration: Calibration | None = None
     """Given before anything is written."""
+    more_text = False
+    """Whether a large model is calibrated on as much text as a small one."""
     always_measures = False
     """Whether to measure unless told not to, however long it takes."""
 

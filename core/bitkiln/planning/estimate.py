@@ -46,10 +46,11 @@ class Size:
     """Those of one model, to measure it on anything but windows of text."""
     reloaded: float = 0
     """Weights that this loads more than once."""
+    more_text: bool = False
 
     @property
     def calibration_tokens(self) -> int:
-        return calibration_count(self.total) * WINDOW
+        return calibration_count(self.total, self.more_text) * WINDOW
 
     @classmethod
     def of(cls, weights: Sequence[Weight], format: Format[Any]) -> "Size":
@@ -78,6 +79,7 @@ class Size:
             rounding=sum(w.numel * (format.codec(w).effort if w.codec else 1) for w in weights),
             task_products=task_products,
             reloaded=reloaded,
+            more_text=format.more_text,
         )
 
 

@@ -104,7 +104,7 @@ def make_plan(
     else:
         notes += (*dense_note(plan, partial(_decide_again, repos, not hosted)),)
     if corpus and recipe.calibration and isinstance(source, Source):
-        notes += (calibration_note(source, runs.task, corpus, plan.parameters),)
+        notes += (calibration_note(source, runs.task, corpus, plan.parameters, format.more_text),)
     return replace(plan, notes=notes, index_file=format.index_file(plan.parts))
 
 

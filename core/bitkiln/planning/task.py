@@ -104,9 +104,11 @@ def no_mix(cause: str) -> BitkilnError:
     )
 
 
-def calibration_note(source: Source, task: Task | None, corpus: Corpus, parameters: int) -> str:
+def calibration_note(
+    source: Source, task: Task | None, corpus: Corpus, parameters: int, more_text: bool = False
+) -> str:
     """What calibration reads of a user's corpus. Refuses one that does not suit the model."""
-    count = windows.calibration_count(parameters)
+    count = windows.calibration_count(parameters, more_text)
     with concerning("calibration"):
         if not choose.takes_samples(task, corpus):
             tokenizer = source.beside.tokenizer

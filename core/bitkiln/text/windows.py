@@ -21,9 +21,9 @@ _PASSAGES = 4
 FEWEST_TOKENS = 32
 
 
-def calibration_count(parameters: int) -> int:
+def calibration_count(parameters: int, more_text: bool = False) -> int:
     """More text lowers KL. Small models lose the most, and can afford the time."""
-    return CALIBRATION_WINDOWS * (2 if parameters < _SMALL_MODEL else 1)
+    return CALIBRATION_WINDOWS * (2 if more_text or parameters < _SMALL_MODEL else 1)
 
 
 def load_tokenizer(folder: Path, skeleton: Skeleton) -> Any:

@@ -44,6 +44,8 @@ class LlamaCpp(GgufFile[Source]):
     roles = ("linear", "expert", "stack", "head", "embedding", "special")
     standalone = True
     snippet_language = "sh"
+    # llama.cpp has a calibration of its own, so only a clear lead over it is worth the wait.
+    more_text = True
 
     @classmethod
     def obstacle(cls, source: Source) -> str | None:
