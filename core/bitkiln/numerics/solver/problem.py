@@ -68,7 +68,7 @@ def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] 
 
     ridge = _INPUT_RIDGE * inputs_per_token * typical
     if statistics.output_cross is not None:
-        # By the stream's width: a layer with many inputs foretells more of the stream's error.
+        # By its outputs, since a layer with more inputs foretells more of the stream's error.
         ridge = _STREAM_RIDGE * len(weight) / statistics.tokens * typical
     correction = statistics.correction(weight).T[order].div_(unit)
     shift = torch.cholesky_solve(correction, _factor(hessian, energy + ridge, order))
