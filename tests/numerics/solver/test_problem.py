@@ -35,6 +35,23 @@ def test_with_ample_text_the_refit_takes_out_nearly_all_that_they_can():
     assert torch.dist(shift(inputs, inputs @ truth), truth) < 0.1 * truth.norm()
 
 
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "sum_name", "ridge"),
+    [
+        (256, 2048, "output_cross", 20),
+        (2048, 512, "output_cross", 50),
+        (2048, 512, "cross", 7 / 4),
+        (256, 2048, "cross", 14),
+    ],
+)
+def test_a_refit_is_trusted_by_the_width_of_what_it_mends(outputs, inputs, sum_name, ridge):
+    """Inputs are uncorrelated, and the error to mend equals the layer's own output."""
+    weight, gram = torch.ones(outputs, inputs), 2048 * torch.eye(inputs)
+    sums = {sum_name: gram.clone() if sum_name == "cross" else 2048 * weight}
+    target = build_problem(weight, Statistics(gram, tokens=2048, **sums)).target
+    assert torch.allclose(target - 1, torch.tensor(1 / (1 + ridge)), rtol=0.01)
+
+
 def test_one_huge_input_does_not_hold_back_the_refit_of_the_others():
     torch.manual_seed(0)
     inputs, truth = torch.randn(60_000, WIDTH), torch.randn(WIDTH, 64)

@@ -17,8 +17,11 @@ from bitkiln.numerics.solver.statistics import Statistics
 
 # Each constant lies in the flat middle of the error on held-out text; see docs/method.md.
 _DAMPING = 1.5
-_INPUT_RIDGE = 14
-_STREAM_RIDGE = 50
+_INPUT_RIDGE = 7
+_STREAM_RIDGE = 20
+_WIDE = 1536
+_WIDE_INPUT_RIDGE = 14
+_WIDE_STREAM_RIDGE = 50
 # These keep the factoring stable: a share of each input's own energy, and of the mean's.
 _OWN_SHARE = 0.02
 _MEAN_SHARES = (0.003, 0.05, 1.0)
@@ -66,10 +69,7 @@ def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] 
         order = order[ranks[order // size].argsort(stable=True)]
     inputs_per_token = len(energy) / statistics.tokens
 
-    ridge = _INPUT_RIDGE * inputs_per_token * typical
-    if statistics.output_cross is not None:
-        # By its outputs, since a layer with more inputs foretells more of the stream's error.
-        ridge = _STREAM_RIDGE * len(weight) / statistics.tokens * typical
+    ridge = _ridge(*weight.shape, statistics) * typical
     correction = statistics.correction(weight).T[order].div_(unit)
     shift = torch.cholesky_solve(correction, _factor(hessian, energy + ridge, order))
     if not math.isfinite(shift.sum()):
@@ -101,6 +101,15 @@ def _scaled(statistics: Statistics) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         raise UnusableStatistics
     energy = hessian.div_(unit).diagonal().clone()
     return hessian, unit, energy, torch.where(energy > 0, energy, torch.nan).nanmedian()
+
+
+def _ridge(outputs: int, inputs: int, statistics: Statistics) -> float:
+    """Less of the stream's error than of an input's follows from the layer's own input."""
+    if statistics.output_cross is None:
+        doubt = (_WIDE_INPUT_RIDGE if inputs >= _WIDE else _INPUT_RIDGE) * inputs
+    else:
+        doubt = _WIDE_STREAM_RIDGE * outputs if outputs >= _WIDE else _STREAM_RIDGE * inputs
+    return doubt / statistics.tokens
 
 
 def _damped(energy: Tensor, typical: Tensor, inputs_per_token: float) -> Tensor:
