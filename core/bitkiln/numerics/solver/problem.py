@@ -69,7 +69,7 @@ def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] 
         order = order[ranks[order // size].argsort(stable=True)]
     inputs_per_token = len(energy) / statistics.tokens
 
-    ridge = _ridge(*weight.shape, statistics) * typical
+    ridge = _ridge(len(weight), len(energy), statistics) * typical
     correction = statistics.correction(weight).T[order].div_(unit)
     shift = torch.cholesky_solve(correction, _factor(hessian, energy + ridge, order))
     if not math.isfinite(shift.sum()):
