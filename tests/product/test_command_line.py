@@ -15,9 +15,7 @@ from support import stock
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `bitkiln` in this process, and gives its exit status, stdout and stderr."""
-    for name in ("configure_process", "keep_imports_light"):
-        monkeypatch.setattr(commands, name, lambda: None)
-    monkeypatch.setattr(commands.gc, "freeze", lambda: None)
+    monkeypatch.setattr(commands, "configure_process", lambda: None)
 
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["bitkiln", *map(str, words)])

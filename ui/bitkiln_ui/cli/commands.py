@@ -1,6 +1,5 @@
 """The `bitkiln` command."""
 
-import gc
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -26,7 +25,6 @@ from bitkiln_ui.cli.options import (
     Trust,
     job_command,
 )
-from bitkiln_ui.cli.start_up import keep_imports_light
 from bitkiln_ui.cli.terminal import progress, show_json, show_markdown
 from bitkiln_ui.process_settings import configure_process
 
@@ -145,7 +143,6 @@ def generate(
 
 def main() -> None:
     configure_process()
-    keep_imports_light()
     try:
         app()
     except BitkilnError as error:
@@ -154,5 +151,3 @@ def main() -> None:
             *("".join(filter(str.isprintable, line)) for line in lines), sep="\n", file=sys.stderr
         )
         sys.exit(3 if isinstance(error, PastLimit) else 2)
-    finally:
-        gc.freeze()
