@@ -7,13 +7,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
 from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.storage import work_folder
-from bitkiln.storage.work_folder import claim, discard, disk_budget, sweep
+from bitkiln.storage.work_folder import claim, discard, disk_budget, kept_bytes, make_room, sweep
 
 SETTINGS = {"type": "nf4", "source commit": "abc"}
 
@@ -122,6 +123,60 @@ def test_sweep_removes_only_our_old_folders(work_root):
     assert set(work_root.iterdir()) == {busy, recent, foreign}
     assert discard(recent) and not discard(foreign)
     assert set(work_root.iterdir()) == {busy, foreign}
+
+
+def keep(identity, megabytes):
+    with pytest.raises(Interrupted), claim(identity, SETTINGS) as held:
+        (held.path / "part").write_bytes(bytes(round(megabytes * 10**6)))
+        raise Interrupted("Paused.")
+    # File times are coarser than these steps.
+    time.sleep(0.02)
+    return held.path
+
+
+@pytest.mark.parametrize(("variable", "value"), [("KEPT_WORK", "0.0025"), ("DISK", "0.005")])
+def test_kept_work_is_limited_oldest_first(variable, value, work_root, monkeypatch):
+    monkeypatch.setenv(f"BITKILN_MAX_{variable}_GB", value)
+    with claim("running", SETTINGS) as running:
+        (running.path / "part").write_bytes(bytes(3 * 10**6))
+        paths = [keep(name, 1) for name in "abacd"]
+        assert [path.exists() for path in paths] == [False, False, False, True, True]
+        keep("c", 1)
+        keep("e", 1)
+        assert [path.exists() for path in paths[3:]] == [True, False]
+        large = keep("over the limit by itself", 3)
+        assert (running.path / "part").exists()
+    run(identity="finishes")
+    sweep(3600)
+    assert list(work_root.iterdir()) == [large]
+
+
+def test_a_sweep_limits_the_work_of_killed_jobs(work_root, monkeypatch):
+    paths = [keep(name, 1) for name in "abc"]
+    monkeypatch.setenv("BITKILN_MAX_KEPT_WORK_GB", "0.0025")
+    sweep(3600)
+    assert set(work_root.iterdir()) == set(paths[1:])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_kept_work_gives_way_to_a_job_on_a_full_disk(nested, work_root, monkeypatch):
+    old, recent = keep("old", 2), keep("recent", 2)
+    usage = shutil.disk_usage(work_root)
+    monkeypatch.setattr(
+        shutil,
+        "disk_usage",
+        lambda path: usage._replace(free=10**7 - work_folder.bytes_in(work_root)),
+    )
+    with claim("another visitor's", SETTINGS) as running:
+        (running.path / "part").write_bytes(bytes(10**6))
+        if nested:
+            monkeypatch.setenv("BITKILN_WORK_DIR", str(work_root / f"bitkiln-{'0' * 32}"))
+        assert round(kept_bytes(), -5) == 4 * 10**6
+        with claim("job", SETTINGS) as job:
+            for megabytes, left in ((3, [old, recent]), (5, [recent]), (50, [])):
+                make_room(megabytes * 10**6, job.path)
+                assert [path for path in (old, recent) if path.exists()] == left
+            assert job.path.exists() and (running.path / "part").exists()
 
 
 def test_the_default_root_is_private_and_under_the_cache(tmp_path, monkeypatch):

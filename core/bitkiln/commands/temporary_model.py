@@ -24,7 +24,7 @@ from bitkiln.source.open import Repos, open_source
 from bitkiln.source.side_files import write_side_files
 from bitkiln.storage.mirror.mirror import Mirror, bytes_to_fetch
 from bitkiln.storage.text_files import has_tokenizer
-from bitkiln.storage.work_folder import claim, discard, disk_budget
+from bitkiln.storage.work_folder import claim, discard, disk_budget, kept_bytes, make_room
 from bitkiln.text.windows import load_tokenizer
 
 
@@ -33,6 +33,7 @@ class TemporaryModel:
     repos: Repos
     source: Source
     folder: Path
+    hosted: bool
 
     @property
     def name(self) -> str:
@@ -89,7 +90,7 @@ def temporary_model(
                     f"The weights of {remote.model.name} do not fit its config.json: {misfit}. "
                     "Download both again."
                 )
-            yield TemporaryModel(repos, source, folder / "files")
+            yield TemporaryModel(repos, source, folder / "files", access.hosted)
     finally:
         # Nothing here can be resumed.
         if folder:
@@ -122,9 +123,13 @@ def check_room(models: Sequence[TemporaryModel], *, whole: bool, item_bytes: int
     else:
         memory = estimate.measuring_memory(sizes[0]) + sum(4 * size.outside for size in sizes[2:])
     disk = sum(bytes_to_fetch(model.repos.model, model.spans) for model in models)
-    for what, needed, there in (("memory", memory, memory_budget()), ("disk", disk, disk_budget())):
+    hosted = models[0].hosted
+    room = disk_budget(held=kept_bytes() if hosted else 0)
+    for what, needed, there in (("memory", memory, memory_budget()), ("disk", disk, room)):
         if needed > there:
             raise BitkilnError(
                 f"This needs about {human_bytes(needed)} of {what}, and there is "
                 f"{human_bytes(there)}. Use fewer or smaller models, or a larger machine."
             )
+    if hosted:
+        make_room(disk)

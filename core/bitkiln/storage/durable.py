@@ -1,5 +1,6 @@
 """Getting files onto the disk, and telling later whether they are still what was written."""
 
+import hashlib
 import json
 import os
 import threading
@@ -30,6 +31,11 @@ def stamp(path: Path) -> Stamp | None:
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def digest(path: Path) -> str:

@@ -22,6 +22,8 @@ from bitkiln.storage.durable import write_record
 _RECORD = "claim.json"
 _OURS = re.compile(r"\.?bitkiln-[0-9a-f]{32}")
 _SPACE_DISK_GB = 50
+# Measuring kept work takes each lock for a moment, which must not turn a starting job away.
+_LOCK_WAIT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def work_root() -> Path:
 def claim(identity: str, settings: Mapping[str, str], near: Path | None = None) -> Iterator[Claim]:
     """The folder of the job called `identity`, with what an equal earlier run left in it."""
     path, owner = place_of(identity, near), os.getpid()
-    with full_disk_interrupts(), _locked(path) as held:
+    with full_disk_interrupts(), _locked(path, _LOCK_WAIT_SECONDS) as held:
         if not held:
             raise BitkilnError(
                 "The same job is already running. Wait for it to finish, or cancel it first."
@@ -64,9 +66,10 @@ def claim(identity: str, settings: Mapping[str, str], near: Path | None = None) 
         finally:
             if not keep and os.getpid() == owner:
                 _remove(path)
-            # The time until a sweep counts from the end of the last try.
+            # For a folder that is kept. Its age counts from the end of the last try.
             with suppress(OSError):
                 os.utime(path)
+                _limit_kept_work(newest=path)
 
 
 def discard(path: Path) -> bool:
@@ -80,12 +83,60 @@ def discard(path: Path) -> bool:
 
 
 def sweep(max_age_seconds: float) -> None:
-    """Remove the folders under `work_root` that no job has used for that long."""
+    """Remove the folders under `work_root` that no job has used for that long, or that exceed
+    the limit on kept work."""
     root = work_root()
     for name in {path.name.removesuffix(".lock") for path in root.iterdir()}:
         with suppress(OSError):
             if _OURS.fullmatch(name) and time.time() - _last_use(root / name) >= max_age_seconds:
                 discard(root / name)
+    _limit_kept_work()
+
+
+def kept_bytes() -> int:
+    """The size of all paused and interrupted jobs, which `make_room` can free."""
+    return sum(_kept_work().values())
+
+
+def make_room(needed: int, own: Path | None = None) -> None:
+    """Delete kept work, oldest first, until the running job in `own` can grow to `needed` bytes."""
+    root = _shared_root()
+    used = sum(bytes_in(path) for path in root.iterdir() if _OURS.fullmatch(path.name))
+    growth = max(0, needed - (bytes_in(own) if own else 0))
+    _evict(_kept_work(), used + growth - disk_budget(root, used))
+
+
+def _limit_kept_work(newest: Path | None = None) -> None:
+    """The newest folder is spared: its user has just been told that the work is kept."""
+    kept = _kept_work() | ({newest: bytes_in(newest)} if newest else {})
+    total = sum(kept.values())
+    limit = limits().max_kept_work_gb * GB or disk_budget(held=total) / 2
+    _evict(dict(list(kept.items())[:-1]), total - limit)
+
+
+def _evict(folders: Mapping[Path, int], excess: float) -> None:
+    for path, size in folders.items():
+        if excess > 0 and discard(path):
+            excess -= size
+
+
+def _kept_work() -> dict[Path, int]:
+    """The sizes of the job folders that no running job holds, oldest first."""
+    found = []
+    for record in _shared_root().glob(f"*/{_RECORD}"):
+        if _OURS.fullmatch((path := record.parent).name):
+            with suppress(OSError):
+                with _locked(path) as idle:
+                    pass
+                if idle:
+                    found.append((_last_use(path), path))
+    return {path: bytes_in(path) for _, path in sorted(found)}
+
+
+def _shared_root() -> Path:
+    """The app gives a comparison a root of its own, inside the one that jobs share."""
+    root = work_root()
+    return root.parent if _OURS.fullmatch(root.name) else root
 
 
 def held_bytes(identity: str, near: Path | None = None) -> int:
@@ -129,10 +180,10 @@ def _lock_file(path: Path) -> Path:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[bool]:
+def _locked(path: Path, wait: float = 0) -> Iterator[bool]:
     lock, owner = FileLock(_lock_file(path), mode=0o600, thread_local=False), os.getpid()
     with suppress(Timeout):
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=wait)
     if not lock.is_locked:
         yield False
         return
