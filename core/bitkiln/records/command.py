@@ -3,12 +3,16 @@
 import shlex
 from dataclasses import replace
 
+from bitkiln.records.files import readable
 from bitkiln.records.plan import Origin, Plan
 from bitkiln.records.recipe import Recipe
 
 
 def address(origin: Origin) -> str:
-    return f"{origin.name}/{origin.focus}" if origin.focus else origin.name
+    """How to give this source. A local file goes by its name alone."""
+    if not origin.on_hub:
+        return readable(origin.focus) or origin.name
+    return f"{origin.name}/{origin.focus}".rstrip("/")
 
 
 def shareable_recipe(plan: Plan, calibration_name: str | None) -> Recipe:

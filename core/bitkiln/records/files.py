@@ -4,7 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from bitkiln.records.advice import Message, Option
+
 FileAction = Literal["use", "copy", "leave"]
+
+UNREAD = "no loader reads it"
+_MOST_NAMED = 12
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,8 @@ class SourceFile:
     matters: bool = False
     """It is left out, though it holds weights that the model may need."""
     of_adapter: bool = False
+    includable: bool = False
+    """It is left out, and a pattern in `include` would copy it."""
 
     @property
     def label(self) -> str:
@@ -31,9 +38,30 @@ def by_fate(files: Iterable[SourceFile]) -> dict[tuple[FileAction, str], list[So
 
 
 def missing_weights(files: Iterable[SourceFile]) -> list[str]:
-    """A warning for each reason for which weights were left out."""
+    """One warning for each reason for which tensor files were left out."""
     return [
-        f"The output lacks {same[0].label}{f' and {len(same) - 1} more' * (len(same) > 1)} "
-        f"({reason}). If the model needs such a file, copy it in."
+        Message(
+            f"The output lacks {_labels(same)} ({reason}). If the model needs such a file, ",
+            *(["take it with ", Option("include")] if same[0].includable else ["copy it in"]),
+            ".",
+        )
         for (_, reason), same in by_fate(file for file in files if file.matters).items()
     ]
+
+
+def left_out(files: Iterable[SourceFile]) -> list[str]:
+    """A note on the other files that were not copied. It is for the result, never the card."""
+    rest = [file for file in files if file.includable and not file.matters]
+    rest.sort(key=lambda file: (file.reason != UNREAD, "/" in file.name))
+    advice = (". To copy any of them, name it or a pattern in ", Option("include"), ".")
+    return [Message(f"Left out, as no part of the model: {_labels(rest)}", *advice)] if rest else []
+
+
+def _labels(files: list[SourceFile]) -> str:
+    more = f" and {len(files) - _MOST_NAMED:,} more" * (len(files) > _MOST_NAMED)
+    return ", ".join(file.label for file in files[:_MOST_NAMED]) + more
+
+
+def readable(name: str) -> str:
+    """A file's name as valid Unicode: bytes that are not UTF-8 become question marks."""
+    return name.encode(errors="replace").decode()

@@ -53,6 +53,7 @@ class RecipeOptions(TypedDict, total=False):
     trust_remote_code: bool
     group_size: int | None
     size: int | str | Sequence[int | str] | None
+    include: str | Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Recipe:
     """How many weights share a scale. None leaves that to the type."""
     size: int | None = None
     """The most bytes that the weight files may take. Each tensor then gets its own type."""
+    include: tuple[str, ...] = ()
+    """Patterns for further files of the source to copy."""
 
     def __post_init__(self) -> None:
         clean = {
@@ -81,7 +84,8 @@ class Recipe:
             "dtype": clean_dtype(self.dtype),
             "method": _choice("method", self.method, METHODS),
             "quant_storage": _choice("quant_storage", self.quant_storage, STORAGES),
-            "keep": _patterns(self.keep),
+            "keep": _patterns("keep", self.keep, r"[\s,]+"),
+            "include": _patterns("include", self.include, r"\s*[,\n]\s*"),
             "adapter": clean_text("adapter", self.adapter),
             "revision": clean_text("revision", self.revision),
             "calibration": clean_text("calibration", self.calibration),
@@ -173,6 +177,8 @@ class Recipe:
         words = ["--type", self.type, "--dtype", self.dtype, "--method", self.method]
         for pattern in self.keep:
             words += ["--keep", pattern]
+        for pattern in self.include:
+            words += ["--include", pattern]
         for name in ("adapter", "revision", "calibration"):
             if value := getattr(self, name):
                 words += [f"--{name}", value]
@@ -268,15 +274,15 @@ def _one_size(value: object) -> int | None:
     return sizes[0] if sizes else None
 
 
-def _patterns(value: object) -> tuple[str, ...]:
+def _patterns(name: str, value: object, separator: str) -> tuple[str, ...]:
     if value is None or isinstance(value, str):
         value = [value]
     if isinstance(value, dict | bytes) or not isinstance(value, Iterable):
         raise BitkilnError(
-            Option("keep"), f" must be a list of patterns, not {type(value).__name__}."
+            Option(name), f" must be a list of patterns, not {type(value).__name__}."
         )
-    texts = (clean_text("keep", item) or "" for item in value)
-    words = (word for text in texts for word in text.replace(",", " ").split())
+    texts = (clean_text(name, item) or "" for item in value)
+    words = (word for text in texts for word in re.split(separator, text) if word)
     return tuple(dict.fromkeys(words))
 
 

@@ -50,6 +50,11 @@ class SideFiles:
     def names(self) -> set[str]:
         return {*self.restored, *self.copied, *self.made}
 
+    @property
+    def standalone_names(self) -> tuple[str, ...]:
+        """Those that go beside a weight file which holds its own tokenizer and settings."""
+        return tuple(sorted(filter(is_for_readers, self.names)))
+
     def account(self, *, standalone: bool) -> tuple[SourceFile, ...]:
         return tuple(self._settled(file, place, standalone) for file, place in self.files)
 

@@ -1,6 +1,8 @@
 """What a file in a model's or an adapter's folder is, going by its name."""
 
 import re
+from collections.abc import Collection
+from posixpath import basename, dirname
 
 _WEIGHTS = re.compile(
     r"(?i).+\.(safetensors|bin|pth?|ckpt|onnx\w*|ggu?f|ggml|h5|msgpack|ot|np[yz]|pkl|pickle|joblib"
@@ -24,6 +26,8 @@ _MAIN = re.compile(
     r"(\.(fp\d+|bf16|(non_)?ema)|(\.safetensors)?-\d+-of-\d+)*\.(safetensors|bin)"
 )
 _LEGAL = re.compile(r"(?i)[\w .-]*(licen[cs]e|notice|copying|use_policy|terms)[\w .-]*")
+_GGUF_ENDING = re.compile(r"(?i)(-\d{5}-of-\d{5})?\.gguf$")
+_GGUF_TAG = re.compile(r"mmproj|model|ud|b?fp?(16|32)|i?q\d\w*|mxfp4\w*")
 
 
 def holds_weights(name: str) -> bool:
@@ -46,3 +50,39 @@ def is_main_weights(name: str) -> bool:
 
 def is_legal(name: str) -> bool:
     return bool(_LEGAL.fullmatch(name)) and not holds_weights(name)
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def is_projector(name: str) -> bool:
+    """The vision or audio tower of a GGUF model, which is a file of its own."""
+    return is_gguf(name) and "mmproj" in basename(name).lower()
+
+
+def gguf_name(file: str) -> str:
+    """Without its folder, part number and suffix."""
+    return _GGUF_ENDING.sub("", basename(file))
+
+
+def gguf_files(file: str, names: Collection[str]) -> list[str]:
+    """The parts of a GGUF file, and each projector that is named after the same model.
+
+    A projector without a model's name counts only where there is no other model.
+    """
+    near = [name for name in names if is_gguf(name) and dirname(name) in (dirname(file), "")]
+    models = {gguf_model(name) for name in near if not is_projector(name)}
+    own = {gguf_model(file), *[""] * (len(models) == 1)}
+    return [
+        name
+        for name in near
+        if _GGUF_ENDING.sub("", name) == _GGUF_ENDING.sub("", file)
+        or (is_projector(name) and gguf_model(name) in own)
+    ]
+
+
+def gguf_model(file: str) -> str:
+    """The words of a file's name that say which model it is, without its type."""
+    words = re.split(r"[-. ]|_(?=mmproj|b?f\d|i?q\d)|(?<=mmproj)_", gguf_name(file).lower())
+    return "-".join(word for word in words if word and not _GGUF_TAG.fullmatch(word))

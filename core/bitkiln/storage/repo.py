@@ -1,4 +1,4 @@
-"""A set of named files that can be read in part: a folder here, a Hub repo in `hub_repo`."""
+"""A set of named files that can be read in part: a local folder, or a Hub repo (`hub/repo.py`)."""
 
 import hashlib
 import os
@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from bitkiln.records.errors import BitkilnError
+from bitkiln.records.files import readable
+from bitkiln.storage.file_kinds import gguf_files, gguf_name, is_gguf
 
 _DEEPEST = 3
 
@@ -16,7 +18,7 @@ class Repo(ABC):
     """Reads are safe from several threads."""
 
     name: str
-    """The Hub id, or the folder's last component: fit for a card, never a path of this machine."""
+    """The Hub id, or the name of the folder or `.gguf` file. Never a path, so fit for a card."""
     commit: str
     """Changes whenever the content does."""
     files: dict[str, int]
@@ -27,6 +29,11 @@ class Repo(ABC):
     """Where the user keeps the files; None for a Hub repo and its mirrors."""
     restricted: bool = False
     """Private or gated on the Hub."""
+
+    @property
+    def model_name(self) -> str:
+        """What an output is named after."""
+        return readable(gguf_name(self.focus)) if is_gguf(self.focus) else self.name
 
     @abstractmethod
     def read_into(self, file: str, start: int, buffer: memoryview) -> None:
@@ -53,8 +60,8 @@ class FolderRepo(Repo):
     def __init__(self, folder: Path, focus: str = "") -> None:
         self.folder = self._root = folder.absolute()
         self.focus = focus
-        self.name = _display_name(folder.resolve())
-        found = _list_files(self._root, 0 if focus.lower().endswith(".gguf") else _DEEPEST)
+        self.name = readable(gguf_name(focus) if is_gguf(focus) else _folder_name(folder.resolve()))
+        found = _list_gguf(self._root, focus) if is_gguf(focus) else _list_files(self._root)
         self.files = {name: status.st_size for name, status in found.items()}
         self.times = {name: status.st_mtime_ns for name, status in found.items()}
         stamps = [(name, status.st_size, status.st_mtime_ns) for name, status in found.items()]
@@ -85,7 +92,7 @@ def read_exactly(path: Path, start: int, buffer: memoryview) -> None:
         ) from None
 
 
-def _list_files(root: Path, depth: int) -> dict[str, os.stat_result]:
+def _list_files(root: Path, depth: int = _DEEPEST) -> dict[str, os.stat_result]:
     """Links to files are followed, as the Hub cache is made of them; links to folders are not."""
     found = {}
     for parent, folders, names in os.walk(root):
@@ -100,7 +107,17 @@ def _list_files(root: Path, depth: int) -> dict[str, os.stat_result]:
     return found
 
 
-def _display_name(folder: Path) -> str:
+def _list_gguf(root: Path, file: str) -> dict[str, os.stat_result]:
+    """The file's parts and projector. Other files in its folder may be anything at all."""
+    found = _list_files(root, 0)
+    own = gguf_files(file, found)
+    # A diffusion model's file cannot be read without its component's config.
+    with suppress(OSError), (root / "config.json").open("rb") as config:
+        own += ["config.json"] * (b'"_class_name"' in config.read(1 << 16))
+    return {name: status for name, status in found.items() if name in own}
+
+
+def _folder_name(folder: Path) -> str:
     """A snapshot in the Hub cache goes by its model's name and not by its commit."""
     if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
         return folder.parent.parent.name.rpartition("--")[2]

@@ -12,8 +12,10 @@ from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.planning.budget import Budget
 from bitkiln.planning.kv_cache import Cache, cache_of_config, cache_of_gguf
+from bitkiln.planning.plan import origin_of
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Option
+from bitkiln.records.command import address
 from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.recipe import check_flag, clean_text
@@ -56,7 +58,7 @@ def inspect_repo(
     cache = subject.cache.bytes_for(context) if subject.cache else None
     memory = Budget(0, cache or 0).memory(inventory.bytes).needed
     return Inspection(
-        source=f"{repo.name}/{repo.focus}" if repo.focus else repo.name,
+        source=address(origin_of(repo)),
         format=subject.format,
         architecture=subject.architecture,
         parameters=inventory.parameters,

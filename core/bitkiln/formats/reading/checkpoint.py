@@ -1,7 +1,7 @@
 """Any model's files, quantized or not, opened as the dense model that they stand for."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from bitkiln.records.advice import Message, Option
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import CONFIG_NAMES, Span, commonest_dtype
 from bitkiln.records.types import BITSANDBYTES, DENSE, GGUF
+from bitkiln.storage.local_paths import without_paths
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors import diffusers
 from bitkiln.storage.tensors.find import open_weights
@@ -43,6 +44,8 @@ class Checkpoint:
     make_side_files: Callable[[], dict[str, bytes]] = field(default=dict, repr=False)
     stale_method: str = ""
     """What config.json claims, over weights that are dense."""
+    include: tuple[str, ...] = ()
+    """Patterns for further files that the user counts as part of the model."""
 
     @property
     def quantized(self) -> bool:
@@ -63,10 +66,14 @@ class Checkpoint:
         return self.make_side_files()
 
 
-def open_checkpoint(repo: Repo, *, pickles: bool) -> Checkpoint:
+def open_checkpoint(repo: Repo, *, pickles: bool, include: tuple[str, ...] = ()) -> Checkpoint:
     """Reads configs and headers, and no weights."""
-    if file := find_gguf(repo):
-        return _open_gguf(repo, file)
+    file = find_gguf(repo)
+    found = _open_gguf(repo, file) if file else _open_folder(repo, pickles)
+    return replace(found, config=without_paths(found.config), include=include)
+
+
+def _open_folder(repo: Repo, pickles: bool) -> Checkpoint:
     prefix = diffusers.denoiser_prefix(repo) or _model_prefix(repo)
     if f"{prefix}config.json" not in repo.files:
         raise _no_config(repo)

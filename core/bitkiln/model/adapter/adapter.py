@@ -19,6 +19,7 @@ from bitkiln.model.names import Names
 from bitkiln.model.skeleton import CLASSIFIER, Skeleton, within
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import Span
+from bitkiln.storage.local_paths import without_paths
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.source import TensorSource
 from bitkiln.storage.text_files import read_json
@@ -53,7 +54,7 @@ class Adapter:
         has_config = not self.built_in and (file := f"{self.prefix}config.json") in repo.files
         trained = read_json(repo, file) if has_config else {}
         # People copy adapter_config.json to that name, for tools that want one.
-        self.trained_config = {} if "peft_type" in trained else trained
+        self.trained_config = {} if "peft_type" in trained else without_paths(trained)
         self.notes: list[str] = []
         if ignored := self._settings.ignored:
             self.notes.append(f"Like peft, bitkiln ignores {_some(ignored)} in {CONFIG}.")
