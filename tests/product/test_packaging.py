@@ -1,22 +1,25 @@
 """The Space's files, and installs outside the checkout."""
 
+import io
 import os
 import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
 import time
 import tomllib
 import venv
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+import sentencepiece
 from gradio_client import Client
 from huggingface_hub import SpaceCard
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from support import stock
+from support import stock, tiny
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -63,20 +66,50 @@ def git_url(project):
     return f"git+{project.as_uri()}"
 
 
+def link_requirements(lines, site):
+    """Fill `site` with this environment's copies of these packages and what they require."""
+    seen, waiting = set(), [(Requirement(line), "") for line in lines]
+    while waiting:
+        wanted, extra = waiting.pop()
+        if wanted.marker and not wanted.marker.evaluate({"extra": extra}):
+            continue
+        package = metadata.distribution(wanted.name)
+        for key in {(canonicalize_name(wanted.name), e) for e in ("", *wanted.extras)} - seen:
+            seen.add(key)
+            waiting += [(Requirement(line), key[1]) for line in package.requires or ()]
+        for name in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (site / name).exists():
+                (site / name).symlink_to(package.locate_file(name))
+
+
+def with_only_a_tokenizer_model(folder):
+    lines = (ROOT / "README.md").read_text().splitlines()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=(written := io.BytesIO()),
+        **{"model_type": "bpe", "vocab_size": 512, "byte_fallback": True, "minloglevel": 2},
+    )
+    tiny.build(vocab_size=512).save_pretrained(folder)
+    (folder / "tokenizer.model").write_bytes(written.getvalue())
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    return folder
+
+
 @pytest.mark.parametrize("package", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
-def test_an_install_outside_the_checkout_quantizes_and_serves(package, tiny_folder, tmp_path):
+def test_an_install_without_the_dev_extra_quantizes_and_serves(package, tiny_folder, tmp_path):
     environment = tmp_path / "environment"
     venv.create(environment)
-    # Dependencies come from this environment. A plain path does not bring its editable installs.
     (site,) = environment.glob("lib/*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    link_requirements([*PROJECT["dependencies"], "hatchling"], site)
     installed = package(project_copy(tmp_path / "project"))
     flags = ("--quiet", "--no-deps", "--no-build-isolation", "--ignore-installed")
-    run(environment / "bin/python", "-m", "pip", "install", *flags, installed)
+    python = environment / "bin/python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", *flags, installed)
     shutil.rmtree(tmp_path / "project")
     command = environment / "bin/bitkiln"
     elsewhere = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
-    run(command, "quantize", tiny_folder(), "--out", "out", **elsewhere)
+    source = with_only_a_tokenizer_model(tmp_path / "source")
+    run(command, "quantize", source, "--type", "nf4", "--out", "out", **elsewhere)
     assert "Mean KL" in (tmp_path / "out/README.md").read_text()
     assert stock.load(tmp_path / "out").is_loaded_in_4bit
     assert (site / "bitkiln_ui/web/page/style.css").is_file()
