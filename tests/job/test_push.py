@@ -98,7 +98,7 @@ def test_a_hub_dataset_calibrates_as_its_text_in_a_file_does(jobs, hub, model, n
         content = stream.getvalue()
     hub.add_repo("alice/text", {name: content}, dataset=True, private=True)
     report = jobs.run(method="calibrated", calibration="alice/text", hosted=True)
-    assert report.calibration.text == "alice/text"
+    assert report.calibration.text == "private data"
     assert jobs.weight_files() == model.files["calibrated"]
 
 

@@ -1,5 +1,6 @@
 import io
 import shutil
+import tarfile
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from PIL import Image
 
 from bitkiln import BitkilnError
 from bitkiln.media import decode, defaults
-from bitkiln.media.files import MediaFile
+from bitkiln.media.files import MediaFile, open_media
 from bitkiln.records.access import Access
 from bitkiln.text.corpus import open_corpus
 from support import kinds
@@ -84,3 +85,18 @@ def test_pictures_are_upright_and_in_eight_bits():
 def test_no_default_picture_is_both_calibrated_and_measured_on():
     parts = [{f.data for f in defaults.default_pictures(p)} for p in ("calibration", "measure")]
     assert len(parts[0] | parts[1]) == 16
+
+
+def test_an_unsorted_tar_is_read_without_seeking_back_for_each_file(tmp_path, monkeypatch):
+    with tarfile.open(tmp_path / "a.tar.gz", "w:gz") as archive:
+        for name in ("c.png", "a.txt", "b.png", "a.png"):
+            archive.addfile(tarfile.TarInfo(name))
+    offsets, extract = [], tarfile.TarFile.extractfile
+
+    def recording(archive, member):
+        offsets.append(member.offset)
+        return extract(archive, member)
+
+    monkeypatch.setattr(tarfile.TarFile, "extractfile", recording)
+    assert [file.name for file in open_media(tmp_path / "a.tar.gz")] == ["a.png", "b.png", "c.png"]
+    assert len(offsets) == 4 and offsets == sorted(offsets)

@@ -34,8 +34,8 @@ def test_a_light_adapter_lost_in_a_quantized_base_is_refused(
     kind, method, tiny_folder, make, refusal, tmp_path, few_windows
 ):
     adapter = light(tmp_path / "adapter", tiny_folder(), 0.02)
-    base = make(tiny_folder(), type=kind, double_quant=False)
-    options = {"type": kind, "method": method, "adapter": adapter, "double_quant": False}
+    base = make(tiny_folder(), type=kind, double_quant=kind != "nf4")
+    options = {"type": kind, "method": method, "adapter": adapter, "double_quant": kind != "nf4"}
     assert "dense original" in refusal(base, requantize=True, **options)
     make(tiny_folder(), **options)
     assert not make.report.warnings

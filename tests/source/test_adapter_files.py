@@ -145,7 +145,7 @@ def test_layers_trained_whole_merge_from_a_file_of_their_own(file, tuned, merged
     put(tuned.folder, {"label_encoder.pkl": "labels"})
     out = merged(tuned)
     assert tiny.distance(tiny.outputs(stock.load(out)), tiny.outputs(tuned.model)) < 1e-4
-    assert (out / "label_encoder.pkl").exists() and not (out / file).exists()
+    assert not (out / "label_encoder.pkl").exists() and not (out / file).exists()
     save({"model.mm_projector.weight": torch.ones(4, 4)})
     assert file in refusal(tuned.base, adapter=tuned.folder)
 

@@ -34,9 +34,10 @@ def fates(plan):
     return {file.label: file for file in plan.files}
 
 
-def test_side_weights_and_modules_travel_and_leftovers_do_not(source, make):
+def test_side_weights_and_modules_of_a_hub_repo_are_copied_and_leftovers_are_not(source, hub, make):
     put(source, {name: {"is": name} for name in COPIED + LEFT} | {"modules.json": MODULES})
-    out = make(source)
+    hub.add_repo("them/model", source)
+    out = make("them/model")
     assert [name for name in COPIED + LEFT if (out / name).exists()] == COPIED
     assert all((out / name).read_bytes() == (source / name).read_bytes() for name in COPIED)
     assert not make.report.warnings
@@ -60,11 +61,12 @@ def test_the_plan_says_what_becomes_of_every_file(seed, tuned, make):
             assert plain(file.reason) in plan_view(plan)
 
 
-def test_weights_that_cannot_travel_are_a_warning(source, make, monkeypatch):
+def test_weights_that_cannot_travel_are_a_warning(source, hub, make, monkeypatch):
     shutil.copy(source / "model.safetensors", source / "ema.safetensors")
     put(source, {"codec/weights.pt": b"x" * 900_000, "codec/setup.json": {}})
     monkeypatch.setenv("BITKILN_MAX_SIDE_FILES_MB", "0.5")
-    out = make(source)
+    hub.add_repo("them/model", source)
+    out = make("them/model")
     assert not (out / "codec").exists() and not (out / "ema.safetensors").exists()
     warned = " ".join(make.report.warnings)
     assert "ema.safetensors" in warned and "codec/" in warned and "MAX_SIDE_FILES_MB" in warned

@@ -285,7 +285,7 @@ def test_the_plan_says_what_was_read(tiny_folder, tmp_path):
     )
     plan = bitkiln.plan(tiny_folder(), method="calibrated", calibration=path)
     assert (
-        'Calibration reads "text" from 4 rows of a.csv: 1,202 tokens, and runs on 1,024. '
+        'Calibration reads "text" from 4 rows of private data: 1,202 tokens, and runs on 1,024. '
         'It leaves out "id".'
     ) in plan.notes
     path.write_text("text\nhi")

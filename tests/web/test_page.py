@@ -109,6 +109,7 @@ def test_a_dark_phone_and_a_keyboard_are_enough(browser, own_app):
         expect(button(page, "Quantize")).to_be_disabled()
         expect(shown(page, ".job")).to_be_focused()
         expect(shown(page, "[aria-live] .result")).to_contain_text("ollama create")
+        expect(field(page, "Overwrite")).not_to_be_checked()
         expect(shown(page, ".result h2")).to_be_in_viewport()
         expect(shown(page, ".job")).to_be_focused()
         assert page.evaluate("document.body.classList.contains('dark')")
@@ -185,7 +186,7 @@ def test_a_job_does_what_its_plan_showed_and_a_gate_keeps_its_work(
         expect(shown(page, ".result")).to_contain_text("Mean KL")
         expect(shown(page, ".notes")).to_contain_text("Resuming")
         expect(shown(page, "img.plot")).to_have_attribute("src", re.compile("^data:image/png"))
-    assert "short.txt" in shared_hub.files(repo)["README.md"].read_text()
+    assert "short.txt" not in shared_hub.files(repo)["README.md"].read_text()
 
 
 def test_the_other_tabs_work_with_a_token_typed_once(browser, hosted_app, shared_hub, user):

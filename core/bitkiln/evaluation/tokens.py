@@ -38,7 +38,7 @@ def save_calibration_windows(workspaces: Sequence[Workspace], corpus: Corpus | N
         if plan.measure and _hears(workspace) and not workspace.is_done(_CLIPS):
             clips = choose.held_out(SampleEncoder(workspace.transformers_source), corpus)
             tensors = _flat([clip.inputs for clip in clips.items])
-            record = Calibration(corpus.name, 0, inputs=clips.description)
+            record = Calibration(corpus.label, 0, inputs=clips.description)
             _save(workspace, _CLIPS, f"{_CLIPS}.safetensors", tensors, record)
 
 
@@ -54,9 +54,9 @@ def _cut(workspace: Workspace, corpus: Corpus, count: int) -> tuple[Inputs, Cali
     if not what or task is tasks.VISION_LANGUAGE:
         tokenizer = source.beside.tokenizer
         tensors[_WINDOWS] = windows.cut_for_calibration(text, tokenizer, source.skeleton, count)
-        what = what and f"{what}, and {text.name}"
+        what = what and f"{what}, and {text.label}"
     ids = (tensor for name, tensor in tensors.items() if name.endswith((_WINDOWS, "input_ids")))
-    name = defaults.NAME if corpus.part and task and task.reads == "pictures" else corpus.name
+    name = defaults.NAME if corpus.part and task and task.reads == "pictures" else corpus.label
     return tensors, Calibration(name, sum(map(Tensor.numel, ids)), inputs=what)
 
 

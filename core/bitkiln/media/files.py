@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from bitkiln.records.errors import BitkilnError
+from bitkiln.records.files import readable
 from bitkiln.records.limits import MB, limits
 from bitkiln.storage.text_files import decode_text
 
@@ -120,12 +121,15 @@ def _read(place: str, entries: _Entries) -> list[MediaFile]:
     captions = {name: texts.get(paths[name].with_suffix(".txt")) for name in chosen}
     size = sum(entries[name][0] for name in (*chosen, *captions.values()) if name) / MB
     limits().check("max_media_mb", size, f"The files to read from {place} take {size:,.0f} MB")
+    # In the archive's order: each seek backwards would unpack a compressed tar from its start.
+    wanted = {*chosen, *captions.values()}
+    content = {name: read() for name, (_, read) in entries.items() if name in wanted}
     return [
         MediaFile(
-            name,
+            readable(name),
             _KINDS[paths[name].suffix],
-            entries[name][1](),
-            decode_text(entries[text][1](), text).strip()[:1000] if text else "",
+            content[name],
+            decode_text(content[text], readable(text)).strip()[:1000] if text else "",
         )
         for name, text in captions.items()
     ]

@@ -70,7 +70,8 @@ class Candidates:
         """None if the model or the other options rule the type out."""
         if name not in self._drafts and name not in self.refusals:
             try:
-                format = format_for(replace(self._recipe, type=name, size=None), self._source)
+                recipe = replace(self._recipe, type=name, size=None).checked()
+                format = format_for(recipe, self._source)
                 self._drafts[name] = Draft(format, decide(format))
             except Interrupted:
                 raise

@@ -7,6 +7,9 @@ from bitkiln.records.files import readable
 from bitkiln.records.plan import Origin, Plan
 from bitkiln.records.recipe import Recipe
 
+PRIVATE_DATA = "private data"
+"""Stands for the name of a local calibration file or a private dataset."""
+
 
 def address(origin: Origin) -> str:
     """How to give this source. A local file goes by its name alone."""
@@ -18,6 +21,8 @@ def address(origin: Origin) -> str:
 def shareable_recipe(plan: Plan, calibration_name: str | None) -> Recipe:
     """The recipe pinned to the source's commit, with names in place of this machine's paths."""
     adapter = plan.adapter
+    if calibration_name == PRIVATE_DATA:
+        calibration_name = "YOUR_DATA"
     pinned = (
         adapter
         and adapter.on_hub

@@ -52,6 +52,7 @@ def missing_weights(files: Iterable[SourceFile]) -> list[str]:
 def left_out(files: Iterable[SourceFile]) -> list[str]:
     """A note on the other files that were not copied. It is for the result, never the card."""
     rest = [file for file in files if file.includable and not file.matters]
+    rest = [file for file in rest if file.name != ".gitattributes"]
     rest.sort(key=lambda file: (file.reason != UNREAD, "/" in file.name))
     advice = (". To copy any of them, name it or a pattern in ", Option("include"), ".")
     return [Message(f"Left out, as no part of the model: {_labels(rest)}", *advice)] if rest else []

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.sizes import size_list, size_text
-from bitkiln.records.types import GGUF, TYPES, QuantType, unaliased
+from bitkiln.records.types import DENSE, GGUF, TYPES, QuantType, unaliased
 
 DTYPES = ("auto", "bf16", "fp16", "fp32")
 METHODS = ("nearest", "calibrated")
@@ -32,6 +32,8 @@ _TAKEN_BY: dict[str, Callable[[QuantType], bool]] = {
     "method": lambda kind: kind.calibrates,
     "calibration": lambda kind: kind.calibrates,
     "quant_storage": lambda kind: kind.name in ("nf4", "fp4"),
+    "double_quant": lambda kind: kind.name in ("nf4", "fp4"),
+    "keep": lambda kind: kind.name != "none",
     "group_size": lambda kind: bool(kind.group_sizes),
     "size": lambda kind: kind.mixes,
 }
@@ -115,7 +117,18 @@ class Recipe:
         known = [field.name for field in fields(cls)]
         if unknown := sorted(options.keys() - set(known)):
             raise BitkilnError(f"There is no option {unknown[0]}. Use {', '.join(known)}.")
-        return cls(**options)
+        return cls(**options).checked()
+
+    def checked(self) -> "Recipe":
+        """Refuse options that would do nothing. A report of an earlier release may hold them."""
+        if not self.double_quant and self.type not in ("nf4", "fp4"):
+            raise BitkilnError(
+                Option("double_quant", False),
+                f" applies to nf4 and fp4, not to {self.type}. Leave it out.",
+            )
+        if self.keep and self.type == "none":
+            raise BitkilnError(Option("keep"), " does not apply to none. Leave it out.")
+        return self
 
     @classmethod
     def each(cls, **options: Any) -> tuple["Recipe", ...]:
@@ -127,6 +140,10 @@ class Recipe:
             for name, takes in _TAKEN_BY.items():
                 if not takes(kind) and any(map(takes, kinds)):
                     own.pop(name, None)
+            # llama.cpp's files have a dtype only for the layers that are kept.
+            mixed = any(other.family not in (GGUF, DENSE) for other in kinds)
+            if kind.family == GGUF and mixed and not own.get("keep"):
+                own.pop("dtype", None)
             sizes = size_list(own.pop("size", None))
             recipes += [cls.of(**own, size=size) for size in sizes] or [cls.of(**own)]
         return tuple(recipes)

@@ -53,7 +53,7 @@ def for_measuring(encoder: SampleEncoder, corpus: Corpus) -> Samples:
     task = encoder.task
     if task.reads == "audio":
         clips = decode.clips(corpus.files("audio"), encoder.rate, counts.measured(task))
-        return _clips(encoder, clips, corpus.name)
+        return _clips(encoder, clips, corpus.label)
     if task.reads in ("pictures", "text"):
         return _pictures(encoder, corpus, counts.measured(task))
     return _texts(encoder, corpus, counts.measured(task))
@@ -63,7 +63,7 @@ def held_out(encoder: SampleEncoder, corpus: Corpus) -> Samples:
     """The recordings that a job measures on, since there are no default ones."""
     used, rest = _split_clips(encoder, corpus)
     seen = "no calibration saw" if rest else "calibration also saw"
-    return _clips(encoder, rest or used, f"{corpus.name} that {seen}")
+    return _clips(encoder, rest or used, f"{corpus.label} that {seen}")
 
 
 def for_calibration(
@@ -72,7 +72,7 @@ def for_calibration(
     """Batches, and what they hold. Those of text hold about `tokens`."""
     task = encoder.task
     if task.reads == "audio":
-        found = _clips(encoder, _split_clips(encoder, corpus)[0], corpus.name)
+        found = _clips(encoder, _split_clips(encoder, corpus)[0], corpus.label)
         return [sample.inputs for sample in found.items], found.description
     if task.reads in ("pictures", "text"):
         found = _pictures(encoder, corpus, counts.calibrated(task))
@@ -86,7 +86,7 @@ def for_calibration(
             f"for a good result {tokens:,}."
         )
     items = spread(found.items, max(len(found.items) * tokens // given, 1))
-    return trimmed(items, _BATCH_TOKENS), _counted(len(items), task.reads, corpus.name)
+    return trimmed(items, _BATCH_TOKENS), _counted(len(items), task.reads, corpus.label)
 
 
 def _texts(encoder: SampleEncoder, corpus: Corpus, count: int) -> Samples:
@@ -96,14 +96,16 @@ def _texts(encoder: SampleEncoder, corpus: Corpus, count: int) -> Samples:
         candidates = passages.CANDIDATES if task.gives == "scores" else 2
         groups = passages.pairs(corpus, max(count // passages.CANDIDATES, 1), candidates)
         items = [encoder.pair(*pair) for group in groups for pair in group]
-        return Samples(items, _counted(len(items), "pairs", corpus.name), candidates=len(groups[0]))
+        return Samples(
+            items, _counted(len(items), "pairs", corpus.label), candidates=len(groups[0])
+        )
     items = [
         encoder.masked(text)
         if task is tasks.MASKED_WORDS
         else encoder.passage(text, number % 2 > 0)
         for number, text in enumerate(passages.passages(corpus, count))
     ]
-    return Samples(items, _counted(len(items), "passages", corpus.name))
+    return Samples(items, _counted(len(items), "passages", corpus.label))
 
 
 def _pictures(encoder: SampleEncoder, corpus: Corpus, count: int) -> Samples:
@@ -111,7 +113,7 @@ def _pictures(encoder: SampleEncoder, corpus: Corpus, count: int) -> Samples:
     if corpus.part:
         files, name = defaults.default_pictures(corpus.part)[:count], defaults.NAME
     else:
-        files, name = spread(corpus.files("pictures"), count), corpus.name
+        files, name = spread(corpus.files("pictures"), count), corpus.label
     views = count // len(files) if corpus.part else 1
     shown = [
         (p, file.caption) for file in files for p in defaults.crops(decode.picture(file), views)

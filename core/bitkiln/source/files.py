@@ -1,16 +1,22 @@
-"""What becomes of each file in one folder: it is used, copied, or left out for a reason."""
+"""What becomes of each file in one folder: it is used, copied, or left out for a reason.
+
+A local folder gives only the files that its model needs. A Hub repo was published as a model, so
+it gives all but what is known to be of no use.
+"""
 
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.files import FileAction, SourceFile
+from bitkiln.records.files import UNREAD, FileAction, SourceFile
 from bitkiln.records.limits import MB, limits, variable
 from bitkiln.records.version import REPORT_FILE
+from bitkiln.source.needed import NeededFiles
 from bitkiln.storage import file_kinds as kinds
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.text_files import TOKENIZER_FILE, decode_text, read_json
@@ -21,7 +27,6 @@ _USEFUL = re.compile(r"(?i).+\.(json|jinja2?|txt|md|ya?ml|py|png|jpe?g|svg)")
 _PICTURE = re.compile(r"(?i).+\.(png|jpe?g|svg)")
 _KNOWN_FOLDERS = re.compile(r"additional_chat_templates|licenses?|\d+_\w+|assets|figures")
 _PART_FOLDERS = re.compile(r"\w*(tokenizer|processor)\w*|language_model")
-_PRIVATE = re.compile(r"(?i)\..*|(stored_)?tokens?(\.txt)?|.*(secret|credential).*")
 _STALE = re.compile(
     r"(?i)adapter_config\.json|config\.json|.*\.index\.(\w+\.)?json|params\.json|recipe\.yaml"
     r"|(hf_)?quant(ize|ization)?_config\.json|bitkiln-.*"
@@ -29,12 +34,27 @@ _STALE = re.compile(
 _LARGEST_PICTURE = 5 * MB
 _COPY: Verdict = ("copy", "")
 _SIDE_WEIGHTS: Verdict = ("copy", "weights beside the model's, copied unchanged")
+_SECOND_COPY: Verdict = ("leave", "another copy of the weights, which loaders ignore")
+_OTHER_MODEL: Verdict = ("leave", "another model or adapter")
+_DATA: Verdict = ("leave", "training data or results")
+
+
+def matches(pattern: str, name: str) -> bool:
+    """A glob whose `*` stays within a folder, and `**` does not. A folder stands for its files."""
+    pattern = pattern.replace("\\", "/").removeprefix("./").rstrip("/")
+    if pattern == name or kinds.may_be_secret(name):
+        return pattern == name
+    if "**" in pattern:
+        return fnmatchcase(name, pattern.replace("**/", "*"))
+    wanted, parts = pattern.split("/"), name.split("/")
+    return len(wanted) <= len(parts) and all(map(fnmatchcase, parts, wanted))
 
 
 class Folder:
     """The files under `prefix`. `used` gives the purpose of those that were read, by file.
 
     `config` and `weight_bytes` are the model's. Without a config, no other weights are taken.
+    An adapter's folder may replace any of `base_modules`.
     """
 
     def __init__(
@@ -44,17 +64,17 @@ class Folder:
         used: Mapping[str, str],
         config: Mapping[str, Any] | None,
         weight_bytes: int,
+        base_modules: tuple[str, ...] = (),
     ) -> None:
+        self._base_modules = base_modules
         self._repo, self._prefix, self._used = repo, prefix, used
         self._config, self._weight_bytes = config, weight_bytes
         inside = (item for item in repo.files.items() if item[0].startswith(prefix))
         self._sizes = {file.removeprefix(prefix): size for file, size in inside}
-        self._doubted: set[str] = set()
+        self._may_be_needed: set[str] = set()
 
     def files(self) -> Iterator[SourceFile]:
-        verdicts = {name: self._known(name) for name in self._sizes}
-        sure = [name for name, verdict in verdicts.items() if verdict == _COPY]
-        units = self._weigh([name for name, verdict in verdicts.items() if not verdict], sure)
+        verdicts = self._local_verdicts() if self._repo.folder else self._hub_verdicts()
         for file, size in self._repo.files.items():
             name = file.removeprefix(self._prefix)
             if file in self._used:
@@ -62,42 +82,69 @@ class Folder:
             elif not file.startswith(self._prefix):
                 yield SourceFile(file, size, "leave", "outside the model's folder")
             else:
-                verdict = verdicts[name] or units.get(_unit(name)) or self._plain(name)
-                base = name.rpartition("/")[2]
-                if verdict == _SIDE_WEIGHTS and not (kinds.holds_weights(base) or _is_useful(base)):
-                    verdict = self._plain(name)
-                doubted = not verdicts[name] and _unit(name) in self._doubted
-                yield SourceFile(file, size, *verdict, matters=doubted)
+                action, reason = verdicts[name]
+                includable = action == "leave" and not _clash(name)
+                matters = name in self._may_be_needed
+                yield SourceFile(file, size, action, reason, matters=matters, includable=includable)
 
-    def _known(self, name: str) -> Verdict | None:
-        """What the name alone decides."""
+    def _excluded(self, name: str, named: bool) -> Verdict | None:
+        """What is copied from no source. `named` says that the config or the code names it."""
         folder, _, base = name.rpartition("/")
         if self._prefix + name in self._used:
             return "use", ""
         if name.lower() == "readme.md":
             return "use", "the card"
-        if _PRIVATE.fullmatch(base) or "/." in f"/{folder}" or "__pycache__" in folder:
+        if kinds.may_be_secret(name):
             return "leave", "hidden, or may hold a secret"
-        if kinds.is_training_state(name) and not self._is_named(base):
+        if kinds.is_training_state(name) and not named:
             return "leave", "kept from training"
+        if kinds.is_training_data(name) and not named:
+            return _DATA
         if kinds.is_export(name):
             return "leave", "for another runtime"
-        if name == REPORT_FILE or (not folder and _STALE.fullmatch(name)):
-            return "leave", "describes weights that the output does not have"
-        if not folder and kinds.is_main_weights(name):
-            return "leave", "another copy of the weights, which a loader passes over"
         if f"{_unit(name)}{REPORT_FILE}" in self._sizes:
             return "leave", "another output of bitkiln"
         if base == "pytorch_model.bin" and f"{folder}/model.safetensors" in self._sizes:
-            return "leave", "another copy of the weights, which a loader passes over"
+            return _SECOND_COPY
+        return _clash(name)
+
+    def _local_verdicts(self) -> dict[str, Verdict]:
+        config, modules = self._config or {}, self.modules + self._base_modules
+        needed = NeededFiles(self._repo, self._prefix, self._sizes, config, modules).names
+        verdicts = {}
+        for name in self._sizes:
+            verdict = self._excluded(name, name in needed)
+            if not verdict and name in needed:
+                verdict = _COPY
+            elif not verdict and self._is_same_kind(_unit(name)):
+                verdict = _OTHER_MODEL
+            elif verdict in (None, _DATA) and kinds.holds_weights(name):
+                self._may_be_needed.add(name)
+            verdicts[name] = verdict or ("leave", UNREAD)
+        return verdicts
+
+    def _hub_verdicts(self) -> dict[str, Verdict]:
+        known = {name: verdict for name in self._sizes if (verdict := self._by_name(name))}
+        rest = [name for name in self._sizes if name not in known]
+        units = self._weigh(rest, [name for name, verdict in known.items() if verdict == _COPY])
+        for name in rest:
+            verdict, base = units.get(_unit(name)), name.rpartition("/")[2]
+            idle = verdict == _SIDE_WEIGHTS and not (kinds.holds_weights(base) or _is_useful(base))
+            known[name] = verdict if verdict and not idle else self._plain(name)
+        return known
+
+    def _by_name(self, name: str) -> Verdict | None:
+        folder, _, base = name.rpartition("/")
+        if excluded := self._excluded(name, self._is_named(base)):
+            return excluded
         if _PICTURE.fullmatch(base) and self._sizes[name] > _LARGEST_PICTURE:
             return "leave", f"a picture of over {_LARGEST_PICTURE // MB} MB"
-        if folder and (name.startswith(self._modules) or _PART_FOLDERS.fullmatch(_unit(name)[:-1])):
+        if folder and (name.startswith(self.modules) or _PART_FOLDERS.fullmatch(_unit(name)[:-1])):
             return _COPY if self._config is not None or not kinds.holds_weights(name) else None
         return _COPY if not folder and _is_useful(name) else None
 
     def _weigh(self, names: list[str], sure: list[str]) -> dict[str, Verdict]:
-        """Other weights go or stay a file or a subfolder at a time, the smallest first."""
+        """Other weights are copied by the whole file or subfolder, the smallest first."""
         sizes, counts, weights = Counter[str](), Counter[str](), Counter[str]()
         for name in names:
             sizes[_unit(name)] += self._sizes[name]
@@ -110,12 +157,12 @@ class Folder:
             if self._config is None:
                 verdicts[unit] = ("leave", "no part of this model")
             elif self._is_same_kind(unit):
-                verdicts[unit] = ("leave", "another model or adapter")
+                verdicts[unit] = _OTHER_MODEL
             elif problem := self._obstacle(
                 unit, weights[unit], size + sizes[unit], count + counts[unit]
             ):
                 verdicts[unit] = ("leave", problem)
-                self._doubted.add(unit)
+                self._may_be_needed.update(name for name in names if _unit(name) == unit)
             else:
                 verdicts[unit] = _SIDE_WEIGHTS
                 size, count = size + sizes[unit], count + counts[unit]
@@ -137,9 +184,8 @@ class Folder:
         if is_adapter and f"{unit}adapter_config.json" in self._sizes:
             return True
         kind = (self._config or {}).get("model_type")
-        return self._json(f"{unit}config.json").get("model_type") == kind and not self._is_named(
-            unit
-        )
+        same = kind and self._json(f"{unit}config.json").get("model_type") == kind
+        return bool(same) and not self._is_named(unit)
 
     def _plain(self, name: str) -> Verdict:
         folder, _, base = name.rpartition("/")
@@ -148,7 +194,7 @@ class Folder:
             return _COPY
         if self._is_named(base) or self._is_named(_unit(name)):
             return "copy", "the model's config or code names it"
-        return "leave", "no loader reads it"
+        return "leave", UNREAD
 
     def _is_named(self, unit: str) -> bool:
         """A folder has to be named by a config. In code, a plain word is too common to count."""
@@ -169,7 +215,7 @@ class Folder:
         return {word for text in texts for word in re.findall(r"[\w.-]+", text)}
 
     @cached_property
-    def _modules(self) -> tuple[str, ...]:
+    def modules(self) -> tuple[str, ...]:
         """The folders of a sentence-transformers model's modules, with their slashes."""
         if self._config is None or (size := self._sizes.get("modules.json")) is None:
             return ()
@@ -192,6 +238,16 @@ class Folder:
             if type(error) is not BitkilnError:
                 raise
             return {}
+
+
+def _clash(name: str) -> Verdict | None:
+    """Why a file cannot lie in an output, where a loader would take it for the output's own."""
+    if "/" in name:
+        return None
+    if _STALE.fullmatch(name):
+        return "leave", "describes weights that the output does not have"
+    is_model = kinds.is_main_weights(name) or (kinds.is_gguf(name) and not kinds.is_projector(name))
+    return _SECOND_COPY if is_model else None
 
 
 def _unit(name: str) -> str:

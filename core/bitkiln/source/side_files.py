@@ -1,23 +1,38 @@
 """The files that are copied beside the weights: tokenizer, templates, licence and so on."""
 
-from collections.abc import Container, Iterable
+import json
+import math
+import re
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bitkiln.formats.reading.source import Component, Source
 from bitkiln.model.adapter.adapter import Adapter
 from bitkiln.model.adapter.settings import CONFIG
+from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.files import SourceFile
+from bitkiln.records.files import SourceFile, readable
 from bitkiln.records.limits import MB, limits
 from bitkiln.records.types import GGUF
 from bitkiln.source.adapter_files import Made, SideFile, combine
-from bitkiln.source.files import Folder
+from bitkiln.source.files import Folder, matches
 from bitkiln.storage.disk import is_inner_name
-from bitkiln.storage.file_kinds import holds_weights, is_legal
+from bitkiln.storage.file_kinds import (
+    gguf_files,
+    gguf_model,
+    holds_weights,
+    is_gguf,
+    is_legal,
+    is_projector,
+)
+from bitkiln.storage.local_paths import without_paths
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.diffusers import index_name, with_its_pipeline
+from bitkiln.storage.tensors.gguf.read import read_file
 from bitkiln.storage.tensors.source import TensorSource
 from bitkiln.storage.text_files import (
     TOKENIZER_FILE,
@@ -34,6 +49,10 @@ CARD_FILE = "README.md"
 PLOT_FILE = "bitkiln-error.png"
 
 _CHUNK = 1 << 24
+_CONFIG = re.compile(r".*(config[^/]*|speaker_embeddings_path)\.json")
+_INCLUDED = "asked for by name"
+_PROJECTOR = "the model's projector"
+_UNREAD_TOWER = "a GGUF projector, which bitkiln does not convert"
 
 
 @dataclass(frozen=True)
@@ -48,32 +67,38 @@ class SideFiles:
 
     @property
     def names(self) -> set[str]:
-        return {*self.restored, *self.copied, *self.made}
+        """Those of an output that has a config.json, and so no use for a GGUF projector."""
+        projectors = {place for file, place in self.files if file.reason == _PROJECTOR}
+        return {*self.restored, *self.copied, *self.made} - projectors
 
     @property
     def standalone_names(self) -> tuple[str, ...]:
         """Those that go beside a weight file which holds its own tokenizer and settings."""
-        return tuple(sorted(filter(is_for_readers, self.names)))
+        asked = (place for file, place in self.files if file.reason in (_PROJECTOR, _INCLUDED))
+        return tuple(sorted({*filter(is_for_readers, self.names), *filter(None, asked)}))
 
     def account(self, *, standalone: bool) -> tuple[SourceFile, ...]:
-        return tuple(self._settled(file, place, standalone) for file, place in self.files)
+        """What becomes of each file, in an output of this kind."""
+        files = (self._in_output(file, place, standalone) for file, place in self.files)
+        return tuple(replace(file, name=readable(file.name)) for file in files)
 
-    def _settled(self, file: SourceFile, place: str | None, standalone: bool) -> SourceFile:
-        if not place:
-            replaced = file.action == "copy"
-            return (
-                replace(file, action="leave", reason="the adapter has its own")
-                if replaced
-                else file
-            )
+    def _in_output(self, file: SourceFile, place: str | None, standalone: bool) -> SourceFile:
+        if not place and file.action == "copy":
+            return replace(file, action="leave", reason="the adapter has its own")
+        if file.reason == _PROJECTOR and not standalone:
+            return replace(file, action="leave", reason=_UNREAD_TOWER, matters=True)
+        if not place or file.reason in (_PROJECTOR, _INCLUDED):
+            return file
         if standalone and is_setting(place):
             return replace(file, action="use", reason="read for the weight file's metadata")
         if standalone and not is_for_readers(place):
-            reason = "the format has no place for it"
-            return replace(file, action="leave", reason=reason, matters=holds_weights(place))
+            reason, matters = "the format has no place for it", holds_weights(place)
+            return replace(file, action="leave", reason=reason, matters=matters, includable=True)
         if place in self.made:
-            return replace(file, action="use", reason="brought in line with the adapter")
-        return file if file.action == "copy" else replace(file, action="copy", reason="")
+            return replace(file, action="use", reason="changed to match the adapter")
+        if file.action == "copy":
+            return file
+        return replace(file, action="copy", reason="", includable=False)
 
     @property
     def size(self) -> int:
@@ -94,23 +119,36 @@ def is_setting(name: str) -> bool:
 def side_files(repos: "Repos", source: Source | Component) -> SideFiles:
     checkpoint, adapter = source.checkpoint, source.adapter
     model, prefix = repos.model, checkpoint.prefix
-    # What lies beside a GGUF file or a pipeline's component is not a part of it.
+    # Other weights beside a GGUF file or a pipeline's component are no part of it.
     config = source.config if isinstance(source, Source) and checkpoint.format != GGUF else None
     size = sum(info.nbytes for info in checkpoint.stored.infos.values())
     used = _weight_files(model, checkpoint.stored)
-    if f"{prefix}config.json" in model.files:
+    if f"{prefix}config.json" in model.files and (config or isinstance(source, Component)):
         used[f"{prefix}config.json"] = "the config"
     if adapter and adapter.built_in:
         used |= _adapter_files(adapter)
-    files = [_flag_projector(file) for file in Folder(model, prefix, used, config, size).files()]
-    home, _ = with_its_pipeline(model, prefix)
+    folder = Folder(model, prefix, used, config, size)
+    files = list(folder.files())
+    if checkpoint.format == GGUF:
+        files = list(_beside_gguf(files, source))
+    unmatched = dict.fromkeys(checkpoint.include)
+    files = _included(files, prefix, checkpoint.include, unmatched)
+    home = model if is_gguf(model.focus) else with_its_pipeline(model, prefix)[0]
     legal = (f for f in Folder(home, "", {}, None, 0).files() if is_legal(f.name))
     copied, made = _copies(home, "", legal) | _copies(model, prefix, files), Made()
     owners = [model] * len(files)
     if isinstance(source, Source) and adapter and not adapter.built_in:
-        theirs = list(_account_adapter(adapter, source, size))
+        theirs = list(_account_adapter(adapter, source, size, folder.modules))
+        theirs = _included(theirs, adapter.prefix, checkpoint.include, unmatched)
         copied, made = combine(copied, _copies(adapter.repo, adapter.prefix, theirs), source)
         files, owners = files + theirs, owners + [adapter.repo] * len(theirs)
+    for pattern in unmatched:
+        raise BitkilnError(
+            Option("include", readable(pattern)[:200]),
+            " matches no file that can be copied. Give a path or a glob within the model's folder, "
+            "such as voices/*.pt. A hidden or secret file needs its exact name.",
+            about="include",
+        )
     names = {side: name for name, side in copied.items()}
     placed = [(f, names.get(SideFile(repo, f.name))) for repo, f in zip(owners, files, strict=True)]
     found = SideFiles(checkpoint.side_files(), dict(sorted(copied.items())), made, placed)
@@ -140,31 +178,74 @@ def _adapter_files(adapter: Adapter) -> dict[str, str]:
     return dict.fromkeys(files, "merged")
 
 
-def _account_adapter(adapter: Adapter, source: Source, size: int) -> Iterable[SourceFile]:
+def _account_adapter(
+    adapter: Adapter, source: Source, size: int, modules: tuple[str, ...]
+) -> Iterable[SourceFile]:
     used = _adapter_files(adapter)
-    for file in Folder(adapter.repo, adapter.prefix, used, source.config, size).files():
+    for file in Folder(adapter.repo, adapter.prefix, used, source.config, size, modules).files():
         if file.name in adapter.other_adapters:
             reason = "other factors, which peft does not load"
-            yield SourceFile(file.name, file.bytes, "leave", reason, True, True)
+            yield SourceFile(file.name, file.bytes, "leave", reason, matters=True, of_adapter=True)
         else:
             yield replace(file, of_adapter=True)
 
 
-def _flag_projector(file: SourceFile) -> SourceFile:
-    """A GGUF model that sees or hears has that part in a file of its own."""
-    apart = file.action == "leave" and "mmproj" in file.name and file.name.endswith(".gguf")
-    return replace(file, reason="a tower, which is not read", matters=True) if apart else file
+def _included(
+    files: list[SourceFile], prefix: str, patterns: Iterable[str], unmatched: dict[str, None]
+) -> list[SourceFile]:
+    """Copy the files that a pattern matches, and remove that pattern from `unmatched`."""
+    found = list(files)
+    for pattern, (number, file) in product(patterns, enumerate(files)):
+        name = file.name.removeprefix(prefix)
+        if (file.includable or file.action == "copy") and matches(pattern, name):
+            unmatched.pop(pattern, None)
+            found[number] = SourceFile(
+                file.name, file.bytes, "copy", _INCLUDED, of_adapter=file.of_adapter
+            )
+    return found
+
+
+def _beside_gguf(files: list[SourceFile], source: Source | Component) -> Iterator[SourceFile]:
+    """A GGUF file holds its own tokenizer and settings, and its tower is a second file."""
+    repo, prefix = source.checkpoint.repo, source.checkpoint.prefix
+    own = gguf_files(source.checkpoint.quantization["file"], repo.files)
+    alone = repo.folder or is_gguf(repo.focus)
+    room = limits().max_side_files_mb * MB or math.inf
+    # Of one tower in several types, the smallest.
+    towers = sorted(filter(is_projector, own), key=repo.files.__getitem__)
+    tower = next((n for n in towers if n.startswith(prefix) and _fits(n, source)), None)
+    for file in files:
+        if file.name == tower and file.bytes < room:
+            yield SourceFile(file.name, file.bytes, "copy", _PROJECTOR)
+        elif file.action == "leave" and is_projector(file.name):
+            yield replace(file, reason=_UNREAD_TOWER, matters=not tower or file.name == tower)
+        elif file.action == "copy" and alone and not is_legal(file.name.rpartition("/")[2]):
+            yield replace(file, action="leave", reason="no part of the GGUF file", includable=True)
+        else:
+            yield file
+
+
+def _fits(projector: str, source: Source | Component) -> bool:
+    """A local projector that names no model is this model's only if it has the model's width."""
+    repo = source.checkpoint.repo
+    if gguf_model(projector) or not repo.folder:
+        return True
+    with suppress(BitkilnError):
+        settings = read_file(repo, projector).metadata
+        widths = (settings.get(f"clip.{sense}.projection_dim") for sense in ("vision", "audio"))
+        return source.config.get("hidden_size", 0) in widths
+    return False
 
 
 def write_side_files(
     repos: "Repos", source: Source | Component, folder: Path, only: Container[str] | None = None
 ) -> tuple[str, ...]:
     found = side_files(repos, source)
-    names = [name for name in found.names if only is None or name in only]
+    names = found.names if only is None else {n for n in (*found.names, *found.copied) if n in only}
     # Those that are made may read the others.
     for name in sorted(names, key=found.made.__contains__):
         if name in found.made:
-            _place(folder, name).write_bytes(found.made[name](folder).encode())
+            _place(folder, name).write_bytes(_cleaned(found.made[name](folder).encode(), name))
         elif name in found.copied:
             _copy(found.copied[name], _place(folder, name))
         else:
@@ -184,11 +265,22 @@ def _copy(side: SideFile, path: Path) -> None:
     first = repo.read(file, 0, _CHUNK)
     if not file.endswith(("png", "jpg", "jpeg")):
         refuse_lfs_pointer(first, file)
-    # The one exception to copying byte for byte: stock loaders fail on JSON with a byte order mark.
+    # Stock loaders fail on JSON with a byte order mark.
     if file.endswith(".json") and encoding_of(first) != "utf-8":
-        path.write_bytes(decode_text(repo.read(file), file).encode())
+        path.write_bytes(_cleaned(decode_text(repo.read(file), file).encode(), file))
+        return
+    if _CONFIG.fullmatch(file):
+        path.write_bytes(_cleaned(repo.read(file), file))
         return
     with path.open("wb") as stream:
         stream.write(first)
         for start in range(_CHUNK, repo.files[file], _CHUNK):
             stream.write(repo.read(file, start, _CHUNK))
+
+
+def _cleaned(data: bytes, name: str) -> bytes:
+    """A config without its local paths. Anything else stays as it is, byte for byte."""
+    with suppress(ValueError, RecursionError):
+        if _CONFIG.fullmatch(name) and (kept := without_paths(was := json.loads(data))) != was:
+            return (json.dumps(kept, indent=2) + "\n").encode()
+    return data

@@ -15,17 +15,42 @@ _EXPORT = re.compile(
 )
 _TRAINING = re.compile(
     r"(?i)(\w*[-_]?checkpoints?([-_]\w+)?|global_step\d+|runs|wandb|logs?)/.*"
-    r"|(data(sets?)?|cache|eval\w*|results|predictions)/.*"
-    r"|(train(ing|er)?_(state|args|data\w*)|train|val|valid|test|cached_\w+)\.(pt|pth|bin|pkl|np[yz])"
+    r"|train(ing|er)?_(state|args)\.(pt|pth|bin|pkl|np[yz])"
     r"|(.*/)?(optimizer|scheduler|scaler|sampler|dataloader|rng_state|random_states)(_\w*)?"
     r"\.(pt|pth|bin|pkl)"
     r"|(.*/)?(training_args\.bin|trainer_state\.json|events\.out\..*|zero_to_fp32\.py|latest)"
+)
+_DATA = re.compile(
+    r"(?i)(data(sets?)?|cache|eval\w*|results|predictions)/.*"
+    r"|(train(ing|er)?_data\w*|train|val|valid|test|cached_\w+)\.(pt|pth|bin|pkl|np[yz])"
 )
 _MAIN = re.compile(
     r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)(_fsdp\w*)?"
     r"(\.(fp\d+|bf16|(non_)?ema)|(\.safetensors)?-\d+-of-\d+)*\.(safetensors|bin)"
 )
 _LEGAL = re.compile(r"(?i)[\w .-]*(licen[cs]e|notice|copying|use_policy|terms)[\w .-]*")
+_LICENCE = re.compile(
+    r"(?i)(licen[cs]es?/)?((model|code|weights|data|adapter|third[-_]party|\w+.community)[-_ ])?"
+    r"(licen[cs]e|notices?|copying|(acceptable_|prohibited_)?use_policy)"
+    r"([-_. ](model|code|weights|data|agreement|apache|mit|bsd|[al]?gpl|cc|by|nc|sa|llama|gemma"
+    r"|qwen|deepseek|openrail|cn|zh|en|v?\d))*(\.(txt|md|rst))?|(licen[cs]e|model_licen[cs]e)\.pdf"
+    r"|tongyi.qianwen.(research.)?license.agreement"
+)
+_LOADER_FILE = re.compile(
+    r"(generation|tokenizer|audio_tokenizer|processor|(video_)?preprocessor)_config\.json"
+    r"|chat_template\.(jinja|json)|(special_tokens_map|added_tokens|tekken|tokenizer)\.json"
+    r"|tokenizer\.model(\.v\d+\w*)?|(spiece|spm|spm_char|sentencepiece(\.bpe)?|tiktoken)\.model"
+    r"|(qwen|cl100k_base|o200k_base)\.tiktoken|(source|target)\.spm|prophetnet\.tokenizer"
+    r"|(vocab|merges|dict)\.txt|bpe\.codes|((entity_|target_)?vocab|vocab-(src|tgt))\.json"
+    r"|(byte_maps|emoji|normalizer|alphabet|word_shape|word_pronunciation)\.json"
+    r"|(modules|config_sentence_transformers|speaker_embeddings_path)\.json"
+    r"|sentence_(\w*bert|(xlm-)?roberta|xlnet)_config\.json"
+    r"|(spk_dict|sparse_linear|colbert_linear)\.pt|(value_head|adapter\.[\w-]+)\.(safetensors|bin)"
+)
+_SECRET = re.compile(
+    r"(?i)(.*/)?(\..*|__pycache__/.*|(stored_|hf_|access_|auth_|api_)?tokens?(\.txt)?"
+    r"|id_(rsa|ed25519)|.*(secret|credential|password|api[-_]?key).*|.*\.(env|pem|key))"
+)
 _GGUF_ENDING = re.compile(r"(?i)(-\d{5}-of-\d{5})?\.gguf$")
 _GGUF_TAG = re.compile(r"mmproj|model|ud|b?fp?(16|32)|i?q\d\w*|mxfp4\w*")
 
@@ -43,6 +68,10 @@ def is_training_state(name: str) -> bool:
     return bool(_TRAINING.fullmatch(name))
 
 
+def is_training_data(name: str) -> bool:
+    return bool(_DATA.fullmatch(name))
+
+
 def is_main_weights(name: str) -> bool:
     """Named as save_pretrained names a whole model or adapter, in any variant."""
     return bool(_MAIN.fullmatch(name))
@@ -50,6 +79,20 @@ def is_main_weights(name: str) -> bool:
 
 def is_legal(name: str) -> bool:
     return bool(_LEGAL.fullmatch(name)) and not holds_weights(name)
+
+
+def is_licence(name: str) -> bool:
+    """Stricter than `is_legal`, for a folder that may hold an eviction_notice.txt."""
+    return bool(_LICENCE.fullmatch(name))
+
+
+def is_loader_file(name: str) -> bool:
+    """Whether a stock loader opens a file of this exact name beside the weights."""
+    return bool(_LOADER_FILE.fullmatch(name))
+
+
+def may_be_secret(name: str) -> bool:
+    return bool(_SECRET.fullmatch(name))
 
 
 def is_gguf(name: str) -> bool:

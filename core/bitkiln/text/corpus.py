@@ -17,7 +17,9 @@ from typing import Any
 
 from bitkiln.media.files import ARCHIVES, AUDIO, PICTURES, MediaFile, open_media
 from bitkiln.records.access import Access
+from bitkiln.records.command import PRIVATE_DATA
 from bitkiln.records.errors import BitkilnError
+from bitkiln.records.files import readable
 from bitkiln.records.limits import MB, limits
 from bitkiln.records.recipe import clean_text
 from bitkiln.records.request import Request
@@ -48,6 +50,13 @@ class Corpus:
     """Which of the default corpora it is. For a model that sees, they stand for its pictures."""
     media: tuple[MediaFile, ...] = ()
     """Pictures or recordings, in place of documents."""
+    private: bool = False
+    """Whether a published output must not name it."""
+
+    @property
+    def label(self) -> str:
+        """What a card or a report calls it."""
+        return PRIVATE_DATA if self.private else self.name
 
     def files(self, kind: str) -> list[MediaFile]:
         """Its `pictures` or its `audio`, of which it must have some."""
@@ -102,13 +111,19 @@ def _turns(text: str) -> Messages:
 
 
 def open_corpus(where: str, access: Access, *, uploaded: bool = False) -> Corpus:
+    """For a result that only the user sees."""
+    return replace(_open(where, access, uploaded), private=False)
+
+
+def _open(where: str, access: Access, uploaded: bool) -> Corpus:
     """A file, or else a dataset. A hosted app reads no file but the visitor's own upload."""
     path = Path(clean_text("text", where) or "").expanduser()
     if (uploaded or not access.hosted) and (path.is_file() or path.is_dir()):
         if media := open_media(path):
-            return Corpus(path.resolve().name if path.is_dir() else path.name, [], media=(*media,))
+            name = readable(path.resolve().name if path.is_dir() else path.name)
+            return Corpus(name, [], media=(*media,), private=True)
         if path.is_file():
-            return _read_file(path)
+            return replace(_read_file(path), private=True)
     if path.suffix.lower() in (*SUFFIXES, *ARCHIVES, *PICTURES, *AUDIO) and "://" not in where:
         raise BitkilnError(
             "A hosted app reads no local path. Upload the file, or give a Hub dataset."
@@ -119,12 +134,14 @@ def open_corpus(where: str, access: Access, *, uploaded: bool = False) -> Corpus
     file = data_file(repo)
     if file.lower().endswith(".parquet"):
         rows = parquet_rows(file, repo.files[file], partial(repo.read, file), whole=False)
-        return replace(_from_rows(file, enumerate(rows, 1)), name=repo.name)
-    return replace(_parse(file, *first_text(repo, file)), name=repo.name)
+        corpus = _from_rows(file, enumerate(rows, 1))
+    else:
+        corpus = _parse(file, *first_text(repo, file))
+    return replace(corpus, name=repo.name, private=repo.restricted or bool(repo.folder))
 
 
 def _read_file(path: Path) -> Corpus:
-    name, size = path.name, path.stat().st_size / MB
+    name, size = readable(path.name), path.stat().st_size / MB
     limits().check("max_calibration_mb", size, f"{name} is {size:,.0f} MB")
     if path.suffix.lower() in _NOT_TEXT:
         raise BitkilnError(f"{name} is not a text file. Save it as CSV UTF-8, or as plain text.")
@@ -204,6 +221,4 @@ def calibration_corpus(request: Request) -> Corpus | None:
         return None
     if not request.recipe.calibration:
         return default_corpus("calibration")
-    return open_corpus(
-        request.recipe.calibration, request.access, uploaded=request.calibration_uploaded
-    )
+    return _open(request.recipe.calibration, request.access, request.calibration_uploaded)

@@ -66,7 +66,9 @@ def calibration_note(corpus: Corpus, tokenizer: Any, skeleton: Skeleton, count: 
         else "the text"
     )
     left = f" It leaves out {listed(corpus.unread)}." if corpus.unread else ""
-    return f"Calibration reads {what} of {corpus.name}: {given} tokens, and runs on {used:,}.{left}"
+    return (
+        f"Calibration reads {what} of {corpus.label}: {given} tokens, and runs on {used:,}.{left}"
+    )
 
 
 def _tokens(corpus: Corpus, tokenizer: Any) -> tuple[list[int], float]:

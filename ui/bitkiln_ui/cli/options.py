@@ -62,6 +62,9 @@ class JobFlags:
     keep: Annotated[
         list[str] | None, _recipe("Layers to keep dense: a path, a part of one or a glob.")
     ] = None
+    include: Annotated[
+        list[str] | None, _recipe("A further file of the source to copy: a path or a glob.")
+    ] = None
     adapter: Adapter = None
     revision: Revision = None
     calibration: Annotated[str | None, _recipe(INPUTS)] = None

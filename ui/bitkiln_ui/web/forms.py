@@ -61,6 +61,7 @@ class QuantizeForm:
     context: int | str | None = None
     max_kl: float | str | None = None
     size: str | int = ""
+    include: str | list[str] = ""
 
     def job(self, visitor: Visitor) -> Order:
         request = self.request(visitor)
@@ -113,6 +114,7 @@ class QuantizeForm:
             "dtype": self.dtype,
             "method": self.method,
             "keep": self.keep,
+            "include": self.include,
             "adapter": self.adapter,
             "revision": self.revision,
             "calibration": calibration,

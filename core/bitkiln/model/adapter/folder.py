@@ -1,5 +1,6 @@
 """The files of an adapter's folder that hold weights: its factors, and layers trained whole."""
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -60,7 +61,7 @@ class AdapterTensors(TensorSource):
         for file in repo.files if base_files is not None else ():
             name = file.removeprefix(prefix)
             if file.startswith(prefix) and name not in (base_files or ()) and _may_be_layers(name):
-                self._add_layers(file, _open_file(repo, file, pickles))
+                self._add_file(repo, file, pickles)
         self.infos = {key: source.infos[inner] for key, (source, inner) in self._places.items()}
 
     def read(self, key: str) -> torch.Tensor:
@@ -75,7 +76,16 @@ class AdapterTensors(TensorSource):
         source, inner = self._places[key]
         return source.sample(inner)
 
-    def _add_layers(self, file: str, source: TensorSource) -> None:
+    def _add_file(self, repo: Repo, file: str, pickles: bool) -> None:
+        """A local file that is no state dict is the user's own, and the result names it."""
+        try:
+            source = _open_file(repo, file, pickles)
+        except BitkilnError:
+            if repo.folder and not re.search("lora|trainable|projector|embed|state_dict", file):
+                return
+            raise
+        if repo.folder and not any(re.search(r"\.|weight|bias", key) for key in source.infos):
+            return
         if any("lora_" in key.lower() for key in source.infos):
             self.other_adapters.append(file)
             return
@@ -88,8 +98,9 @@ class AdapterTensors(TensorSource):
 
 def _may_be_layers(name: str) -> bool:
     """A value head belongs to no model class. Its trainers load it from its own file."""
-    others = (file_kinds.is_export, file_kinds.is_training_state, file_kinds.is_main_weights)
-    known = any(test(name) for test in others) or name.startswith("value_head.")
+    others = [file_kinds.is_export, file_kinds.is_training_state, file_kinds.is_main_weights]
+    others += (file_kinds.is_training_data, file_kinds.is_loader_file)
+    known = any(test(name) for test in others)
     tensors = name.endswith((".safetensors", ".bin", ".pt", ".pth", ".ckpt"))
     return tensors and not (known or "/" in name or name.startswith("."))
 

@@ -66,14 +66,18 @@ class JobPanel:
         self._renews = uses_gpu and self._page.site.zero_gpu
         self.words = Labels(named)
         controls, view, tab = list(named.values()), self.view, repr(self.tab)
-        gr.on(
+        started = gr.on(
             [self._button.click, *also_on],
             self._start,
             [gr.Textbox(visible=False), *controls],
             js=f"(_, ...values) => [bitkiln.press({tab}), ...values]",
             trigger_mode="multiple",
             **EVENT,
-        ).then(None, js=f"() => bitkiln.pressed({tab})", trigger_mode="multiple", **EVENT)
+        )
+        started.then(None, js=f"() => bitkiln.pressed({tab})", trigger_mode="multiple", **EVENT)
+        if overwrite := named.get("overwrite"):
+            # Left ticked, it would replace the files of whatever model comes next.
+            started.then(None, None, overwrite, js="() => false", trigger_mode="multiple", **EVENT)
         at_once = {"queue": False, "trigger_mode": "multiple", **EVENT}
         view.select(self._result, None, [self._shown, *results], **at_once)
         self._shown.change(None, self._shown, js=f"n => bitkiln.shown({tab}, n)", **EVENT)

@@ -103,6 +103,7 @@ class RecipeControls:
             self.named["revision"] = line_box("Revision", placeholder="A branch, tag or commit")
             self.named["adapter"] = line_box("Adapter", placeholder="A LoRA repo to merge first")
             self.named["keep"] = line_box("Keep dense", placeholder="down_proj, layers.0.*")
+            self.named["include"] = line_box("Further files to copy", placeholder="voices/*.pt")
             if not self.form.requantize:
                 self.named["requantize"] = gr.Checkbox(
                     label="Requantize",
