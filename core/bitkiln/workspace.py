@@ -21,7 +21,7 @@ from bitkiln.records.errors import Interrupted
 from bitkiln.records.plan import Part, Plan, Weight
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.source.open import Repos, open_source
-from bitkiln.storage.durable import read_record, read_unchecked, write_record
+from bitkiln.storage.durable import read_record, write_record
 from bitkiln.storage.marks import Marks
 from bitkiln.storage.mirror.mirror import Mirror
 from bitkiln.storage.tensors.decoded import Decoded
@@ -90,11 +90,9 @@ class Workspace:
 
     @staticmethod
     def saved_plan(folder: Path) -> Plan | None:
-        """None if there is none, or it is damaged."""
-        stored = read_unchecked(path := folder / "job.json")
-        # The first release wrote no checksum.
+        """None if the plan is missing or damaged."""
         with suppress(ValueError):
-            if stored.keys() == {"plan", "hosted"} or read_record(path):
+            if stored := read_record(folder / "job.json"):
                 return _record(Plan, stored["plan"])
         return None
 

@@ -1,5 +1,6 @@
 """Damaged work, a source that changes and bad downloads never give a wrong model."""
 
+import hashlib
 import os
 import random
 import shutil
@@ -10,7 +11,7 @@ import pytest
 import bitkiln
 from bitkiln.calibration import run as calibration
 from bitkiln.records.errors import Interrupted
-from bitkiln.storage import durable, marks
+from bitkiln.storage import marks
 from support import adapters
 from support.hub_jobs import SOURCE, weight_files
 
@@ -136,17 +137,12 @@ def test_a_piece_is_on_the_disk_before_its_mark(tmp_path, monkeypatch):
     assert done.is_sound("a")
 
 
-def test_a_digest_tells_apart_flips_moved_pages_and_lengths(tmp_path):
-    chance, path = random.Random(0), tmp_path / "file"
-    data = chance.randbytes((1 << 20) + 8193)
-    others = [data + b"\0", data[:-1], data[4096:8192] + data[:4096] + data[8192:]]
-    for at in (0, len(data) - 1, *chance.sample(range(len(data)), 30)):
-        others.append(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
-    digests = set()
-    for content in (data, *others):
-        path.write_bytes(content)
-        digests.add(durable.digest(path))
-    assert len(digests) == len(others) + 1
+def test_a_mark_holds_the_sha256_of_its_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(marks, "_LARGE", 0)
+    (piece := tmp_path / "piece").write_bytes(b"work")
+    done = marks.Marks(tmp_path, lambda: None)
+    done.add("a", {}, [piece], synced=True)
+    assert done.sha256_of("a", piece) == hashlib.sha256(b"work").hexdigest()
 
 
 @pytest.mark.parametrize("which", ["source", "adapter"])

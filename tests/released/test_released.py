@@ -1,17 +1,15 @@
 """What earlier releases wrote still opens, and what they offered is still there."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 from pydantic import TypeAdapter
-from safetensors.torch import load_file
 
 import bitkiln
-from bitkiln.storage.work_folder import place_of
-from support import llama_cpp, mlx, released, stock, tiny
-from support.hub_jobs import tensor_bytes
+from support import released, stock, tiny
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
 
@@ -19,28 +17,29 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interfac
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def release(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    released.lay_out_inputs(request.param / "source")
+    shutil.copytree(request.param / "source", "source")
     return request.param
 
 
-def resume(work, change=lambda folder: None, **options):
-    change(shutil.copytree(work, place_of(str(Path("out").absolute()), None)))
-    events = []
-    options |= released.RECIPE
-    bitkiln.quantize("source", out="out", measure=False, on_event=events.append, **options)
-    assert any("Resuming" in event.message for event in events)
-    return events
+def named(items):
+    """Defaults are left out where a later release changed them on purpose."""
+    return [re.sub(r"^(\*?(quant_type|--type))=.*", r"\1=", item) for item in items]
 
 
 def test_the_interface_is_only_extended(release):
     today = released.interface()
     for name, items in json.loads((release / "interface.json").read_text()).items():
-        if name.startswith(("record", "route")):
-            assert today[name][: len(items)] == items, name
+        old, new = named(items), named(today[name])
+        if name.startswith("record"):
+            # Programs read records, and never make them.
+            old, new = ({re.sub(r"\*|=.*", "", item) for item in side} for side in (old, new))
+            assert old <= new | {*today[name.replace("record", "members of")]}, name
+        elif name.startswith("route"):
+            assert new[: len(old)] == old, name
         else:
-            assert [item for item in today[name] if item in items] == items, name
-        if name.startswith(("record", "route", "function")):
-            assert all("=" in item for item in today[name] if item not in items), name
+            assert [item for item in new if item in old] == old, name
+        if name.startswith(("route", "function")):
+            assert all("=" in item for item in new if item not in old), name
 
 
 def test_a_report_opens_whole(release):
@@ -71,57 +70,3 @@ def test_an_output_is_replaced_with_overwrite(release):
     shutil.copytree(release / "output", "out")
     report = bitkiln.quantize("source", out="out", type="fp8", overwrite=True, measure=False)
     assert sorted(path.name for path in Path("out").iterdir()) == list(report.files)
-
-
-def test_a_calibration_that_was_cut_off_goes_on_from_its_block(release):
-    events = resume(release / "calibrating")
-    assert {event.message for event in events if event.stage == "calibrate"} == {"block 3 of 3"}
-    written = stock.tensors_of(Path("out"))
-    for block in range(2):
-        for key, tensor in load_file(release / f"calibrating/solved/{block}.safetensors").items():
-            assert written[key].equal(tensor), key
-    # A later solver or another processor may round the last block otherwise.
-    ours, theirs = (tiny.outputs(stock.load_fp32(out)) for out in (Path("out"), release / "output"))
-    assert tiny.distance(ours, theirs) < 0.1
-
-
-def test_a_job_that_was_cut_off_after_writing_is_not_calibrated_again(release):
-    def lose_the_end(folder):
-        shard = folder / "output/model.safetensors"
-        shard.write_bytes(shard.read_bytes()[:-8192] + bytes(8192))
-
-    events = resume(release / "written", lose_the_end)
-    assert not any(event.stage == "calibrate" for event in events)
-    assert tensor_bytes([Path("out/model.safetensors")]) == tensor_bytes(
-        [release / "written/output/model.safetensors"]
-    )
-
-
-@pytest.mark.parametrize(
-    ("release", "prefix", "moment"),
-    [
-        pytest.param(work.parent, f"{kind}-", moment, id=f"{work.parent.name}-{work.name}")
-        for work in sorted(Path(__file__).parent.glob("*/*-*/"))
-        for kind, moment in [work.name.split("-")]
-    ],
-    indirect=["release"],
-)
-def test_a_job_for_another_runtime_ends_as_its_release_would_have(release, prefix, moment):
-    events = resume(release / (prefix + moment), **released.FORMATS[prefix])
-    redone = {event.message for event in events if event.stage in ("calibrate", "quantize")}
-    if moment == "written":
-        assert not redone
-    else:
-        assert {message for message in redone if "block" in message} == {"block 3 of 3"}
-    outs = Path("out"), release / f"{prefix}written/output"
-    if prefix == "gguf-":
-        ours, theirs = map(llama_cpp.tensors, outs)
-        logits = [
-            llama_cpp.last_logits(llama_cpp.file_in(out), released.TEXT[:60])[1] for out in outs
-        ]
-    else:
-        ours, theirs = (dict(tensor_bytes(out.glob("*.safetensors"))) for out in outs)
-        logits = [mlx.logits(out) for out in outs]
-    assert ours.keys() == theirs.keys()
-    assert all(ours[key] == theirs[key] for key in ours if ".0." in key or ".1." in key)
-    assert tiny.distance(*logits) < 0.1

@@ -10,13 +10,11 @@ Never remake a folder that is there: it stands for what users have on their disk
 import dataclasses
 import inspect
 import json
-import os
 import shutil
 import sys
 import tempfile
-from contextlib import chdir, suppress
+from contextlib import chdir
 from pathlib import Path
-from unittest import mock
 
 import typer
 
@@ -24,15 +22,6 @@ import bitkiln
 
 TEXT = " ".join(f"The {n}th kiln holds {n * n} bricks." for n in range(10))
 RECIPE = {"method": "calibrated", "calibration": "text.txt", "device": "cpu"}
-FORMATS = {"": {}, "gguf-": {"type": "q4_0"}, "mlx-": {"type": "mlx4", "group_size": 32}}
-"""By what their work folders' names begin with."""
-
-
-def lay_out_inputs(source):
-    """In the current folder. A folder's times are part of what a resumed job compares."""
-    for path in shutil.copytree(source, Path("source")).iterdir():
-        os.utime(path, (1e9, 1e9))
-    Path("text.txt").write_text(TEXT)
 
 
 def interface():
@@ -69,35 +58,15 @@ def _parameters(function):
     return [describe(parameter) for parameter in inspect.signature(function).parameters.values()]
 
 
-def _cut_off(folder, stage, message, options):
-    from bitkiln.storage.durable import read_record, write_record
-
-    def stop(event):
-        if event.stage == stage and message in event.message:
-            raise KeyboardInterrupt
-
-    with suppress(KeyboardInterrupt):
-        bitkiln.quantize("source", out="out", measure=False, on_event=stop, **RECIPE, **options)
-    (work,) = Path("work").iterdir()
-    mirror = work / "source/mirror.json"
-    write_record(mirror, read_record(mirror) | {"folder": "source"})
-    shutil.move(work, folder)
-
-
 def main(folder):
     from support import tiny
 
     sizes = {"hidden_size": 32, "intermediate_size": 64, "head_dim": 16, "num_hidden_layers": 3}
     tiny.save(folder / "source", **sizes)
     (folder / "interface.json").write_text(json.dumps(interface(), indent=1) + "\n")
-    os.environ["BITKILN_WORK_DIR"] = "work"
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        lay_out_inputs(folder / "source")
-        for prefix, options in FORMATS.items():
-            # A clock that leaps ahead makes the calibration save after every block.
-            with mock.patch("time.monotonic", iter(range(0, 10**9, 100)).__next__):
-                _cut_off(folder / f"{prefix}calibrating", "calibrate", "block 3", options)
-            _cut_off(folder / f"{prefix}written", "card", "", options)
+        shutil.copytree(folder / "source", "source")
+        Path("text.txt").write_text(TEXT)
         bitkiln.quantize("source", out="output", measure=True, **RECIPE)
         shutil.move("output", folder / "output")
 

@@ -2,5 +2,5 @@
 
 VERSION = "0.1.0"
 REPORT_VERSION = 1
-WORK_VERSION = 1
+WORK_VERSION = 2
 REPORT_FILE = "bitkiln-report.json"

@@ -7,26 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from bitkiln.records.errors import Interrupted
-from bitkiln.storage.durable import (
-    CHECKSUM,
-    Stamp,
-    digest,
-    read_record,
-    read_unchecked,
-    stamp,
-    sync,
-    write_record,
-)
+from bitkiln.storage.durable import Stamp, read_record, sha256, stamp, sync, write_record
 
 _FILES = "_files"
 _LARGE = 1 << 26
 
 
 class Marks:
-    """A rerun compares digests. A running job compares sizes and times, before every new mark.
+    """A mark records that one step is finished. A resumed job checks its files' digests.
 
-    So nothing is marked that was made from a file which had changed. `check_inputs` raises if
-    something outside the folder has.
+    A running job checks their sizes and times before each new mark, so that no step built on a
+    changed file gets marked. `check_inputs` raises if a file outside the folder has changed.
     """
 
     def __init__(self, folder: Path, check_inputs: Callable[[], None]) -> None:
@@ -41,7 +32,7 @@ class Marks:
     def add(
         self, name: str, fields: Mapping[str, Any], files: Iterable[Path], synced: bool = False
     ) -> None:
-        """`synced` files need no flush here. If large, they get their digest on another thread."""
+        """`synced` files are flushed already. Large ones are then hashed in the background."""
         self.settle(name)
         stamps = {path: stamp(path) for path in files}
         with self._lock:
@@ -56,15 +47,15 @@ class Marks:
         self._write(name, fields, stamps)
 
     def swap_in(self, name: str, partial: Path, path: Path, fields: Mapping[str, Any]) -> None:
-        """Give a mark a new file. The old one stays good while the new one is flushed and read."""
+        """Replace a mark's file. The old file stays valid until the new one is hashed."""
         self.check()
         sync(partial)
-        known, value = stamp(partial), digest(partial)
+        known, value = stamp(partial), sha256(partial)
         partial.replace(path)
         self._write(name, fields, {path: known}, lambda _: value)
 
     def watch(self, name: str, files: Iterable[Path]) -> None:
-        """For files that every run writes anew."""
+        """Watch files that have no mark because every run rewrites them."""
         with self._lock:
             self._watched[f"/{name}"] = {path: stamp(path) for path in files if path.is_file()}
 
@@ -117,7 +108,7 @@ class Marks:
             self._watched = {}
 
     def reload(self) -> None:
-        """Watch what another process has marked."""
+        """Watch the files that another process has marked."""
         self._watched = {k: v for k, v in self._watched.items() if k.startswith("/")}
         for name in self.names():
             files = (self.get(name) or {}).get(_FILES, {})
@@ -125,12 +116,12 @@ class Marks:
             self._watched[name] = {**stamps, self._path(name): stamp(self._path(name))}
 
     def is_sound(self, name: str) -> bool:
-        """Reads the mark's files in full, and from then on watches them."""
+        """Whether the mark's files match their digests. If so, they are watched from now on."""
         if (fields := read_record(self._path(name))) is None:
             return False
         for file, known in (files := fields[_FILES]).items():
             path = self._root / file
-            if not (found := stamp(path)) or digest(path) != known[2]:
+            if not (found := stamp(path)) or sha256(path) != known[2]:
                 return False
             if list(found) != known[:2]:
                 files[file] = [*found, known[2]]
@@ -139,17 +130,18 @@ class Marks:
         self._watched[name] = {path: stamp(path) for path in paths}
         return True
 
-    def without_digests(self, name: str) -> dict[str, Any] | None:
-        """The mark's fields, if a release wrote it that kept no digests."""
-        fields = read_unchecked(self._path(name))
-        return fields if fields and not fields.keys() & {_FILES, CHECKSUM} else None
+    def sha256_of(self, name: str, path: Path) -> str:
+        """The digest that the mark `name` holds for one of its files."""
+        self.settle(name)
+        files = (self.get(name) or {})[_FILES]
+        return str(files[path.relative_to(self._root).as_posix()][2])
 
     def _write(
         self,
         name: str,
         fields: Mapping[str, Any],
         stamps: dict[Path, Stamp | None],
-        digest: Callable[[Path], str] = digest,
+        digest: Callable[[Path], str] = sha256,
     ) -> None:
         files = {}
         for path, known in stamps.items():
@@ -167,5 +159,5 @@ class Marks:
     def _damaged(self, path: Path) -> Interrupted:
         return Interrupted(
             f"{path.relative_to(self._root).as_posix()} in the job's work folder was damaged or "
-            "deleted while the job ran. Run it again: what is sound is kept."
+            "deleted while the job ran. Run it again: undamaged work is kept."
         )

@@ -215,9 +215,6 @@ def _prepare(path: Path, settings: dict[str, str]) -> Claim:
 
 
 def _changes(old: Mapping[str, str], new: Mapping[str, str]) -> str:
-    # The first release kept only the first of the calibration text's two digests.
-    if old.get("calibration") == new.get("calibration", "").partition("+")[0]:
-        old = {**old, "calibration": new["calibration"]}
     return "; ".join(
         f"{name} was {old.get(name) or 'not set'} and is now {new.get(name) or 'not set'}"
         for name in {**new, **old}

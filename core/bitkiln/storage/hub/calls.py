@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import httpx2
-from huggingface_hub import HfApi, constants, set_client_factory
+from huggingface_hub import HfApi, constants, get_session, hf_raise_for_status, set_client_factory
 from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import _headers, _http
 
@@ -59,6 +59,20 @@ def client(token: str | None) -> HfApi:
 
 def headers(token: str | None) -> dict[str, str]:
     return _headers.build_hf_headers(token=token or False)
+
+
+def timeout() -> httpx2.Timeout:
+    silence = max(SILENCE_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    return httpx2.Timeout(silence, connect=CONNECT_SECONDS)
+
+
+def request(method: str, url: str, token: str | None, **options: Any) -> httpx2.Response:
+    """One request with our time-out, which most of the client's own methods cannot take."""
+    response = get_session().request(
+        method, url, headers=headers(token), timeout=timeout(), follow_redirects=True, **options
+    )
+    hf_raise_for_status(response)
+    return response
 
 
 def call(action: str, token: str | None, work: Callable[[], T], *, quick: bool = False) -> T:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from bitkiln.storage.disk import PARTIAL, full_disk_interrupts
-from bitkiln.storage.durable import Stamp, digest, stamp, sync
+from bitkiln.storage.durable import Stamp, sha256, stamp, sync
 
 _NAME = re.compile(r"(\d+)-(\d+)-[0-9a-f]+")
 
@@ -146,7 +146,7 @@ class Pieces:
                 with partial.open("wb") as stream:
                     yield stream
                 sync(partial)
-                path = self._folder / f"{piece.start}-{piece.end}-{digest(partial)}"
+                path = self._folder / f"{piece.start}-{piece.end}-{sha256(partial)}"
                 self._sound[path] = stamp(partial)
                 with self._lock:
                     self._names[piece] = partial.replace(path).name
@@ -161,7 +161,7 @@ class Pieces:
 
     def _is_sound(self, path: Path) -> bool:
         if (now := stamp(path)) and now != self._sound.get(path):
-            if not path.name.endswith(digest(path)):
+            if not path.name.endswith(sha256(path)):
                 return False
             self._sound[path] = now
         return True

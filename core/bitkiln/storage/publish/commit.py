@@ -24,9 +24,15 @@ class Uploaded:
 
 
 def additions(staging: Path, uploaded: Sequence[Uploaded]) -> list[CommitOperationAdd]:
-    """A file that is still in `staging` wins over its upload, since it may have changed."""
+    return additions_of({name: staging / name for name in files_under(staging)}, uploaded)
+
+
+def additions_of(
+    files: Mapping[str, Path], uploaded: Sequence[Uploaded]
+) -> list[CommitOperationAdd]:
+    """A file that is still on disk replaces its earlier upload, since it may have changed."""
     found = {blob.name: _addition_of(blob) for blob in uploaded}
-    found |= {name: CommitOperationAdd(name, staging / name) for name in files_under(staging)}
+    found |= {name: CommitOperationAdd(name, path) for name, path in files.items()}
     return list(found.values())
 
 
