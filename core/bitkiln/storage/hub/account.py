@@ -1,9 +1,10 @@
-"""Whose token it is, and what the Hub says it may write. The write itself is the only proof."""
+"""The account behind a token: its name, its permissions and its repos."""
 
 from typing import Any
 
 from bitkiln.records.errors import BitkilnError, concerning
-from bitkiln.storage.hub.calls import TOKENS_PAGE, call, client, new_token
+from bitkiln.storage.hub.address import endpoint
+from bitkiln.storage.hub.calls import TOKENS_PAGE, call, new_token, request
 
 
 class Account:
@@ -15,7 +16,10 @@ class Account:
                 f"or give one from {TOKENS_PAGE}."
             )
         with new_token():
-            self._details = call("check the token", token, client(token).whoami, quick=True)
+            url = f"{endpoint()}/api/whoami-v2"
+            self._details = call(
+                "check the token", token, lambda: request("GET", url, token).json(), quick=True
+            )
         self.name: str = self._details["name"]
         self._orgs: dict[str, Any] = {o["name"].lower(): o for o in self._details.get("orgs") or []}
 
@@ -45,6 +49,18 @@ class Account:
                 f"This fine-grained token lacks the permission to write to {repo_id}. "
                 f"Give it write access to the repos of {owner} at {TOKENS_PAGE}."
             )
+
+
+def check_access(repo_id: str, kind: str, token: str | None, *, write: bool = False) -> None:
+    request("GET", f"{endpoint()}/api/{kind}s/{repo_id}/auth-check" + "/write" * write, token)
+
+
+def create_repo(repo_id: str, token: str | None, *, private: bool) -> None:
+    """The client's own method repeats a busy Hub's 409 without pause or end."""
+    owner, _, name = repo_id.partition("/")
+    visibility = "private" if private else "public"
+    body = {"name": name, "organization": owner, "visibility": visibility}
+    request("POST", f"{endpoint()}/api/repos/create", token, json=body)
 
 
 def _grants_write(scopes: dict[str, Any], repo_id: str) -> bool:

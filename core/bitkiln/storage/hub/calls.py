@@ -61,9 +61,12 @@ def headers(token: str | None) -> dict[str, str]:
     return _headers.build_hf_headers(token=token or False)
 
 
+def silence_seconds() -> float:
+    return max(SILENCE_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+
+
 def timeout() -> httpx2.Timeout:
-    silence = max(SILENCE_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
-    return httpx2.Timeout(silence, connect=CONNECT_SECONDS)
+    return httpx2.Timeout(silence_seconds(), connect=CONNECT_SECONDS)
 
 
 def request(method: str, url: str, token: str | None, **options: Any) -> httpx2.Response:
