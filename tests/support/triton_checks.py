@@ -53,6 +53,7 @@ def error(name, device="cpu"):
         seen.append(inputs := (torch.randn(1024, 256, generator=seeded) @ mixing).to(device))
         weight = 0.05 * torch.randn(rows, 256, generator=seeded).to(device)
         weight[0], weight[1, ::2] = 0, 0
+        weight[2], weight[3, :64] = 0.05 + 0.04 * weight[2], 0.05
         statistics = Statistics.empty(inputs, 256)
         statistics.add_inputs(inputs, inputs)
         layers.append(Layer([weight], [GRIDS[name](weight)], statistics))

@@ -11,6 +11,13 @@ from bitkiln.numerics import rounding
 ANCHORS = (0, 0.5, 1)
 """A grid with offsets that shrinks keeps its lowest, its middle or its highest value in place."""
 
+HALF_STEP = 2.0**-24
+"""The smallest fp16 number, and the distance between its subnormal ones."""
+COARSE_SCALE = 16 * HALF_STEP
+"""Below this, fp16 has under five significant bits."""
+ROUND_UP = 15 / 32 * HALF_STEP
+"""Adding this before rounding to nearest rounds up, unless a refit has barely moved the scale."""
+
 
 @dataclass(frozen=True)
 class Scales:
@@ -57,6 +64,8 @@ class Grid:
     quick_anchors: tuple[float, ...] = ANCHORS
     emphasis = 0.0
     """A quick search counts a weight w as 1 + emphasis x |w| / RMS."""
+    caps_offsets = False
+    """Whether the file cannot store an offset above zero."""
 
     def __init__(
         self,
@@ -74,13 +83,14 @@ class Grid:
 
     def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:
         """Round ideal scales and offsets [rows, groups] to what the file can hold."""
-        return store_as(self.dtype, scales, offsets)
+        return store_as(self.dtype, cast_scales(scales, self.dtype), offsets)
 
     def plain_scales(self, weight: Tensor) -> Scales:
         """Ideal scales that just span each group."""
         groups, shape = weight.reshape(-1, self.group), (len(weight), -1)
         if self.has_offsets:
             low, high = rounding.bounds(groups)
+            low = low.clamp(max=0) if self.caps_offsets else low
             scales = _divide(high - low, self.levels[-1] - self.levels[0])
             offsets = low - scales * self.levels[0] if self.levels[0] else low
             return Scales(scales.view(shape), offsets=offsets.view(shape))
@@ -105,6 +115,14 @@ class Grid:
         if offsets is not None:
             values += offsets[..., None]
         return values.view(rounded.codes.shape).to(self.dtype).float()
+
+
+def cast_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Coarse fp16 scales are rounded away from zero. Rounding down would clip or erase a group."""
+    if dtype == torch.float16:
+        raised = (scales.abs() + ROUND_UP).clamp_(min=HALF_STEP) * scales.sign()
+        scales = torch.where(scales.abs() < COARSE_SCALE, raised, scales)
+    return scales.to(dtype)
 
 
 def store_as(dtype: torch.dtype, scales: Tensor, offsets: Tensor | None) -> Scales:

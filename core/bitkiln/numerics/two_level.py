@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from bitkiln.numerics.grid import Grid, Scales, reciprocal
+from bitkiln.numerics.grid import Grid, Scales, cast_scales, reciprocal
 
 
 class TwoLevelGrid(Grid):
@@ -20,6 +20,7 @@ class TwoLevelGrid(Grid):
     ) -> None:
         super().__init__(levels, group, torch.float32, signed=steps[0] < 0, has_offsets=has_offsets)
         self.steps, self.groups_per_block = steps, block // group
+        self.caps_offsets = has_offsets
 
     def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:
         units = {"unit": self._unit(scales)}
@@ -50,6 +51,5 @@ class TwoLevelGrid(Grid):
     def _unit(self, values: Tensor) -> Tensor:
         blocks = values.view(len(values), -1, self.groups_per_block)
         low, high = blocks.amin(2), blocks.amax(2)
-        if not self.signed:
-            return (high / self.steps[-1]).half()
-        return (torch.where(high > -low, high, low) / self.steps[0]).half()
+        peaks = torch.where(high > -low, high, low) if self.signed else high
+        return cast_scales(peaks / self.steps[0 if self.signed else -1], torch.float16)

@@ -11,7 +11,7 @@ from torch import Tensor
 from bitkiln.formats.base import Codec
 from bitkiln.formats.reading.bits import E2M1
 from bitkiln.numerics import rounding
-from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
+from bitkiln.numerics.grid import Grid, Rounded, Scales, cast_scales, reciprocal
 from bitkiln.records.tensors import TensorInfo
 
 _E4M3_MAX = 448.0
@@ -24,9 +24,8 @@ class ScaledGrid(Grid):
     """Scales are stored one by one, in the model's dtype."""
 
     def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:
-        # Loaders divide by scales, so none may be zero: the floor is the least that fp16 holds.
-        floor = 2.0**-24 if self.dtype == torch.float16 else 1e-30
-        stored = scales.clamp(min=floor).to(self.dtype)
+        # Loaders divide by scales, so none may be zero.
+        stored = cast_scales(scales.clamp(min=1e-30), self.dtype)
         return Scales(stored.float(), {"weight_scale": stored})
 
 

@@ -10,7 +10,7 @@ from bitkiln.formats.base import Codec
 from bitkiln.formats.mlx import kernels
 from bitkiln.numerics import rounding
 from bitkiln.numerics.dtypes import TORCH_DTYPES
-from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
+from bitkiln.numerics.grid import COARSE_SCALE, Grid, Rounded, Scales, reciprocal
 from bitkiln.numerics.solver.scale_search import best_scales, round_with_search
 from bitkiln.records.tensors import TensorInfo
 
@@ -39,7 +39,8 @@ class AffineGrid(Grid):
         words = groups.new_empty(len(groups), self.group * bits // 32, dtype=torch.uint32)
         pair = groups.new_empty(2, len(groups), dtype=torch.float32)
         stored = torch.finfo(self.dtype)
-        numbers = *self.quick_ratios, stored.eps, stored.eps * stored.tiny
+        coarse = COARSE_SCALE * (self.dtype == torch.float16)
+        numbers = *self.quick_ratios, stored.eps, stored.eps * stored.tiny, coarse
         constants = tuple(map(np.float32, numbers))
         rounding.run_kernel(kernels.round_and_pack, groups, words, *pair, bits, constants)
         return words.view(len(weight), -1), pair.view(2, len(weight), -1)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from bitkiln.numerics.grid import HALF_STEP, ROUND_UP
 from bitkiln.numerics.jit import inlined, kernel, summing_part
 from bitkiln.numerics.kernels import side_by_side
 from bitkiln.numerics.simd import (
@@ -19,6 +20,7 @@ from bitkiln.numerics.simd import (
 )
 
 _TINY = np.float32(1e-30)
+_HALF_STEP, _ROUND_UP = np.float32(HALF_STEP), np.float32(ROUND_UP)
 _NO_INVERSE = np.float32(2.0**-128)
 
 
@@ -29,14 +31,16 @@ def round_and_pack(
     """`AffineGrid`'s plain rounding from 4 bits up, in one pass.
 
     Scales and offsets are rounded to floats whose steps are `eps` of a binade, and `least` or more.
+    Scales below `coarse` are rounded up, as in `cast_scales`.
     """
-    ratio, eps, least = constants
+    ratio, eps, least, coarse = constants
     size, count, top = weights.shape[1], words.shape[1], np.float32((1 << bits) - 1)
     x, out = np.empty((size, LANES), np.float32), np.empty((count, LANES), np.float32)
     by_lane, scales, offsets = out.view(np.uint32), scales.reshape(1, -1), offsets.reshape(1, -1)
     for first in range(0, len(weights), LANES):
         side_by_side(weights, first, x)
         scale, offset = _fit_ends(x, top, ratio)
+        scale = where((scale > 0) & (coarse > scale), max(scale + _ROUND_UP, _HALF_STEP), scale)
         scale, offset = _stored(scale, eps, least), _stored(offset, eps, least)
         store(scales, 0, first, scale)
         store(offsets, 0, first, offset)

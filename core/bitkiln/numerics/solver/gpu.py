@@ -129,6 +129,7 @@ def search_groups(
         *(tried, len(tried), table, float(emphasis), count, grid.group, start.values.shape[1]),
         DEPTH=depth,
         OFFSETS=grid.has_offsets,
+        CAPPED=grid.caps_offsets,
         SIZE=size,
         TILE=tile,
     )

@@ -70,7 +70,7 @@ def round_group(
     places = start[None, :] + rows[:, None] * width
     given = tl.load(aims + places, inside[None, :], 0.0)
     values = given * tl.load(live + places, inside[None, :], 0)
-    low, high = tl.min(values, 0)[:, None], tl.max(values, 0)[:, None]
+    low, high = tl.minimum(tl.min(values, 0), 0.0)[:, None], tl.max(values, 0)[:, None]
     plain = (
         (high - low) / (highest - lowest) if OFFSETS else tl.where(high > -low, high, low) / peak
     )
@@ -169,7 +169,8 @@ def refit_panel(
 def search_groups(
     groups, importance, starts, origins, scales, offsets, candidates, count, table, emphasis,
     total_groups, size, per_row,
-    DEPTH: tl.constexpr, OFFSETS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr,
+    DEPTH: tl.constexpr, OFFSETS: tl.constexpr, CAPPED: tl.constexpr, SIZE: tl.constexpr,
+    TILE: tl.constexpr,
 ):  # fmt: skip
     """A program takes a tile of groups."""
     at, columns = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), tl.arange(0, SIZE)
@@ -184,6 +185,8 @@ def search_groups(
         origin, total = tl.load(origins + at, inside, 0.0), _reciprocal(tl.sum(w, 1))
         mean = tl.sum(w * x, 1) * total
         x -= mean[:, None]
+    if CAPPED:
+        best -= float("inf")
     scale, offset = start, origin
     for number in range(count):
         factor = _reciprocal(start * tl.load(candidates + 2 * number))
@@ -193,8 +196,16 @@ def search_groups(
         levels = tl.sum(w * level, 1)
         spread = across - levels * levels * total
         refit = along * _reciprocal(spread)
-        better = (spread > 1e-5 * across) & (along * refit > best)
-        best, scale = tl.where(better, along * refit, best), tl.where(better, refit, scale)
-        offset = tl.where(better, mean - refit * levels * total, offset)
+        varied = spread > 1e-5 * across
+        gain = tl.where(varied, along * refit, -float("inf"))
+        fitted = tl.where(varied, mean - refit * levels * total, mean)
+        if CAPPED:
+            above, moment = fitted > 0, along + mean * levels
+            refit = tl.where(above, moment * _reciprocal(across), refit)
+            gain = tl.where(above, moment * refit - mean * mean * _reciprocal(total), gain)
+            fitted = tl.minimum(fitted, 0.0)
+        better = gain > best
+        best, scale = tl.where(better, gain, best), tl.where(better, refit, scale)
+        offset = tl.where(better, fitted, offset)
     tl.store(scales + at, scale, inside)
     tl.store(offsets + at, offset, inside)

@@ -11,7 +11,7 @@ from bitkiln.numerics.simd import LANES, load, load_run, sqrt, store, store_run,
 
 Array = Any
 _TILE = 256
-_TINY = np.float32(1e-30)
+_TINY, _WORST = np.float32(1e-30), np.float32(-np.inf)
 
 
 @inlined
@@ -34,12 +34,14 @@ def search_groups(
     emphasis: Any,
     table: Any,
     candidates: Array,
+    capped: bool,
     scales: Array,
     offsets: Any,
 ) -> None:
     """Replace `scales` and `offsets` [1, groups] by the best refit among the candidates.
 
-    A candidate multiplies the scale, and moves the offset by a number of scales.
+    A candidate multiplies the scale, and moves the offset by a number of scales. If `capped`, a
+    refit whose offset is above zero is replaced by the refit through zero.
     """
     size = groups.shape[1]
     x, w = np.empty((size, LANES), np.float32), np.empty((size, LANES), np.float32)
@@ -55,7 +57,7 @@ def search_groups(
             mean = mean * total
             for i in range(size):
                 store_run(x, i, load_run(x, i) - mean)
-        best, scale, offset = zeros(), start, origin
+        best, scale, offset = zeros() + (_WORST if capped else np.float32(0)), start, origin
         for number in range(len(candidates)):
             tried = start * candidates[number, 0]
             factor = where(abs(tried) > _TINY, 1 / tried, 0)
@@ -72,9 +74,17 @@ def search_groups(
             # With the least-squares scale, the error falls by along squared over spread.
             spread = across - levels * levels * total
             refit = along / spread
-            better = (spread > 1e-5 * across) & (along * refit > best)
-            best, scale = where(better, along * refit, best), where(better, refit, scale)
-            offset = where(better, mean - refit * levels * total, offset)
+            varied = spread > 1e-5 * across
+            gain = where(varied, along * refit, _WORST)
+            fitted = where(varied, mean - refit * levels * total, mean)
+            if capped:
+                above, moment = fitted > 0, along + mean * levels
+                refit = where(above, moment / across, refit)
+                gain = where(above, moment * refit - mean * mean / total, gain)
+                fitted = min(fitted, 0)
+            better = gain > best
+            best, scale = where(better, gain, best), where(better, refit, scale)
+            offset = where(better, fitted, offset)
         store(scales, 0, first, scale)
         if offsets is not None:
             store(offsets, 0, first, offset)

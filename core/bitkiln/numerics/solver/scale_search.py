@@ -90,7 +90,9 @@ class _Search:
         if not rounding.fused(self._weight):
             return self._ideal_in_torch(found, tried.tolist())
         offsets = None if found.offsets is None else found.offsets[None]
-        self._run(kernels.search_groups, tried, found.values[None], offsets)
+        self._run(
+            kernels.search_groups, tried, self._grid.caps_offsets, found.values[None], offsets
+        )
         return found
 
     def best_steps(self, grid: TwoLevelGrid, stored: Scales) -> Scales:
@@ -150,7 +152,8 @@ class _Search:
         def mean(values: Tensor) -> Tensor:
             return (weigh * values).sum(-1) * total
 
-        scales, offsets, best = start.values, start.offsets, torch.zeros_like(start.values)
+        scales, offsets, centre = start.values, start.offsets, mean(groups)
+        best = torch.full_like(scales, -torch.inf if grid.caps_offsets else 0)
         for ratio, steps in tried:
             moved = None if start.offsets is None else start.offsets + start.values * steps
             codes = grid.round_on(self._weight, Scales(start.values * ratio, offsets=moved)).codes
@@ -158,9 +161,16 @@ class _Search:
             centred = levels if offsets is None else levels - mean(levels)[..., None]
             along, spread = mean(centred * groups), mean(centred * centred)
             refit = along * reciprocal(spread)
-            better = (along * refit > best) & (spread > 1e-5 * mean(levels * levels))
-            scales = torch.where(better, refit, scales)
-            best = torch.where(better, along * refit, best)
+            varied = spread > 1e-5 * (across := mean(levels * levels))
+            gain = torch.where(varied, along * refit, -torch.inf)
+            fitted = torch.where(varied, centre - refit * mean(levels), centre)
+            if grid.caps_offsets:
+                above, moment = fitted > 0, mean(levels * groups)
+                refit = torch.where(above, moment / across, refit)
+                gain = torch.where(above, moment * refit - centre * centre, gain)
+                fitted = fitted.clamp(max=0)
+            better = gain > best
+            scales, best = torch.where(better, refit, scales), torch.where(better, gain, best)
             if offsets is not None:
-                offsets = torch.where(better, mean(groups) - refit * mean(levels), offsets)
+                offsets = torch.where(better, fitted, offsets)
         return Scales(scales, offsets=offsets)

@@ -93,7 +93,8 @@ def _round(
         # Loops throughout: assigning slices takes numba many seconds to compile.
         for t in range(count):
             unit[t], offset_unit[t] = units[0, start + t], units[1, start + t]
-            low[t], high[t], best[t] = np.inf, -np.inf, np.inf
+            # No offset is above zero, so the levels must reach down to it.
+            low[t], high[t], best[t] = 0, -np.inf, np.inf
         for i in range(size):
             given, kept, old = aims[i, span], live[i, span], shortfalls[i, span]
             for t in range(count):
