@@ -4,6 +4,7 @@ import json
 
 import pytest
 import transformers as tf
+from safetensors import SafetensorError
 
 import bitkiln
 from bitkiln.model.skeleton import Skeleton
@@ -32,6 +33,19 @@ def test_a_pass_counts_as_tested_and_is_remembered(hybrid, monkeypatch):
     assert "in w4a16 is untested" in notes()
 
 
+def test_a_passing_failure_is_not_remembered(hybrid, monkeypatch):
+    def notes():
+        return " ".join(bitkiln.plan(hybrid, type="w4a16", method="calibrated").notes)
+
+    def no_room(*_, **__):
+        raise SafetensorError("I/O error: No space left on device (os error 28)")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tf.Lfm2ForCausalLM, "save_pretrained", no_room)
+        assert notes().count("untested") == 2
+    assert "untested" not in notes()
+
+
 def test_an_output_that_fails_is_refused_with_the_cause_and_a_type_that_works(
     hybrid, refusal, monkeypatch
 ):
@@ -45,6 +59,8 @@ def test_an_output_that_fails_is_refused_with_the_cause_and_a_type_that_works(
     monkeypatch.setattr(tf.Lfm2ForCausalLM, "tie_weights", tie_unless_packed)
     message = refusal(hybrid, type="w4a16")
     assert message.endswith("it raises KeyError: 'no weight to tie'. Use --type fp8.")
+    monkeypatch.setattr(tf.Lfm2ForCausalLM, "tie_weights", tie)
+    assert bitkiln.plan(hybrid, type="w4a16").quantized
 
 
 def test_a_wrong_walk_stops_calibrating_and_kl(hybrid, refusal, monkeypatch):

@@ -25,8 +25,9 @@ def rehearsed(plan: Plan, format: Format[Any]) -> Plan:
         plan = replace(plan, notes=(*plan.notes, *_check_output(skeleton, plan.recipe)))
     if not plan.recipe.runs_on_text and not (plan.measure and plan.task):
         return plan
-    if not (problem := verdicts.of_walk(skeleton).problem):
-        return replace(plan, notes=(*plan.notes, *verdicts.walk_notes(skeleton)))
+    walk = verdicts.of_walk(skeleton)
+    if not (problem := walk.problem):
+        return replace(plan, notes=(*plan.notes, *verdicts.walk_notes(skeleton, walk)))
     finding = f"a tiny {skeleton.model_type} model fails when run one block at a time: {problem}"
     if plan.recipe.size:
         raise no_mix(finding)

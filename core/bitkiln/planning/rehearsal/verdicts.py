@@ -1,4 +1,4 @@
-"""What rehearsals say of a model. Each is run once for a config and a set of libraries."""
+"""What rehearsals say of a model. Only passes are cached: a failure may be a full disk's."""
 
 import hashlib
 import json
@@ -6,11 +6,13 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError
 
 from bitkiln.model import internals
 from bitkiln.model.skeleton import Skeleton
@@ -19,7 +21,6 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.types import BITSANDBYTES, COMPRESSED, TYPES
 from bitkiln.records.version import VERSION
-from bitkiln.storage.durable import read_record, write_record
 
 if TYPE_CHECKING:
     from bitkiln.planning.rehearsal.trials import TinyModel
@@ -38,6 +39,7 @@ WALKED = frozenset({"clip", "dinov2", "siglip", "vit", "wav2vec2"})
 _LIBRARIES = ("torch", "transformers", "compressed-tensors", "bitsandbytes")
 _MOST_WEIGHTS = 60_000_000
 _MOST_KEPT = 2000
+_OUT_OF_ROOM = (OSError, MemoryError, SafetensorError)
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,8 @@ def of_output(skeleton: Skeleton, recipe: Recipe) -> Verdict:
     return _verdict(skeleton, " ".join(plain.arguments()), lambda tiny: tiny.try_output(plain))
 
 
-def walk_notes(skeleton: Skeleton) -> list[str]:
-    verdict = of_walk(skeleton)
+def walk_notes(skeleton: Skeleton, verdict: Verdict | None = None) -> list[str]:
+    verdict = verdict or of_walk(skeleton)
     if verdict.tested and not verdict.problem:
         return []
     finding = f"failed a rehearsal ({verdict.problem})" if verdict.problem else "is untested"
@@ -89,19 +91,20 @@ def _verdict(skeleton: Skeleton, trial: str, run: Callable[["TinyModel"], None])
         return Verdict(tested=False)
     config.pop("_name_or_path", None)
     key = json.dumps([config, skeleton.dtype, trial, _versions()], sort_keys=True)
-    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
-    with suppress(OSError, TypeError):
-        if found := read_record(path):
-            return Verdict(**found)
+    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.passed"
+    with suppress(OSError):
+        if path.exists():
+            return Verdict()
     try:
         verdict = _rehearse(skeleton, config, run)
-    except (OSError, MemoryError):
+    except OSError:
         return Verdict(tested=False)
-    with suppress(OSError):
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        for old in sorted(path.parent.glob("*.json"), key=os.path.getmtime)[:-_MOST_KEPT]:
-            old.unlink()
-        write_record(path, asdict(verdict))
+    if verdict == Verdict():
+        with suppress(OSError):
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            for old in sorted(path.parent.glob("*.passed"), key=os.path.getmtime)[:-_MOST_KEPT]:
+                old.unlink()
+            path.touch()
     return verdict
 
 
@@ -115,12 +118,8 @@ def _rehearse(
             if not _stands_for(config, skeleton):
                 raise Inconclusive
             run(TinyModel(config, skeleton.dtype, Path(folder)))
-        except Inconclusive as error:
-            if isinstance(error.__cause__, OSError | MemoryError):
-                raise error.__cause__ from None
+        except (Inconclusive, *_OUT_OF_ROOM):
             return Verdict(tested=False)
-        except (OSError, MemoryError):
-            raise
         except Mismatch as error:
             return Verdict(problem=str(error))
         except Exception as error:
