@@ -83,6 +83,19 @@ def test_a_classifier_under_any_name_stays_a_classifier(named, make, tmp_path):
     assert distance(out, source, tf.AutoModelForSequenceClassification) < 0.1
 
 
+@pytest.mark.parametrize(("prefix", "kind"), [("bert.", "int8"), ("", "w8a16")])
+def test_a_bare_encoder_with_a_name_and_a_layer_of_its_own_keeps_both(prefix, kind, make, tmp_path):
+    source = edit_json(tiny.save(tmp_path / "source", "bert"), architectures=["HF_ColBERT"])
+    with adapters.editing_tensors(source, WEIGHTS) as tensors:
+        tensors |= {prefix + key: tensors.pop(key) for key in list(tensors)}
+        tensors["linear.weight"] = projection = torch.randn(32, 64)
+    out = make(source, type=kind)
+    assert stock.config_of(out)["architectures"] == ["HF_ColBERT"]
+    assert stock.tensors_of(out)["linear.weight"].equal(projection)
+    assert distance(out, source, tf.AutoModel) < 0.05
+    assert distance(make(out, type="none"), source, tf.AutoModel) < 0.05
+
+
 @pytest.mark.parametrize(
     "stale",
     [

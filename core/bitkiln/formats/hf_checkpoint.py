@@ -12,7 +12,7 @@ from bitkiln.formats.shards import Shards
 from bitkiln.formats.snippets import SENTENCE_TRANSFORMERS, snippet
 from bitkiln.model import classes
 from bitkiln.model.config import without_redirects
-from bitkiln.model.names import Names, first_misfit
+from bitkiln.model.names import Names, first_misfit, unused_weights
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records import tasks
 from bitkiln.records.plan import Plan, Weight
@@ -50,14 +50,20 @@ class HfCheckpoint(Shards[Source]):
         """
         return self.codec(weight) if weight and weight.codec else None
 
+    @property
+    def _foreign_classes(self) -> list[str]:
+        """The source's `architectures`, if its own code or another library picks a class by it."""
+        source, config = self.source, self.source.checkpoint.config
+        named = classes.declared(config)
+        unknown = not classes.stock_class(named, source.skeleton.model_type)
+        has_more = unknown and unused_weights(source.names, source.tensors.infos)
+        return named if has_more or classes.declares_own_class(config) else []
+
     def config(self, plan: Plan) -> dict[str, Any]:
         source, dtype = self.source, CONFIG_NAMES[self.source.dtype]
         config = _with_dtype(without_redirects(source.config), dtype) | {"dtype": dtype}
-        # A name that is not transformers' may be the repo's own class, or a runtime's.
-        named = classes.declared(config)
-        stock = not named or classes.stock_class(named, source.skeleton.model_type)
-        if stock and not source.skeleton.remote and not classes.declares_own_class(config):
-            config["architectures"] = [source.skeleton.architecture]
+        if not source.skeleton.remote:
+            config["architectures"] = self._foreign_classes or [source.skeleton.architecture]
         if quantization := self.quantization_config(plan.weights):
             config["quantization_config"] = quantization
         return config
@@ -65,6 +71,8 @@ class HfCheckpoint(Shards[Source]):
     def check(self, plan: Plan, folder: Path, written: Mapping[str, TensorInfo]) -> list[str]:
         config = parse_json((folder / "config.json").read_bytes(), "config.json")
         quantization = config.pop("quantization_config", {})
+        if self._foreign_classes and not self.source.skeleton.remote:
+            config["architectures"] = [self.source.skeleton.architecture]
         skeleton = Skeleton(config, self.source.dtype, self.source.code)
         left = dict(written)
         dense: dict[str, TensorInfo] = {}

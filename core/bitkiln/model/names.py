@@ -118,6 +118,11 @@ def first_misfit(names: Names, infos: Mapping[str, TensorInfo]) -> str | None:
     return None
 
 
+def unused_weights(names: Names, keys: Iterable[str]) -> list[str]:
+    """Those that the model has no place for. Old masks and tables do not count."""
+    return [key for key in keys if key not in names.paths and key.endswith("weight")]
+
+
 def missing_paths(names: Names) -> list[str]:
     skeleton = names.skeleton
     supplied = {skeleton.ties.get(path, path) for path in names.keys}

@@ -1,5 +1,6 @@
 """Opening a model, and its adapter, from configs and headers."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,7 @@ from bitkiln.model.adapter.adapter import Adapter
 from bitkiln.model.adapter.settings import CONFIG
 from bitkiln.model.config import check_counts
 from bitkiln.model.diffusion import DiffusionSkeleton, is_diffusers_config
-from bitkiln.model.names import Names, missing_paths
+from bitkiln.model.names import Names, missing_paths, unused_weights
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.stacks import Stacked
 from bitkiln.records.advice import Option
@@ -75,7 +76,7 @@ def _transformers_source(
     own = classes.declares_own_class(config)
     if trusted and (own or classes.needs_remote_code(config)):
         return _build(checkpoint, config, _code(checkpoint), repos, recipe, pickles)
-    if not own and not classes.stock_class(classes.declared(config), str(config.get("model_type"))):
+    if not classes.stock_class(classes.declared(config), str(config.get("model_type"))):
         config = _with_fitting_class(config, checkpoint.tensors)
     source = _build(checkpoint, config, None, repos, recipe, pickles)
     if not own:
@@ -86,7 +87,7 @@ def _transformers_source(
         if not trusted:
             raise BitkilnError(f"With transformers' class, {misfit}. ", classes.untrusted().message)
         return _build(checkpoint, checkpoint.config, _code(checkpoint), repos, recipe, pickles)
-    if own and _has_unused(source.names, source.tensors):
+    if own and unused_weights(source.names, source.tensors.infos):
         raise classes.untrusted()
     note = (
         f"The config names a class in the repo's own code, which was not run. The weights fit "
@@ -148,21 +149,18 @@ def _built_in_notes(skeleton: Skeleton) -> list[str]:
 
 
 def _with_fitting_class(config: dict[str, Any], tensors: TensorSource) -> dict[str, Any]:
-    """For a config that names no known class: the one that has just these tensors, if any does."""
-    usual = Skeleton(config)
+    """For a config that names no known class: of those that lack no tensor, the closest."""
+    usual, closest, fewest = Skeleton(config), config, math.inf
     for name in dict.fromkeys([usual.architecture, *classes.stock_classes(usual.model_type)]):
         named = config | {"architectures": [name]}
         with suppress(BitkilnError):
             names = Names(usual if name == usual.architecture else Skeleton(named), tensors.infos)
-            if not missing_paths(names) and not _has_unused(names, tensors):
-                return named
-    return config
-
-
-def _has_unused(names: Names, tensors: TensorSource) -> bool:
-    """Old masks and tables do not count."""
-    unused = (key for key in tensors.infos if key not in names.paths)
-    return any(key.endswith("weight") for key in unused)
+            unused = len(unused_weights(names, tensors.infos))
+            if unused < fewest and not missing_paths(names):
+                closest, fewest = named, unused
+        if not fewest:
+            break
+    return closest
 
 
 def _dtype(recipe: Recipe, tensors: TensorSource) -> str:
