@@ -56,9 +56,24 @@ def test_an_output_for_vllm_alone_says_so_and_can_be_restored(name, saved, make)
     assert make.report.loads_in == "vLLM"
     assert "from vllm import LLM" in make.report.snippet
     assert all(t.ndim < 3 for t in stock.tensors_of(out).values())
-    restored, original = stock.tensors_of(make(out, type="none")), stock.tensors_of(source)
+    with pytest.raises(ValueError, match=r"only as one dense tensor\. Use vLLM"):
+        tf.AutoModelForCausalLM.from_pretrained(out)
+    restored, original = stock.tensors_of(dense := make(out, type="none")), stock.tensors_of(source)
+    stock.load(dense)
     assert restored.keys() == original.keys()
     assert 0 < max(tiny.distance(restored[key], original[key]) for key in original) < 0.02
+
+
+@pytest.mark.parametrize("kind", ["w4a16", "fp8", "nvfp4"])
+@pytest.mark.parametrize("name", ["granitemoe", "qwen3_moe"])
+def test_transformers_loads_the_written_experts_or_fails(name, kind, saved, make):
+    out = make(saved(name), type=kind, dtype="bf16")
+    if "transformers" not in make.report.loads_in:
+        with pytest.raises(ValueError, match="Use vLLM"):
+            stock.load(out)
+    else:
+        found, expected = (tiny.outputs(stock.load_fp32(f)) for f in (out, make(out, type="none")))
+        assert tiny.distance(found, expected) < 0.05
 
 
 @pytest.mark.parametrize(

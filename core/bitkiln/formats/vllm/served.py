@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 from torch import nn
 
@@ -144,12 +145,23 @@ class Served(HfCheckpoint):
         return [
             *doubts,
             Message(
-                f"Do not load this output with transformers: {self.transformers_obstacle}, and "
-                "would run with wrong ones. bitkiln.load reads it, and ",
+                f"transformers refuses this output, since {self.transformers_obstacle}. "
+                "bitkiln.load reads it, and ",
                 Option("type", "none"),
                 " restores a copy that transformers loads.",
             ),
         ]
+
+    def config(self, plan: Plan) -> dict[str, Any]:
+        if not self.transformers_obstacle:
+            return super().config(plan)
+        # transformers would run with wrong experts. It fails on a `transformers_weights` that names
+        # no weight file, and quotes the value. vLLM finds the files without that entry.
+        reason = (
+            f"none, because transformers cannot load this model: {self.transformers_obstacle}. "
+            "Use vLLM, or restore a dense copy with bitkiln quantize --type none"
+        )
+        return super().config(plan) | {"transformers_weights": reason}
 
     def snippet(self, plan: Plan, location: str) -> str:
         if not self.transformers_obstacle:
