@@ -67,6 +67,16 @@ def test_a_width_that_nothing_divides_stays_dense_with_the_reason(make, tmp_path
     assert tiny.distance(tiny.outputs(stock.load(out)), tiny.outputs(stock.load(source))) < 0.35
 
 
+def test_nvfp4_does_not_erase_a_layer_far_smaller_than_the_one_it_is_fused_with(make, tmp_path):
+    model = tiny.build()
+    model.model.layers[0].mlp.up_proj.weight *= 1e-7
+    model.save_pretrained(source := tmp_path / "source")
+    with pytest.raises(bitkiln.BitkilnError, match=r"up_proj.*would become zeros.*w4a16"):
+        make(source, type="nvfp4")
+    found = stock.load_fp32(make(source, type="w4a16")).model.layers[0].mlp.up_proj.weight
+    assert tiny.distance(found, model.model.layers[0].mlp.up_proj.weight) < 0.15
+
+
 @pytest.mark.parametrize("method", ["nearest", "calibrated"])
 def test_fused_layers_share_the_nvfp4_global_scale(method, tiny_folder, make, few_windows):
     tensors = stock.tensors_of(make(tiny_folder(), type="nvfp4", method=method))

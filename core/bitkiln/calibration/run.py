@@ -33,11 +33,13 @@ class _Walk:
         self.workspace = workspace
         self.encoder = Encoder(workspace.format, workspace.plan.quantized, replay.device)
         self.start, self.streams = start, streams
-        inner = {w.key for block in replay.blocks for w in self.weights_in(block)}
-        self.outside = [weight for weight in workspace.plan.quantized if weight.key not in inner]
+        weights, blocks = workspace.plan.quantized, replay.blocks
+        self.outside = [w for w in weights if not any(within(w.module, block) for block in blocks)]
 
     def weights_in(self, block: str) -> list[Weight]:
-        return [weight for weight in self.workspace.plan.quantized if within(weight.module, block)]
+        """Without those that will be stored dense, whose error later layers must not cancel."""
+        inside = (w for w in self.workspace.plan.quantized if within(w.module, block))
+        return [weight for weight in inside if self.encoder.revised(weight).codec]
 
 
 def calibrate(

@@ -22,6 +22,8 @@ from bitkiln.storage.tensors.source import Chunked
 
 S = TypeVar("S", Source, Component)
 Add = Callable[[Weight, Mapping[str, Chunked]], None]
+Peak = Callable[[str], float]
+"""Reads the source's tensor of a key, and gives its largest magnitude."""
 
 
 class Codec(ABC):
@@ -159,8 +161,8 @@ class Format(ABC, Generic[S]):
         """The inputs in the file's order, where it differs. Weights are rounded in that order."""
         return None
 
-    def revised(self, weight: Weight, peak: Callable[[], float]) -> Weight:
-        """The weight as it is written, where that depends on its largest magnitude."""
+    def revised(self, weight: Weight, peak: Peak) -> Weight:
+        """The weight as it is written, where that depends on its values."""
         return weight
 
     def outputs(self, weight: Weight, tensors: Mapping[str, Chunked]) -> Mapping[str, Chunked]:

@@ -16,6 +16,8 @@ from bitkiln.numerics.grid import Grid, Rounded, Scales
 from bitkiln.numerics.jit import in_order
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.numerics.survival import sampled_columns
+from bitkiln.records.advice import Use
+from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Weight
 from bitkiln.storage.tensors.source import Chunked
 
@@ -24,6 +26,8 @@ CHUNK = 1 << 21
 """How many weights are rounded at once. They stay in the cache, and their memory is used again."""
 # More would only wait for the one that reads.
 _MOST_THREADS = 8
+# Under one global scale, fp8 scales span 2^18, of which the lowest are coarse.
+_SHARED_RANGE = 2.0**-17
 
 
 class Encoder:
@@ -66,7 +70,15 @@ class Encoder:
     def grid(self, weight: Weight, values: Tensor) -> Grid:
         def bundle_peak() -> float:
             with self._finding_peak:
-                peak = max(map(self.peak, self._bundles[weight.bundle]))
+                peak = max(self.peak(other.key) for other in self._bundles[weight.bundle])
+            if 0 < self.peak(weight.key) < peak * _SHARED_RANGE:
+                raise BitkilnError(
+                    f"{weight.key} reaches only {self.peak(weight.key):.3g}. In {weight.codec} it "
+                    f"shares a scale with a layer that reaches {peak:.3g}, and would become "
+                    "zeros. ",
+                    Use("type", ("w4a16", "fp8")),
+                    ".",
+                )
             return torch.tensor(peak, dtype=values.dtype, device="cpu").item()
 
         return self._format.codec(weight).grid(values, bundle_peak)
@@ -125,7 +137,7 @@ class Encoder:
         if weight.transposed or self._format.column_order(weight) is not None:
             chunks = self.read(weight).view(-1).split(CHUNK)
         else:
-            chunks = self._chunks(weight, weight.dtype if self.codec(weight).casts else None)
+            chunks = self._chunks(weight.key, weight.dtype if self.codec(weight).casts else None)
         start = 0
         for chunk in chunks:
             sparsity.add_if_sparse(runs := chunk.view(-1, size))
@@ -141,17 +153,20 @@ class Encoder:
         starts = torch.arange(rows, device=self._device)[:, None] * width
         return starts + (columns if order is None else order.argsort()[columns])
 
-    def peak(self, weight: Weight) -> float:
-        """The largest magnitude."""
-        if weight.key not in self._peaks:
-            for _ in self._chunks(weight):
-                pass
-        return self._peaks[weight.key]
+    def revised(self, weight: Weight) -> Weight:
+        return self._format.revised(weight, self.peak)
 
-    def _chunks(self, weight: Weight, dtype: str | None = None) -> Iterator[Tensor]:
-        reads = self._tensors.chunks(weight.key)
+    def peak(self, key: str) -> float:
+        """The largest magnitude."""
+        if key not in self._peaks:
+            for _ in self._chunks(key):
+                pass
+        return self._peaks[key]
+
+    def _chunks(self, key: str, dtype: str | None = None) -> Iterator[Tensor]:
+        reads, count = self._tensors.chunks(key), self._tensors.infos[key].numel
         chunks = (chunk for read in reads for chunk in read.to(self._device).split(CHUNK))
-        self._peaks[weight.key] = yield from checked_chunks(chunks, weight.numel, dtype, weight.key)
+        self._peaks[key] = yield from checked_chunks(chunks, count, dtype, key)
 
 
 def sample_key(weight: Weight) -> str:

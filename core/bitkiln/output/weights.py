@@ -78,20 +78,21 @@ class PartWriter:
         if self._workspace.plan.recipe.method == "nearest":
             threads = self._threads // (2 if _pairs_up(weight) else 1)
             tensors = self._encoder.nearest(weight, tally, threads)
-        else:
+        elif self._encoder.revised(weight).codec:
             tally.add_if_sparse(self._encoder.read(weight))
             suffixes = sorted(self._format.codec(weight).shapes(*weight.matrix))
             keys = (stored_key(weight.key, suffix) for suffix in suffixes)
             tensors = {key: Chunked.of(self._solved.read(key)) for key in keys}
             if (key := sample_key(weight)) in self._solved.infos:
                 tensors[key] = Chunked.of(self._solved.read(key))
-        if not self._revised(weight).codec:
+        # Only now, since rounding has found the peak on its way.
+        if not self._encoder.revised(weight).codec:
             return self._copy(weight)
         return weight, tensors, tally
 
     def _copy(self, weight: Weight, tally: SparsityTally | None = None) -> Encoded:
         """In chunks, unless there is a `tally` to count the weight's zeros."""
-        weight, chunks = self._revised(weight), self._tensors.chunks(weight.key)
+        weight, chunks = self._encoder.revised(weight), self._tensors.chunks(weight.key)
         if tally:
             values = checked_cast(self._tensors.read(weight.key), weight.dtype, weight.key)
             tally.add_if_sparse(values.T if weight.transposed else values)
@@ -114,9 +115,6 @@ class PartWriter:
         base, merged = tensors.before_and_after(weight.key, pick)
         written = next(iter(sample.chunks)) if sample else merged.to(TORCH_DTYPES[weight.dtype])
         survival.add(base, merged, written)
-
-    def _revised(self, weight: Weight) -> Weight:
-        return self._format.revised(weight, lambda: self._encoder.peak(weight))
 
     @cached_property
     def _solved(self) -> Safetensors:

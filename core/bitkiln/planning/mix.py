@@ -5,7 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from bitkiln.formats.base import Codec, Format, changed, first_fit
+from bitkiln.formats.encoder import Encoder
 from bitkiln.planning.allocate import Offer, allocate
 from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
@@ -60,7 +63,20 @@ class Mixer:
     def choose(
         self, costs: Costs, paths: Mapping[str, str]
     ) -> tuple[tuple[Weight, ...], tuple[Sensitivity, ...]]:
-        """A tensor without `costs` keeps the type of `guess`."""
+        """A tensor without `costs` keeps the type of `guess`. It may read the weights."""
+        encoder = Encoder(self._format, self._weights, torch.device("cpu"))
+        # A tensor that no codec can hold takes its dense size out of the budget first.
+        revised = [encoder.revised(w) if w.codec else w for w in self._weights]
+        dense = {w.key: w for w, old in zip(revised, self._weights, strict=True) if w is not old}
+        for key, weight in dense.items():
+            size = sum(info.nbytes for info in self._format.layout(weight).values())
+            dense[key] = changed(weight, output_bytes=size)
+        mixer = Mixer(self._format, [dense.get(w.key, w) for w in revised]) if dense else self
+        return mixer._chosen(costs, paths)
+
+    def _chosen(
+        self, costs: Costs, paths: Mapping[str, str]
+    ) -> tuple[tuple[Weight, ...], tuple[Sensitivity, ...]]:
         units, choices, offers = self._units.values(), [], []
         for unit, forms, guessed in zip(units, self._forms, self._guessed(), strict=True):
             known = [(w.numel, costs.get(paths[w.key], {})) for w in unit]

@@ -11,12 +11,10 @@ from bitkiln.formats.base import Codec
 from bitkiln.formats.gguf import kernels
 from bitkiln.formats.gguf.grids import NON_LINEAR, BlockGrid, KGrid, NonLinearGrid
 from bitkiln.numerics import rounding
-from bitkiln.numerics.grid import Grid, Rounded
+from bitkiln.numerics.grid import COARSE_SCALE, Grid, Rounded
 from bitkiln.records.tensors import TensorInfo
 
 _HALF = torch.finfo(torch.float16)
-# A scale this small is stored with only four significant bits.
-_SMALLEST_SCALE = 2**-20
 
 
 @dataclass(frozen=True)
@@ -144,5 +142,5 @@ def holds(kind: str, peak: float) -> bool:
     """Whether a tensor whose largest magnitude is `peak` survives as fp16 or as a block type."""
     if codec := CODECS.get(kind):
         # Loaders multiply scale and code in fp16, and that product may span twice the peak.
-        return not peak or _SMALLEST_SCALE * codec.max_level <= peak <= 0.49 * _HALF.max
+        return not peak or COARSE_SCALE * codec.max_level <= peak <= 0.49 * _HALF.max
     return not peak or _HALF.smallest_normal <= peak <= _HALF.max

@@ -1,14 +1,14 @@
 """A diffusion model as one GGUF file, under diffusers' own keys."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bitkiln.formats.base import Codec, expect, failed, kept
+from bitkiln.formats.base import Codec, Peak, expect, failed, kept
 from bitkiln.formats.diffusers import Diffusers, pipeline_of
 from bitkiln.formats.gguf import DIFFUSERS
 from bitkiln.formats.gguf.codecs import CODECS, holds
-from bitkiln.formats.gguf.write import GgufFile, kind_of
+from bitkiln.formats.gguf.write import GgufFile, kind_of, widened_note
 from bitkiln.formats.reading.source import Component
 from bitkiln.records.plan import Part, Plan, Weight
 from bitkiln.records.tensors import TensorInfo
@@ -56,8 +56,8 @@ class DiffusersGguf(Diffusers, GgufFile[Component]):
             for w in super().assign(weights)
         ]
 
-    def revised(self, weight: Weight, peak: Callable[[], float]) -> Weight:
-        if kind_of(weight) == "F32" or holds(kind_of(weight), peak()):
+    def revised(self, weight: Weight, peak: Peak) -> Weight:
+        if kind_of(weight) == "F32" or holds(kind_of(weight), peak(weight.key)):
             return weight
         return replace(kept(weight, "fp16 cannot hold its values"), dtype="F32")
 
@@ -79,10 +79,7 @@ class DiffusersGguf(Diffusers, GgufFile[Component]):
                 raise failed(f"{key} is stored as {found.kind}, which does not suit it")
             expect(key, TensorInfo(found.shape, "F32"), TensorInfo(tuple(tensor.shape), "F32"))
             widened += [key] * (found.kind != planned[key])
-        if not widened:
-            return []
-        more = f" and {len(widened) - 1} more" if len(widened) > 1 else ""
-        return [f"Stored in fp32, for values too large or too small for fp16: {widened[0]}{more}."]
+        return widened_note(widened, "in fp32, for values too large or too small for fp16")
 
     def loading_lines(self, plan: Plan, on_hub: bool) -> tuple[list[str], list[str], str]:
         file = plan.parts[0].file

@@ -41,5 +41,12 @@ class GgufFile(Format[S]):
         return dict(read_file(FolderRepo(path.parent), path.name).infos)
 
 
+def widened_note(keys: Sequence[str], how: str) -> list[str]:
+    if not keys:
+        return []
+    more = f" and {len(keys) - 1} more" if keys[1:] else ""
+    return [f"Stored {how}: {keys[0]}{more}."]
+
+
 def kind_of(weight: Weight) -> str:
     return weight.codec or weight.dtype

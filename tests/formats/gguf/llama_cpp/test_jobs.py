@@ -1,17 +1,20 @@
 """Whole jobs that end in a file for llama.cpp."""
 
+import json
 import random
 import re
 import shlex
 
+import gguf
 import pytest
+import torch
 
 import bitkiln
 from bitkiln.formats.gguf.llama_cpp import naming
 from bitkiln.formats.gguf.llama_cpp.families.llama import Llama
 from bitkiln.job import progress
 from bitkiln.job.stages import advance
-from support import adapters, families, llama_cpp, tiny
+from support import adapters, families, llama_cpp, stock, tiny
 from support.hub_jobs import SOURCE, TARGET, Jobs
 
 
@@ -117,6 +120,63 @@ def test_values_past_fp16_are_refused_with_advice_that_works(tmp_path, make):
         with pytest.raises(bitkiln.BitkilnError, match=r'up_proj.*type="gguf_bf16"'):
             make(folder, type=kind)
     assert llama_cpp.tensors(make(folder, type="gguf_bf16"))["blk.0.ffn_up.weight"][0] == "BF16"
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({"type": "q8_0"}, torch.float16),
+        ({"type": "gguf_f16"}, torch.float32),
+        ({"type": "q5_0", "method": "calibrated"}, torch.float32),
+        ({"type": "gguf", "size": "220KB"}, torch.float32),
+    ],
+)
+def test_a_tensor_too_small_for_fp16_is_stored_in_a_type_that_holds_it(
+    options, dtype, tmp_path, make, few_windows
+):
+    model = families.build("qwen3_moe", num_experts=4, tie_word_embeddings=True).to(dtype)
+    first, second = model.model.layers
+    first.mlp.experts.gate_up_proj[:, 32:] *= 1e-5
+    first.self_attn.v_proj.weight *= 1e-5
+    first.self_attn.o_proj.weight *= 1e4
+    # One dead expert does not make the others dense.
+    second.mlp.experts.down_proj[0] *= 1e-5
+    model.save_pretrained(folder := tmp_path / "small")
+    tiny.tokenizer().save_pretrained(folder)
+    out = make(folder, **options)
+    found = {tensor.name: tensor for tensor in gguf.GGUFReader(llama_cpp.file_in(out)).tensors}
+    for name, weight in (
+        ("blk.0.ffn_up_exps.weight", first.mlp.experts.gate_up_proj[:, 32:]),
+        ("blk.0.attn_v.weight", first.self_attn.v_proj.weight),
+    ):
+        values = torch.tensor(gguf.dequantize(found[name].data, found[name].tensor_type))
+        assert tiny.distance(values, weight) < 0.004
+    assert found["blk.1.ffn_down_exps.weight"].tensor_type.name != "BF16"
+    assert llama_cpp.distance(out, model.float()) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("name", "counted", "words"),
+    [("llama", "num_hidden_layers", "layers"), ("granitemoe", "num_local_experts", "experts")],
+)
+def test_more_layers_or_experts_than_llama_cpp_loads_are_refused(
+    name, counted, words, tmp_path, refusal
+):
+    families.save(folder := tmp_path / name, name)
+    config = stock.config_of(folder) | {counted: 513}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert f"llama.cpp loads at most 512 {words}" in refusal(folder, type="q8_0")
+
+
+def test_an_unquantized_file_keeps_a_layer_in_the_chosen_dtype(tiny_folder, make):
+    out = make(tiny_folder(), type="gguf_f16", dtype="fp32", keep="layers.0.mlp.up_proj")
+    kinds = {name: kind for name, (kind, _) in llama_cpp.tensors(out).items()}
+    assert (kinds["blk.0.ffn_up.weight"], kinds["blk.1.ffn_up.weight"]) == ("F32", "F16")
+
+
+@pytest.mark.parametrize("kind", ["gguf_f16", "q4_0"])
+def test_a_dtype_that_no_tensor_would_take_is_refused(kind, tiny_folder, refusal):
+    assert "--dtype applies only to" in refusal(tiny_folder(), type=kind, dtype="fp32")
 
 
 def test_a_file_whose_settings_do_not_fit_its_tensors_fails_the_check(

@@ -1,7 +1,7 @@
 """A language model as one GGUF file for llama.cpp."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bitkiln.formats import mxfp4
-from bitkiln.formats.base import Add, Codec, expect, failed, kept
+from bitkiln.formats.base import Add, Codec, Peak, expect, failed, kept
 from bitkiln.formats.gguf import LLAMA_CPP
 from bitkiln.formats.gguf.codecs import CODECS
 from bitkiln.formats.gguf.llama_cpp import mixes, naming, rope
@@ -21,14 +21,15 @@ from bitkiln.formats.gguf.llama_cpp.families import FAMILIES, family_of
 from bitkiln.formats.gguf.llama_cpp.families.base import EMBEDDING, HEAD, Family, Shape, Target
 from bitkiln.formats.gguf.llama_cpp.vocabulary import Vocabulary
 from bitkiln.formats.gguf.read import dense_view
-from bitkiln.formats.gguf.write import GgufFile, kind_of
+from bitkiln.formats.gguf.write import GgufFile, kind_of, widened_note
 from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.formats.reading.source import Source
-from bitkiln.records.advice import Use
+from bitkiln.numerics.grid import COARSE_SCALE
+from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Part, Plan, Weight
 from bitkiln.records.results.report import Calibration
-from bitkiln.records.tensors import TensorInfo
+from bitkiln.records.tensors import FROM_RECIPE, TensorInfo
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.gguf.read import read_file
 from bitkiln.storage.tensors.gguf.write import header_size, padded, write_gguf
@@ -36,6 +37,8 @@ from bitkiln.storage.tensors.source import Chunked
 
 _MANY_FALL_BACK = 0.1
 _LONGEST_TEXT_NAME = 512
+# Q8_0 needs the largest. All types share it, so that a size budget may choose any of them.
+_SMALLEST_PEAK = COARSE_SCALE * CODECS["Q8_0"].max_level
 
 
 class LlamaCpp(GgufFile[Source]):
@@ -54,6 +57,8 @@ class LlamaCpp(GgufFile[Source]):
             known = ", ".join(name.removesuffix("_text") for name in FAMILIES)
             name = skeleton.architecture
             return f"bitkiln writes no GGUF for {name}, only for text generators of type {known}"
+        if excess := family.excess():
+            return excess
         problem = family.obstacle()
         return problem and f"llama.cpp would not run this model as transformers does: {problem}"
 
@@ -123,6 +128,16 @@ class LlamaCpp(GgufFile[Source]):
         return header_size(self.architecture, self.label, self._shapes(weights), metadata)
 
     def assign(self, weights: Sequence[Weight]) -> list[Weight]:
+        if not self.recipe.keep and FROM_RECIPE.get(self.recipe.dtype) not in (None, self.label):
+            raise BitkilnError(
+                "In a file for llama.cpp, ",
+                Option("dtype"),
+                " applies only to the layers of ",
+                Option("keep"),
+                ". Leave it out, or for a file that is not quantized ",
+                Use("type", ("gguf_f16", "gguf_bf16")),
+                ".",
+            )
         weights = [self._placed(weight) for weight in weights]
         types = self._wanted_types(weights)
         # All experts of a stack are one tensor, so keeping one keeps them all.
@@ -158,10 +173,10 @@ class LlamaCpp(GgufFile[Source]):
             return replace(kept(weight, reason), dtype="F32")
         if weight.key in self._in_mxfp4:
             return replace(kept(weight, "already in MXFP4, and copied exactly"), dtype="U8")
+        if target.name in reasons and (self.rounds or reasons[target.name].startswith("--keep")):
+            return replace(kept(weight, reasons[target.name]), dtype=self.source.dtype)
         if not self.rounds:
             return replace(kept(weight, f"the type is {self.recipe.type}"), dtype=self.label)
-        if target.name in reasons:
-            return replace(kept(weight, reasons[target.name]), dtype=self.source.dtype)
         if mixes.stays_dense(target.name, target.shape):
             return replace(kept(weight, "llama.cpp keeps it dense"), dtype="F16")
         wanted = types[target.name]
@@ -191,15 +206,32 @@ class LlamaCpp(GgufFile[Source]):
             )
         return notes
 
-    def revised(self, weight: Weight, peak: Callable[[], float]) -> Weight:
-        if (weight.codec or weight.dtype == "F16") and peak() > torch.finfo(torch.float16).max:
+    def revised(self, weight: Weight, peak: Peak) -> Weight:
+        if not _is_written(weight) or not (weight.codec or weight.dtype == "F16"):
+            return weight
+        if (own := peak(weight.key)) > torch.finfo(torch.float16).max:
             raise BitkilnError(
-                f"{weight.key} holds {peak():.3g}, which is too large for the fp16 numbers of "
+                f"{weight.key} holds {own:.3g}, which is too large for the fp16 numbers of "
                 f"{kind_of(weight)}. ",
                 Use("type", "gguf_bf16"),
                 ".",
             )
-        return weight
+        if own >= _SMALLEST_PEAK or not 0 < max(map(peak, self._stacked(weight))) < _SMALLEST_PEAK:
+            return weight
+        return replace(kept(weight, "too small for fp16 scales"), dtype=self._wide_type(weight))
+
+    def _wide_type(self, weight: Weight) -> str:
+        """The dense type that holds a tensor of any smallness."""
+        stored = {self.source.tensors.infos[key].dtype for key in self._stacked(weight)}
+        return "F16" if stored == {"F16"} else "BF16"
+
+    def _stacked(self, weight: Weight) -> list[str]:
+        """The keys of all that shares the weight's tensor in the file, and so its type."""
+        names = self.source.names
+        if not (expert := names.expert_of(weight.key)):
+            return [weight.key]
+        fused = names.keys[names.paths[weight.key]]
+        return [key for key in fused if (names.expert_of(key) or expert)[1] == expert[1]]
 
     def column_order(self, weight: Weight) -> Tensor | None:
         return self._targets(weight)[0].columns
@@ -293,13 +325,16 @@ class LlamaCpp(GgufFile[Source]):
             raise failed(getattr(error, "fact", str(error))) from None
         if len(file.metadata.get("tokenizer.ggml.tokens", ())) != size:
             raise failed("the tokens are not as many as the embedding's rows")
-        shapes = self._shapes(plan.weights)
+        shapes, widened = self._shapes(plan.weights), {}
         for weight in filter(_is_written, plan.weights):
             for target in self._targets(weight):
-                found = file.tensors.get(target.name)
-                wanted = TensorInfo(shapes[target.name], self._kind(weight))
+                found, kind = file.tensors.get(target.name), self._kind(weight)
+                in_fp16 = weight.codec or kind == "F16"
+                if in_fp16 and found and kind != found.kind == self._wide_type(weight):
+                    kind = widened[target.name] = found.kind
+                wanted = TensorInfo(shapes[target.name], kind)
                 expect(target.name, TensorInfo(found.shape, found.kind) if found else None, wanted)
-        return []
+        return widened_note(list(widened), "dense in 16 bits, for values too small for the type")
 
     def config(self, plan: Plan) -> dict[str, Any]:
         return self.family.settings()

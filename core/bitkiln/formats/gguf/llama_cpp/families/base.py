@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from bitkiln.formats.gguf.llama_cpp import rope
+from bitkiln.model.experts import holds_experts
 from bitkiln.model.skeleton import Skeleton, within
 
 Settings = dict[str, Any]
 Shape = tuple[int, ...]
 
 HEAD, EMBEDDING = "output.weight", "token_embd.weight"
+# Later builds of llama.cpp take 1,024 experts, but Ollama and LM Studio lag behind them.
+_MOST_LAYERS = _MOST_EXPERTS = 512
 _BLOCK = re.compile(r"(?:layers|h)\.(\d+)\.(.+)")
 _NUMBER = re.compile(r"\.(\d+)(?=\.)")
 
@@ -99,6 +102,19 @@ class Family:
     def fixed(self) -> dict[str, tuple[Any, ...]]:
         """Config entries that the file cannot state, with the values that llama.cpp assumes."""
         return {"hidden_act": ("silu", "swish")}
+
+    def excess(self) -> str | None:
+        """What the model has more of than llama.cpp loads."""
+        stacks = (
+            t for p, t in self.skeleton.tensors.items() if self.is_text(p) and holds_experts(p, t)
+        )
+        for name, count, most in (
+            ("layers", self.layers, _MOST_LAYERS),
+            ("experts in a layer", max(map(len, stacks), default=0), _MOST_EXPERTS),
+        ):
+            if count > most:
+                return f"llama.cpp loads at most {most} {name}, and this model has {count:,}"
+        return None
 
     def obstacle(self) -> str | None:
         """What llama.cpp would compute in another way than transformers."""
