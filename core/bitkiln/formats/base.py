@@ -254,6 +254,6 @@ def expect(key: str, found: TensorInfo | None, wanted: TensorInfo) -> None:
 
 def failed(problem: str) -> BitkilnError:
     return BitkilnError(
-        f"The output failed its check, so nothing was published: {problem}. "
+        f"The output failed its check, so it was not published: {problem}. "
         "This is a fault in bitkiln; please report it with the model's name."
     )

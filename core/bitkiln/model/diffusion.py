@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from bitkiln.compat import extras
 from bitkiln.model import internals
 from bitkiln.model.config import check_counts
 from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
@@ -118,14 +119,10 @@ def _direct_reads(owner: type) -> frozenset[tuple[str, bool]]:
 
 def _stock_class(name: object) -> Any:
     bitsandbytes_functions()
-    try:
-        import diffusers
-        from diffusers import models
-    except ImportError:
-        raise BitkilnError(
-            "This is a diffusion model, which needs diffusers. Install bitkiln with its extra, "
-            "bitkiln[diffusers]: in a clone, pip install '.[diffusers]'."
-        ) from None
+    extras.require("diffusers", "A diffusion model")
+    import diffusers
+    from diffusers import models
+
     found = getattr(models, name, None) if isinstance(name, str) else None
     if not isinstance(found, type) or not issubclass(found, models.ModelMixin):
         raise BitkilnError(

@@ -43,7 +43,7 @@ def same_place(one: Repo, other: Repo) -> bool:
 
 def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source | Component:
     """Reads configs and headers only. The skeleton has the dtype that the recipe asks for."""
-    checkpoint = open_checkpoint(repos.model, pickles=pickles)
+    checkpoint = open_checkpoint(repos.model, pickles=pickles, include=recipe.include)
     if checkpoint.problem:
         raise BitkilnError(
             f"{checkpoint.problem.rstrip('.')}, so bitkiln cannot read its weights. "

@@ -102,7 +102,7 @@ def test_a_gguf_without_its_config_says_what_to_do(component, tmp_path):
 
 def test_a_missing_diffusers_names_the_extra(component, monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
-    with pytest.raises(BitkilnError, match=r"bitkiln\[diffusers\]"):
+    with pytest.raises(BitkilnError, match=r"pip install .*\[diffusers\]"):
         bitkiln.plan(component, type="q4_0")
 
 

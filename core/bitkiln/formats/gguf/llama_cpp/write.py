@@ -281,7 +281,7 @@ class LlamaCpp(GgufFile[Source]):
     def _name(self) -> str:
         adapter = self.source.adapter
         return naming.model_name(
-            self.source.checkpoint.repo.name, adapter.repo.name if adapter else None
+            self.source.checkpoint.repo.model_name, adapter.repo.name if adapter else None
         )
 
     def parts(self, groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
