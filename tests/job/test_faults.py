@@ -220,14 +220,12 @@ def test_a_kill_between_publishing_and_clean_up_ends_well(
         assert sorted(path.name for path in out.iterdir()) == list(report.files)
 
 
-@pytest.mark.parametrize("change", ["recipe", "card", "folder"])
+@pytest.mark.parametrize("change", ["repo", "folder"])
 def test_such_a_kill_is_no_leave_to_overwrite_with_something_else(jobs, hub, tmp_path, change):
     options = {"push": None, "out": str(tmp_path / "out")} if change == "folder" else {}
     jobs.kill(prepare=_die_at_clean_up, **options)
-    if change == "card":
-        hub.add_repo(TARGET, {"README.md": "Edited since"})
     with pytest.raises(BitkilnError, match="already exists"):
-        jobs.run(double_quant=change == "card", **options)
+        jobs.run(double_quant=False, **options)
 
 
 @pytest.mark.parametrize("first", ["push", "out"])

@@ -38,7 +38,7 @@ def xet_upload(hub, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
     (path := tmp_path / "model.safetensors").write_bytes(b"weights")
     access = Access(hub.add_user("alice"))
-    target = HubTarget(TARGET, access, private=True, overwrite=False, sources=())
+    target = HubTarget(TARGET, access, private=True)
     return lambda: target.upload(path, path.name)
 
 

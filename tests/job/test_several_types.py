@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from types import SimpleNamespace
 
@@ -192,23 +191,26 @@ def test_a_folder_that_was_trained_further_is_another_source(talker, tmp_path, p
             (out / report.file).unlink()
     assert ggufs(out).keys() == {"Q8_0", "Q5_0"}
     assert "Q4_0" not in (out / "README.md").read_text()
-    os.utime(source / "model.safetensors", (1e9, 1e9))
+    weights = source / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-2] + bytes(2))
     with pytest.raises(BitkilnError, match="another source"):
         bitkiln.quantize(source, type="q4_0", out=out)
 
 
 @pytest.mark.parametrize(
-    ("kls", "bits"),
-    [((0.3, 0.05, 0.001), 5), ((0.9, 0.2, 0.3), 5), ((None,) * 3, 5), ((None, 0.4, None), 8)],
+    ("kls", "best"),
+    [
+        ({"q3_k_m": 0.3, "q5_0": 0.05, "q8_0": 0.001}, "q5_0"),
+        ({"q3_k_m": 0.9, "q5_0": 0.2, "q8_0": 0.3}, "q5_0"),
+        ({"q3_k_m": None, "q5_0": 0.4, "q8_0": None}, "q8_0"),
+        ({"q3_k_m": None, "q4_0": None, "q4_k_m": None, "q8_0": None}, "q4_k_m"),
+        ({"q3_k_m": None, "q5_0": None, "q8_0": None}, "q5_0"),
+        ({"q2_k": None, "q3_k_s": None, "q3_k_m": None}, "q3_k_m"),
+    ],
 )
-def test_the_smallest_close_type_is_recommended(kls, bits):
+def test_the_smallest_close_type_is_recommended(kls, best):
     reports = [
-        SimpleNamespace(
-            output_bytes=size,
-            bits_per_weight=size,
-            recipe=Recipe(),
-            quality=kl and Quality("text", (), kl),
-        )
-        for size, kl in zip((3, 5, 8), kls, strict=True)
+        SimpleNamespace(size=size, recipe=Recipe(type=kind), quality=kl and Quality("text", (), kl))
+        for size, (kind, kl) in enumerate(kls.items())
     ]
-    assert recommended(reports[::-1])[0].bits_per_weight == bits
+    assert recommended(reports[::-1])[0].recipe.type == best

@@ -54,7 +54,7 @@ def test_the_card_of_a_hub_model_inherits_and_pins_its_source(hub, with_card, ma
     assert "`model.layers.*.mlp.down_proj` | --keep down_proj" in MarkdownIt().renderInline(
         card.text
     ).replace("<code>", "`").replace("</code>", "`")
-    assert card.text.endswith("# Their title\n\nTheir text.\n")
+    assert "# Their title\n\nTheir text.\n" in card.text
 
 
 def test_the_cards_command_makes_the_same_weights(hub, tiny_folder, make, tmp_path, monkeypatch):
@@ -84,7 +84,7 @@ def test_the_cards_snippet_runs_for_each_kind(name, tiny_folder, make, tmp_path,
 def test_a_card_saved_on_windows_reads_the_same(saved, with_card, make):
     card = ModelCard.load(make(with_card(saved)) / "README.md")
     assert (card.data.license, card.data.language) == ("other", ["en", "no"])
-    assert card.text.endswith("Their text.\n")
+    assert "Their text.\n" in card.text
     assert not make.report.notes
 
 

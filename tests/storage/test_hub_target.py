@@ -12,7 +12,7 @@ from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.storage.locate import open_repo
 from bitkiln.storage.publish.hub import HubTarget, Uploaded, default_repo_name
-from support.hub_outputs import output, write_tree
+from support.hub_outputs import changes, output, paths_in, write_tree
 
 WEIGHTS = "model.safetensors"
 NEW = output(["README.md", "config.json", WEIGHTS])
@@ -26,9 +26,9 @@ def token(hub):
 
 @pytest.fixture
 def target(token):
-    def make(repo_id=OUT, token=token, private=True, overwrite=False, sources=()):
+    def make(repo_id=OUT, token=token, private=True, sources=()):
         access = Access(token, hosted=True)
-        return HubTarget(repo_id, access, private=private, overwrite=overwrite, sources=sources)
+        return HubTarget(repo_id, access, private=private, sources=sources)
 
     return make
 
@@ -36,6 +36,13 @@ def target(token):
 @pytest.fixture
 def staging(tmp_path):
     return write_tree(tmp_path, NEW)
+
+
+def commit(target, staging, uploaded=(), message="Add", overwrite=False):
+    target.create()
+    files = paths_in(staging)
+    found = changes(target, [*files, *(blob.name for blob in uploaded)], overwrite)
+    return target.commit(files, uploaded, found.deleted, found.contents, message)
 
 
 def published(hub):
@@ -77,7 +84,7 @@ def test_each_unfit_token_has_its_own_message(hub, target, token, monkeypatch):
 
 def test_the_source_is_refused_under_any_name(hub, target):
     hub.add_repo("alice/Model", NEW, old_ids=["alice/before"])
-    options = {"sources": [open_repo("alice/model", Access())], "private": False, "overwrite": True}
+    options = {"sources": [open_repo("alice/model", Access())], "private": False}
     for typed in ("alice/Model", "ALICE/MODEL", "model", "alice/before"):
         assert "is the source" in refusal(target, typed, **options)
 
@@ -87,8 +94,7 @@ def test_an_existing_repo_needs_overwrite_and_the_right_visibility(hub, target):
     assert "is public" in refusal(target)
     target(private=False)
     hub.add_repo(OUT, {"notes.txt": "mine"})
-    assert "overwrite=True" in refusal(target, private=False)
-    assert "is public" in refusal(target, overwrite=True)
+    assert "overwrite=True" in refusal(changes, target(private=False), NEW, overwrite=False)
 
 
 def test_create_notices_what_the_token_and_the_first_look_did_not_show(hub, target):
@@ -113,7 +119,7 @@ def test_abandon_deletes_only_an_empty_repo_of_its_own_making(hub, target, stagi
     assert hub.repo(OUT)
     first.abandon()
     assert hub.repo(OUT) is None
-    first.commit(staging, [], "Add")
+    commit(first, staging)
     first.abandon()
     assert published(hub) == NEW
 
@@ -132,7 +138,7 @@ def test_files_uploaded_by_an_earlier_process_join_one_commit(hub, target, stagi
     (staging / WEIGHTS).unlink()
     assert not hub.commits(OUT)
 
-    sha = target().commit(staging, [Uploaded(**json.loads(saved))], "Add the model")
+    sha = commit(target(), staging, [Uploaded(**json.loads(saved))], "Add the model")
 
     assert [(c.sha, c.message) for c in hub.commits(OUT)] == [(sha, "Add the model")]
     assert published(hub) == NEW
@@ -143,19 +149,26 @@ def test_an_upload_that_the_hub_lost_starts_the_job_afresh(hub, target, staging)
     uploaded = target().upload(staging / WEIGHTS, WEIGHTS)
     (staging / WEIGHTS).unlink()
     hub.repo(OUT).uploads.clear()
-    assert "Run the job again" in refusal(target().commit, staging, [uploaded], "Add")
+    assert "Run the job again" in refusal(commit, target(), staging, [uploaded])
     assert not hub.commits(OUT)
 
 
 def test_overwriting_removes_stale_weights_and_our_old_files(hub, target, staging):
     ours = output(["config.json", "chat_template.jinja", "unet/config.json"], "old")
     shards = ["model-00001-of-00002.safetensors", "model.safetensors.index.json"]
-    stale = dict.fromkeys([*shards, "pytorch_model.bin", "adapter_config.json"], "old")
+    stale = dict.fromkeys([*shards, "pytorch_model.bin"], "old")
     mine = {"training_args.bin": "mine", "runs/model.safetensors": "mine", ".gitignore": "*.json"}
+    mine |= {"mmproj-F16.gguf": "mine", "voice.safetensors": "mine"}
     hub.add_repo(OUT, ours | stale | mine, private=True)
-    target(overwrite=True).commit(staging, [], "Replace")
+    commit(target(), staging, overwrite=True)
     assert published(hub) == NEW | mine
     assert len(hub.commits(OUT)) == 2
+
+
+@pytest.mark.parametrize("name", ["config.json", "adapter_config.json"])
+def test_overwriting_spares_an_edited_config_and_an_adapter(hub, target, name):
+    hub.add_repo(OUT, output(["config.json", WEIGHTS], "old") | {name: "mine"}, private=True)
+    assert f"holds {name}" in refusal(changes, target(), NEW)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +179,7 @@ def test_a_failure_of_every_call_still_ends_in_one_commit(hub, target, staging, 
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     calls = ("whoami", "/create", "/auth-check", "/tree/", "/preupload/", "/batch", "^/lfs/")
     faults = [hub.fail("*", call, **fault) for call in (*calls, "validate-yaml", "/commit/")]
-    sha = target().commit(staging, [], "Add")
+    sha = commit(target(), staging)
     assert [fault.hits for fault in faults] == [1] * len(faults)
     assert [commit.sha for commit in hub.commits(OUT)] == [sha]
     assert published(hub) == NEW
@@ -176,10 +189,10 @@ def test_a_failure_of_every_call_still_ends_in_one_commit(hub, target, staging, 
 def test_a_lasting_failure_leaves_the_repo_empty_and_usable(hub, target, staging, call):
     hub.fail("*", call, 500, times=None)
     with pytest.raises(Interrupted, match="error 500"):
-        target().commit(staging, [], "Add")
+        commit(target(), staging)
     assert not hub.commits(OUT)
     hub.faults.clear()
-    target().commit(staging, [], "Add")
+    commit(target(), staging)
     assert published(hub) == NEW
 
 
@@ -188,7 +201,7 @@ def test_a_token_that_expires_midway_interrupts(hub, target, token, staging, cal
     hub.add_repo(OUT, output(["config.json"], "old"), private=True)
     hub.fail("*", call, call=lambda request: hub.expire(token))
     with pytest.raises(Interrupted, match="expired"):
-        target(overwrite=True).commit(staging, [], "Add")
+        commit(target(), staging, overwrite=True)
     assert len(hub.commits(OUT)) == 1
 
 
@@ -196,7 +209,7 @@ def test_a_token_that_expires_midway_interrupts(hub, target, token, staging, cal
 def test_someone_elses_commit_is_not_overwritten(hub, target, staging, moment):
     hub.fail("POST", moment, call=lambda request: hub.add_repo(OUT, {"config.json": "theirs"}))
     with pytest.raises(Interrupted):
-        target().commit(staging, [], "Add")
+        commit(target(), staging)
     assert published(hub) == {"config.json": "theirs"}
 
 
@@ -204,14 +217,14 @@ def test_a_repo_made_public_meanwhile_gets_no_private_weights(hub, target, stagi
     private = target()
     private.create()
     hub.repo(OUT).private = False
-    with pytest.raises(Interrupted, match="is public"):
-        private.commit(staging, [], "Add")
+    with pytest.raises(BitkilnError, match="is public"):
+        commit(private, staging)
     assert not hub.commits(OUT)
 
 
 def test_a_card_that_the_hub_rejects_is_a_refusal(target, staging):
     (staging / "README.md").write_text("---\n- a list\n---\n")
-    assert "must be a mapping" in refusal(target().commit, staging, [], "Add")
+    assert "must be a mapping" in refusal(commit, target(), staging)
 
 
 def test_a_failing_xet_upload_interrupts(hub, target, staging, monkeypatch):

@@ -1,13 +1,15 @@
 """Plans and results as Markdown, for the page and for the terminal."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from bitkiln.records.destination import Destination
 from bitkiln.records.files import SourceFile, by_fate, missing_weights
 from bitkiln.records.limits import DAILY_GPU_SECONDS
 from bitkiln.records.plan import Plan
 from bitkiln.records.results.comparison import Comparison
 from bitkiln.records.results.inspection import Inspection
+from bitkiln.records.results.quality import ORIGINAL
 from bitkiln.records.results.report import Report
 from bitkiln.records.wording import (
     code,
@@ -40,6 +42,7 @@ def plan_view(plan: Plan) -> str:
         "Size": size_change(plan.source_bytes, plan.output_bytes),
         "Bits per weight": _bits(plan.bits_per_weight),
         "Loads in": plan.loads_in,
+        "Goes to": _places(plan),
         **_times(plan),
         "Quality": "will be measured" if plan.measure else "will not be measured",
     }
@@ -47,6 +50,7 @@ def plan_view(plan: Plan) -> str:
     return _join(
         _choice(plan),
         _facts(facts),
+        _changes(plan.destinations, done=False),
         _notes((*missing_weights(plan.files), *plan.notes)),
         kept,
         _files(plan.files),
@@ -62,7 +66,7 @@ def report_view(report: Report, *, with_snippet: bool = False) -> str:
     return _join(
         _where(report),
         *(f"> **Warning: {plain(warning)}**" for warning in report.warnings),
-        f"**{size_change(report.source_bytes, report.output_bytes)}.** "
+        f"**{size_change(report.source_bytes, report.size)}.** "
         + (quality.summary if quality else "Quality was not measured."),
         snippet,
         quality_table(quality) if quality else "",
@@ -139,10 +143,11 @@ def comparison_view(comparison: Comparison) -> str:
             f" and has a perplexity of {comparison.original_perplexity:.4g}, on "
             f"{comparison.tokens:,} tokens of {plain(comparison.text)}."
         )
+    baseline = next((row.quality.baseline for row in comparison.results if row.quality), ORIGINAL)
     notes = [f"{row.name}: {note}" for row in comparison.results for note in row.notes]
     return _join(
         table(("Quant", "Format", "Bits", "Memory", *columns), rows),
-        f"The original takes {human_bytes(comparison.original_weight_bytes)}{inputs}"
+        f"{baseline.capitalize()} takes {human_bytes(comparison.original_weight_bytes)}{inputs}"
         + " Lower KL is closer to it." * ("KL" in columns),
         _notes(tuple(notes)),
     )
@@ -207,7 +212,16 @@ def _where(report: Report) -> str:
     return _join(
         f"**{_link(report.url)}**{visibility}" if report.url else "",
         f"Saved to {code(report.path)}" if report.path else "",
+        _changes(report.destinations, done=True),
     )
+
+
+def _places(plan: Plan) -> str:
+    return ", ".join(code(own.place) + " on the Hub" * own.on_hub for own in plan.destinations)
+
+
+def _changes(destinations: Sequence[Destination], *, done: bool) -> str:
+    return _notes(tuple(filter(None, (own.changes(done=done) for own in destinations))))
 
 
 def _several_plans(plan: Plan) -> str:
@@ -224,11 +238,13 @@ def _several_plans(plan: Plan) -> str:
     ]
     facts = {
         "Model": f"{code(plan.source.name)}, {plan.kind}, {plan.parameters:,} parameters",
+        "Goes to": _places(plan),
         **_times(plan),
     }
     return _join(
         _choice(plan),
         _facts(facts),
+        _changes(plan.destinations, done=False),
         table(("Type", "Method", "Size", "Bits", "Measured", "Loads in"), rows),
         _notes(
             _by_type(

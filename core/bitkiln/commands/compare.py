@@ -23,10 +23,11 @@ from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.results.comparison import Compared, Comparison
-from bitkiln.records.results.quality import Quality
+from bitkiln.records.results.quality import Quality, summarized
 from bitkiln.records.tasks import Task
 from bitkiln.samples.choose import Samples, for_measuring, takes_samples
 from bitkiln.samples.encode import SampleEncoder
+from bitkiln.source.baseline import baseline_of
 from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.storage.text_files import has_tokenizer
 from bitkiln.text import windows
@@ -79,6 +80,7 @@ def compare_models(
             model.fetch(emit)
         sources = [model.source for model in rest]
         qualities = relay(_score(first.source, sources, tokens, samples, target), emit)
+        qualities = [summarized(own, baseline_of(first.source.checkpoint)) for own in qualities]
         rows = tuple(_row(*row, access) for row in zip(others, rest, qualities, strict=True))
     if plot:
         plot_comparison(rows, plot)

@@ -10,13 +10,14 @@ from pathlib import Path
 import torch
 
 from bitkiln.job.fall_back import fall_back
-from bitkiln.job.outlook import outlook_of, plan_job
+from bitkiln.job.outlook import Planned, outlook_of, plan_job
 from bitkiln.job.progress import Progress
 from bitkiln.job.runner import Gpu, Job
 from bitkiln.job.stages import run_stages
 from bitkiln.job.workspace_setup import open_variants
 from bitkiln.planning.devices import Card, card_of
 from bitkiln.planning.resources import choose_device
+from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.limits import limits
 from bitkiln.records.plan import Outlook, Plan
@@ -43,6 +44,22 @@ def _run(request: Request, emit: Emit, gpu: Gpu | None, claimed: Callable[[Path]
     emit(Event("plan", "reading the config and the headers"))
     limit = Deadline(3600 * limits().max_job_hours * request.access.hosted or math.inf)
     planned = plan_job(request, _card(request, "cuda" if gpu else None))
+    try:
+        return _follow(planned, emit, gpu, claimed, limit)
+    except BitkilnError as error:
+        if places := [place for found in planned.destinations for place in found.published]:
+            said = f" Already published: {', '.join(places)}."
+            raise type(error)(error.message, said, about=error.about) from None
+        raise
+
+
+def _follow(
+    planned: Planned,
+    emit: Emit,
+    gpu: Gpu | None,
+    claimed: Callable[[Path], None],
+    limit: Deadline,
+) -> Report:
     request, repos, corpus = planned.request, planned.repos, planned.corpus
     destinations = planned.destinations
     card_notes = destinations[0].card_notes()
@@ -52,6 +69,8 @@ def _run(request: Request, emit: Emit, gpu: Gpu | None, claimed: Callable[[Path]
     warnings = (note for found in destinations for note in found.visibility_warnings())
     for note in dict.fromkeys([*warnings, *card_notes]):
         emit(Event("plan", note, notice=True))
+    for place in (place for found in destinations for place in found.published):
+        emit(Event.of_publishing(place))
     with open_variants(request, repos, destinations, plan, corpus, emit, claimed) as variants:
         workspaces = [variant.workspace for variant in variants]
         progress = Progress(Plan.of_all([workspace.plan for workspace in workspaces]), emit)
@@ -66,7 +85,7 @@ def _run(request: Request, emit: Emit, gpu: Gpu | None, claimed: Callable[[Path]
         )
         with waits_shown(progress), ExitStack() as reservations:
             for found in destinations:
-                reservations.enter_context(found.reserved())
+                reservations.enter_context(found.reserved(plan))
             relay(run_stages(job), progress)
     first, *others = (variant.report for variant in variants if variant.report)
     return replace(first, others=tuple(others))

@@ -16,7 +16,7 @@ from bitkiln.records import tasks
 from bitkiln.records.errors import OUT_OF_GPU_MEMORY, GpuFailed
 from bitkiln.records.events import Event
 from bitkiln.records.recipe import Recipe
-from bitkiln.records.results.quality import Quality
+from bitkiln.records.results.quality import Quality, summarized
 from bitkiln.source.open import Repos, open_source
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.workspace import Deadline, Workspace
@@ -46,7 +46,8 @@ def measure(
             qualities = yield from _run(workspaces, device, Bookmark())
     for number, workspace in enumerate(workspaces):
         if qualities:
-            workspace.mark_done("measure", Measured(qualities[number]))
+            quality = summarized(qualities[number], workspace.plan.baseline)
+            workspace.mark_done("measure", Measured(quality))
         else:
             yield from _measure_alone(workspace, device)
         drop_bookmark(workspace)
@@ -103,7 +104,8 @@ def open_written(workspace: Workspace) -> Source | Component:
 
 def _measure_alone(workspace: Workspace, device: torch.device) -> Iterator[Event]:
     try:
-        measured = Measured((yield from _best_measure(workspace, open_written(workspace), device)))
+        quality = yield from _best_measure(workspace, open_written(workspace), device)
+        measured = Measured(summarized(quality, workspace.plan.baseline))
     except Exception as error:
         measured = Measured(None, f"Quality could not be measured: {_cause(error, workspace)}")
     workspace.mark_done("measure", measured)

@@ -17,7 +17,7 @@ from bitkiln.numerics.metrics import Divergence, RelativeError
 from bitkiln.planning.rehearsal.verdicts import walk_notes
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Event
-from bitkiln.records.results.quality import LayerError, Quality, summarized, weight_summary
+from bitkiln.records.results.quality import LayerError, Quality, summarized
 from bitkiln.storage.tensors.source import TensorSource
 from bitkiln.text.windows import model_inputs
 
@@ -136,7 +136,7 @@ def score_weights(
             total.error += error.error
             total.size += error.size
     layers = tuple(LayerError(name, error.value) for name, error in blocks.items())
-    return Quality("weights", layers, weight_error=whole.value, summary=weight_summary(whole.value))
+    return summarized(Quality("weights", layers, weight_error=whole.value))
 
 
 def _pieces(tensors: TensorSource, key: str) -> Iterator[Tensor]:

@@ -99,7 +99,7 @@ def _sentence_transformers(plan: Plan, location: str, source: Source) -> str:
         prompts = source.beside.json("config_sentence_transformers.json").get("prompts")
         marks = isinstance(prompts, dict) and prompts.get("query")
         name, call = "SentenceTransformer", _ENCODE if marks else _ENCODE_ALIKE
-    lines, options = [f"from sentence_transformers import {name}", "", _repo(location)], ""
+    lines, options = [f"from sentence_transformers import {name}", "", repo_line(location)], ""
     if types.TYPES[plan.recipe.type].family == types.COMPRESSED:
         # It calls `forward` itself, and so skips the hook that unpacks at the first pass.
         lines.insert(1, "from transformers import CompressedTensorsConfig")
@@ -115,7 +115,7 @@ def _pipeline(plan: Plan, location: str, task: Task, source: Source) -> str:
     imports = "import numpy\n" * call.startswith(_SOUND)
     imports += "import skimage\nfrom PIL import Image\n" * call.startswith(_PICTURE)
     return (
-        f"{imports}from transformers import pipeline\n\n{_repo(location)}\n"
+        f"{imports}from transformers import pipeline\n\n{repo_line(location)}\n"
         f'pipe = pipeline("{task.pipeline}", repo, device_map="auto"{_trust(plan)})\n{call}'
     )
 
@@ -127,7 +127,7 @@ def _model(plan: Plan, location: str, task: Task | None) -> str:
     lines = [
         f"from transformers import {', '.join(sorted([plan.loader, *[auto] * has_reader]))}",
         "",
-        _repo(location),
+        repo_line(location),
         f'model = {plan.loader}.from_pretrained(repo, device_map="auto"{trust})',
     ]
     if has_reader:
@@ -140,8 +140,12 @@ def _model(plan: Plan, location: str, task: Task | None) -> str:
     return "\n".join(lines)
 
 
-def _repo(location: str) -> str:
-    return f"repo = {json.dumps(location, ensure_ascii=False)}"
+def repo_line(location: str) -> str:
+    """A card's `./folder` is found from beside the folder and, under any name, from inside it."""
+    text = json.dumps(location, ensure_ascii=False)
+    if not location.startswith("./"):
+        return f"repo = {text}"
+    return f'import os\n\nrepo = {text} if os.path.isdir({text}) else "."'
 
 
 def _trust(plan: Plan) -> str:

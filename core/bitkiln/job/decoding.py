@@ -10,7 +10,7 @@ from bitkiln.formats.reading.source import Component, Source
 from bitkiln.model.stacks import unsplit
 from bitkiln.records.events import Event
 from bitkiln.storage.tensors.decoded import add_decoded
-from bitkiln.storage.work_folder import bytes_in, disk_budget
+from bitkiln.storage.work_folder import bytes_in, disk_budget, kept_bytes
 from bitkiln.workspace import SOURCE, Workspace
 
 _BLOCK = re.compile(r".*?\.\d+\.|.*")
@@ -39,6 +39,7 @@ def _decode(
     held = bytes_in(first.root)
     to_come = sum(w.plan.output_bytes for w in workspaces) * (stage != "measure")
     room = _DISK_SHARE * disk_budget(first.root, held) - held - to_come
+    room -= kept_bytes() * first.hosted
     for name, source in sources.items():
         tensors, blocks = unsplit(source.tensors), dict[str, list[str]]()
         for key in tensors.infos:

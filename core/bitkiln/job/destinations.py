@@ -1,41 +1,49 @@
-"""Where a job's output goes: a folder, a Hub repo, or both."""
+"""Where one of a job's outputs goes: a folder, a Hub repo, or both."""
 
 import hashlib
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bitkiln.output.delivery import planned_files, prepare_delivery
+from bitkiln.output.report import report_of
 from bitkiln.planning.several import Output
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Option
+from bitkiln.records.destination import Destination
 from bitkiln.records.errors import BitkilnError, Interrupted, PastLimit
+from bitkiln.records.events import Emit, Event
+from bitkiln.records.files import left_out, missing_weights
+from bitkiln.records.plan import Plan
+from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.results.report import Report
-from bitkiln.records.version import REPORT_FILE
-from bitkiln.source.fingerprint import fingerprint
 from bitkiln.source.licence import merged_card
 from bitkiln.source.open import Repos
-from bitkiln.source.side_files import CARD_FILE
-from bitkiln.storage.disk import files_under, link_or_move, new_file
+from bitkiln.storage.disk import files_under, new_file
 from bitkiln.storage.hub.calls import Refused
+from bitkiln.storage.publish.changes import Changes, Incoming
+from bitkiln.storage.publish.contents import Contents
 from bitkiln.storage.publish.folder import FolderTarget
 from bitkiln.storage.publish.hub import HubTarget, Uploaded, default_repo_name
 from bitkiln.storage.publish.metadata import CardCheck
-from bitkiln.storage.publish.siblings import Siblings
 from bitkiln.storage.work_folder import place_of
-from bitkiln.workspace import Workspace, upload_mark, variant_folder
+from bitkiln.workspace import Workspace, variant_folder
 
-# A copy of the report, by which a rerun knows a target that this very job has filled.
-PUBLISHING = "publishing.json"
+# Lists the digest of each report that the job began to publish. A rerun knows its output by them.
+PUBLISHING = "publishing.txt"
 # Starts the name of a file that holds the id of a repo which this job created.
 _CREATED = "created-"
 
+State = tuple[str | None, bool | None, str | None]
+"""A repo's commit and whether it is private, and a folder."""
+
 
 class Destinations:
-    """The constructor checks the destinations, and writes nothing."""
+    """The constructor checks that they can be written to, and writes nothing."""
 
     def __init__(
         self,
@@ -52,34 +60,22 @@ class Destinations:
             )
         self._request, self._repos, self._job, self._first = request, repos, job or request, first
         self._cards = CardCheck(request.access.token)
-        self._label = output.label
+        self._label, self._fingerprint = output.label, output.fingerprint
         self.types = [recipe.name for recipe in request.recipes]
-        self.siblings: Siblings | None = None
-        if output.shared:
-            self.siblings = Siblings(fingerprint(repos, self._job.output_path), self.types)
-        self.folder: FolderTarget | None = None
         self.hub: HubTarget | None = None
         if request.push is not None:
             self.hub = HubTarget(
-                request.push or default_repo_name(repos.all[-1].name, output.label),
+                request.push or default_repo_name(repos.all[-1].model_name, output.label),
                 request.access,
                 private=request.private,
-                overwrite=request.overwrite,
                 sources=repos.all,
-                own_report=self._own_report,
-                siblings=self.siblings,
                 created_earlier=lambda on_hub: self._created_mark(on_hub).exists(),
             )
-        if request.out:
-            self.folder = FolderTarget(
-                request.out,
-                overwrite=request.overwrite,
-                sources=repos.all,
-                own_report=lambda: self._own_report(self.hub.identity if self.hub else None),
-                siblings=self.siblings,
-            )
-        if self.siblings:
-            self.siblings.look_in([t.contents() for t in (self.hub, self.folder) if t])
+        self.folder = FolderTarget(request.out, repos.all) if request.out else None
+        self._found: list[Contents] = [self.hub.found] if self.hub else []
+        self._found += [self.folder.contents()] if self.folder else []
+        self.published = [self._named(own) for own in self._found if self._holds_this_job(own)]
+        """The places that have the output already, in words."""
 
     @classmethod
     def of_each(cls, outputs: Sequence[Output], repos: Repos, job: Request) -> list["Destinations"]:
@@ -95,17 +91,41 @@ class Destinations:
         return self._identity(self.hub.identity if self.hub else None)
 
     @property
-    def location(self) -> str:
-        """What the card's snippet loads."""
-        target = self.hub or self.folder
-        assert target
-        return target.repo_id if isinstance(target, HubTarget) else f"./{target.path.name}"
+    def places(self) -> list[Destination]:
+        return [Destination(place=own.place, on_hub=own.on_hub) for own in self._found]
 
     @property
-    def state(self) -> tuple[str | None, str | None]:
-        """For `stamp_of`."""
-        commit = self.hub.found_commit if self.hub else None
-        return commit, str(self.folder.path) if self.folder else None
+    def state(self) -> State:
+        folder = str(self.folder.path) if self.folder else None
+        return (
+            (self.hub.found.commit, self.hub.private, folder) if self.hub else (None, None, folder)
+        )
+
+    @property
+    def joins_measured(self) -> bool:
+        """Whether the card will list an earlier type that was measured."""
+        stored = (report for own in self._found for report in own.stored.reports)
+        others = (report for report in stored if report.recipe.type not in self.types)
+        return any(report.quality and self._is_same_source(report) for report in others)
+
+    def has_file_named_like(self, mix: Recipe) -> bool:
+        """The same mix of the same source does not count: asking for that again is a repeat."""
+        ending = f"-{mix.type}.gguf"
+        for contents in self._found if self._fingerprint else ():
+            repeats = [
+                report.file
+                for report in contents.stored.reports
+                if report.recipe.size == mix.size and self._is_same_source(report)
+            ]
+            if any(n.lower().endswith(ending) and n not in repeats for n in contents.names_in("")):
+                return True
+        return False
+
+    def check(self, plan: Plan) -> list[Destination]:
+        """What the job will change in each place. Refuses what would cost someone a file."""
+        own = [variant for variant in plan.variants if variant.recipe.name in self.types]
+        names = planned_files(own, joins_measured=self.joins_measured)
+        return [self._changes(contents, names).destination for contents in self._found]
 
     def card_notes(self) -> tuple[str, ...]:
         """What the Hub will not take from the source's card, found out before any work."""
@@ -118,10 +138,8 @@ class Destinations:
         return _visibility_warnings(self._request, self._repos, self.hub.private, self.hub.repo_id)
 
     @contextmanager
-    def reserved(self) -> Iterator[None]:
+    def reserved(self, plan: Plan) -> Iterator[None]:
         """Prove write access by creating the repo, and take an empty one back after a refusal."""
-        if self.folder:
-            self.folder.check()
         if self.hub:
             # Written first, since the job may be killed while the Hub creates the repo.
             mark = self._created_mark(self.hub.identity)
@@ -130,7 +148,11 @@ class Destinations:
             self.hub.create()
             if not self.hub.created:
                 mark.unlink(missing_ok=True)
+            self._found[0] = self.hub.found
         try:
+            # A job that started afresh has lost its claim to what an interrupted run published.
+            self.published = [self._named(own) for own in self._found if self._holds_this_job(own)]
+            self.check(plan)
             yield
         except BitkilnError as error:
             if self.hub and (isinstance(error, PastLimit) or not isinstance(error, Interrupted)):
@@ -142,40 +164,93 @@ class Destinations:
         with _work_kept():
             return self.hub.upload(path, name)
 
-    def publish(self, workspaces: Sequence[Workspace], reports: Sequence[Report]) -> list[Report]:
-        """The first workspace's output has the card, and each has its type's weights."""
-        first, where = workspaces[0], dict[str, Any]()
+    def prepare(self, workspaces: Sequence[Workspace]) -> None:
+        """Write each place's card and report, for what it holds by now."""
+        fingerprint = self._fingerprint.value if self._fingerprint else None
+        self._reports = [report_of(workspace, fingerprint) for workspace in workspaces]
+        # A place may have been filled while the job ran, and that must not cost the work.
+        with _work_kept(BitkilnError):
+            found = [target.contents() for target in (self.hub, self.folder) if target]
+            location = self.hub.repo_id if self.hub else f"./{Path(found[0].place).name}"
+            check = self._cards if self.hub else None
+            self._deliveries = [
+                prepare_delivery(
+                    workspaces, self._reports, partial(self._changes, contents), location, check
+                )
+                for contents in found
+            ]
+        files = (path for own in self._deliveries for path in own.files.values())
+        workspaces[0].marks.watch(
+            "card", (p for p in files if p.is_relative_to(workspaces[0].folder))
+        )
+
+    def publish(self, workspaces: Sequence[Workspace], emit: Emit) -> list[Report]:
+        """The repo comes first, since the folder takes the files. `emit` hears of each."""
         for workspace in workspaces:
-            with new_file(workspace.folder / PUBLISHING) as stream:
-                stream.write((first.output / REPORT_FILE).read_bytes())
-        notes: Sequence[str] = ()
-        if self.hub:
-            with _work_kept():
-                card = first.output / CARD_FILE
-                text, notes = self._cards.repair_card(card.read_text(encoding="utf-8"))
-                card.write_text(text, encoding="utf-8", newline="\n")
-        staging = _staged(workspaces)
-        if self.hub:
-            marks = (first.load_mark(upload_mark(part), Uploaded) for part in first.plan.parts)
-            gone = [mark for mark in marks if mark and not (staging / mark.name).exists()]
-            message = f"Add {first.plan.source.name} as {', '.join(self.types)}, made by bitkiln"
-            with _work_kept():
-                commit = self.hub.commit(staging, gone, message)
-            where |= {"url": self.hub.url, "commit": commit, "private": self.hub.private}
-        if self.folder:
-            self.folder.publish(staging)
-            where["path"] = str(self.folder.path)
-        published = []
-        for workspace, report in zip(workspaces, reports, strict=True):
-            if not self.hub:
-                where["snippet"] = workspace.format.snippet(workspace.plan, where["path"])
-            if runtime := self._job.goal.runtime:
-                place = self.hub.repo_id if self.hub else where["path"]
-                where["run_line"] = workspace.format.run_line(workspace.plan, place, runtime)
-            where["notes"] = tuple(dict.fromkeys([*report.notes, *notes]))
-            where["warnings"] = report.warnings + self.visibility_warnings()
-            published.append(replace(report, **where))
-        return published
+            record = workspace.folder / PUBLISHING
+            digests = [record.read_text()] if record.exists() else []
+            with new_file(record) as stream:
+                stream.write(
+                    " ".join([*digests, *(d.report_digest for d in self._deliveries)]).encode()
+                )
+        where: dict[str, Any] = {}
+        for own in self._deliveries:
+            seen, deleted = own.changes.contents, own.changes.deleted
+            if self.hub and seen.on_hub:
+                source = workspaces[0].plan.source.name
+                message = f"Add {source} as {', '.join(self.types)}, made by bitkiln"
+                with _work_kept():
+                    commit = self.hub.commit(own.files, own.uploaded, deleted, seen, message)
+                where |= {"url": self.hub.url, "commit": commit, "private": self.hub.private}
+            elif self.folder:
+                self.folder.publish(own.files, deleted, seen)
+                where["path"] = seen.place
+            self.published = list(dict.fromkeys([*self.published, self._named(seen)]))
+            emit(Event.of_publishing(self._named(seen)))
+        pairs = zip(workspaces, self._reports, strict=True)
+        return [self._result(workspace, replace(report, **where)) for workspace, report in pairs]
+
+    def _result(self, workspace: Workspace, report: Report) -> Report:
+        """With what is for the user alone."""
+        plan, first, runtime = workspace.plan, self._deliveries[0], self._job.goal.runtime
+        place, notes = first.changes.contents.place, (n for d in self._deliveries for n in d.notes)
+        warnings = (*report.warnings, *missing_weights(plan.files), *self.visibility_warnings())
+        return replace(
+            report,
+            files=first.stored.files,
+            manifest=first.stored.digests,
+            destinations=tuple(own.changes.destination for own in self._deliveries),
+            snippet=workspace.format.snippet(plan, place),
+            run_line=workspace.format.run_line(plan, place, runtime) if runtime else None,
+            notes=tuple(dict.fromkeys([*report.notes, *notes, *left_out(plan.files)])),
+            warnings=tuple(dict.fromkeys(warnings)),
+        )
+
+    def _changes(self, contents: Contents, names: Sequence[str]) -> Changes:
+        incoming = Incoming(
+            names=names,
+            types=self.types if self._fingerprint else (),
+            is_same_source=self._is_same_source,
+            overwrite=self._request.overwrite,
+            resumed=self._holds_this_job(contents),
+        )
+        changes = Changes(contents, incoming)
+        if self.folder and not contents.on_hub:
+            self.folder.check_names(changes.places.values())
+        return changes
+
+    def _is_same_source(self, report: Report) -> bool:
+        return bool(self._fingerprint and report.file and self._fingerprint.matches(report))
+
+    def _holds_this_job(self, contents: Contents) -> bool:
+        root = place_of(self.identity, self._job.output_path)
+        record = variant_folder(root, self.types[0], bool(self._job.others)) / PUBLISHING
+        return record.exists() and hashlib.sha256(contents.report).hexdigest() in record.read_text()
+
+    def _named(self, contents: Contents) -> str:
+        if self.hub and contents.on_hub:
+            return f"{self.hub.url} ({'private' if self.hub.private else 'public'})"
+        return contents.place
 
     def _identity(self, on_hub: str | None) -> str:
         """If a second destination is added on resuming, keep the work folder of the first."""
@@ -188,27 +263,17 @@ class Destinations:
     def _created_mark(self, on_hub: str) -> Path:
         return place_of(self._identity(on_hub), self._job.output_path) / (_CREATED + self._label)
 
-    def _own_report(self, on_hub: str | None) -> bytes | None:
-        root = place_of(self._identity(on_hub), self._job.output_path)
-        folder = variant_folder(root, self.types[0], bool(self._job.others))
-        with suppress(OSError):
-            return (folder / PUBLISHING).read_bytes()
-        return None
 
-
-def stamp_of(states: Iterable[tuple[str | None, str | None]]) -> str:
-    """Of each destination's commit and folder. It changes when what they hold does."""
+def stamp_of(states: Iterable[State]) -> str:
+    """It changes when what the destinations hold does, or who may see it."""
     seen = set()
-    for commit, folder in states:
+    for commit, private, folder in states:
         files = []
         with suppress(OSError):
-            stats = (
-                ((name, Path(folder, name).stat()) for name in files_under(Path(folder)))
-                if folder
-                else ()
-            )
-            files = sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats)
-        seen.add(ascii((commit, files)))
+            names = files_under(Path(folder)) if folder else []
+            stats = ((name, Path(folder or "", name).stat()) for name in names)
+            files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+        seen.add(ascii((commit, private, files)))
     return hashlib.sha256("".join(sorted(seen)).encode()).hexdigest()
 
 
@@ -220,23 +285,8 @@ def take_back(folder: Path, access: Access) -> None:
                 mark.read_text(encoding="utf-8"),
                 access,
                 private=False,
-                overwrite=True,
-                sources=(),
                 created_earlier=lambda identity: True,
             ).abandon()
-
-
-def _staged(workspaces: Sequence[Workspace]) -> Path:
-    """A folder that holds all that is published."""
-    first, *others = workspaces
-    if not others:
-        return first.output
-    shutil.rmtree(staging := first.folder / "staging", ignore_errors=True)
-    files = [(first, name) for name in files_under(first.output)]
-    for workspace, name in files + [(w, part.file) for w in others for part in w.plan.parts]:
-        (staging / name).parent.mkdir(parents=True, exist_ok=True)
-        link_or_move(workspace.output / name, staging / name)
-    return staging
 
 
 def push_notes(output: Output, repos: Repos) -> tuple[str, ...]:
@@ -247,7 +297,7 @@ def push_notes(output: Output, repos: Repos) -> tuple[str, ...]:
     cards: tuple[str, ...] = ()
     if not private:
         with suppress(BitkilnError):
-            looking = Output(replace(request, out=None, overwrite=True), output.label, False)
+            looking = Output(replace(request, out=None), output.label)
             hub = Destinations(looking, repos).hub
             assert hub
             private, name = hub.private, hub.repo_id
@@ -277,9 +327,11 @@ def _visibility_warnings(
 
 
 @contextmanager
-def _work_kept() -> Iterator[None]:
+def _work_kept(after: type[BitkilnError] = Refused) -> Iterator[None]:
     """A full storage quota or a withdrawn right can be fixed, so keep the work folder."""
     try:
         yield
-    except Refused as refusal:
+    except Interrupted:
+        raise
+    except after as refusal:
         raise Interrupted(refusal.message, " Finished work is kept.") from None

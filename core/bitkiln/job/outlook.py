@@ -2,19 +2,18 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from bitkiln.job.destinations import Destinations, push_notes, stamp_of
 from bitkiln.job.stages import estimate
 from bitkiln.job.workspace_setup import interrupted_method, settings_of, usable_disk
 from bitkiln.output.gate import check_measurable
-from bitkiln.output.report import planned_files
 from bitkiln.planning.choose import Chooser, choose_method
 from bitkiln.planning.devices import Card
 from bitkiln.planning.several import Output, make_plans, outputs_of
 from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.plan import Outlook, Plan
+from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.source.locate import open_repos
 from bitkiln.source.open import Repos
@@ -41,6 +40,13 @@ def plan_job(request: Request, card: Card | None, *, preview: bool = False) -> P
     chooser = Chooser(request, repos)
     request = _placed(chooser.request(), repos)
     destinations, problem = _destinations(request, repos, preview)
+
+    def in_use(mix: Recipe) -> bool:
+        return any(found.has_file_named_like(mix) for found in destinations)
+
+    if any(recipe.size and in_use(recipe) for recipe in request.recipes):
+        request = _placed(chooser.request(in_use), repos)
+        destinations, problem = _destinations(request, repos, preview)
     disk = usable_disk(request, destinations[0] if destinations else None)
 
     def plan_of(request: Request) -> tuple[Plan, Corpus | None]:
@@ -62,14 +68,12 @@ def plan_job(request: Request, card: Card | None, *, preview: bool = False) -> P
     if request.goal.max_kl:
         check_measurable(plan)
     try:
-        for found in destinations:
-            own = (own for own in plan.variants if own.recipe.name in found.types)
-            if found.folder:
-                found.folder.check_names([name for each in own for name in planned_files(each)])
+        places = [own for found in destinations for own in found.check(plan)]
     except BitkilnError as error:
         if not preview:
             raise
-        problem = problem or error
+        places, problem = [own for found in destinations for own in found.places], error
+    plan = replace(plan, destinations=tuple(places))
     if preview:
         choice = chooser.choice(plan, estimate, why)
         plan = replace(plan, choice=choice, types=chooser.offered(plan.types))
@@ -91,6 +95,7 @@ def outlook_of(planned: Planned) -> Outlook:
         hashlib.sha256(ascii(same).encode()).hexdigest() if found else None,
         stamp_of(place.state for place in found),
         next((place.hub.user for place in found if place.hub), None),
+        tuple(name for place in found for name in place.published),
     )
 
 
@@ -100,27 +105,20 @@ def _placed(request: Request, repos: Repos) -> Request:
         return request
     first, *others = outputs_of(request, repos)
     named = repos.model if request.recipe.adapter else repos.all[-1]
-    name = default_repo_name(named.name, "quants" if others else first.label)
+    name = default_repo_name(named.model_name, "quants" if others else first.label)
     return replace(request, out=str(request.out_under / name), out_under=None)
 
 
 def _destinations(
     request: Request, repos: Repos, preview: bool
 ) -> tuple[list[Destinations], BitkilnError | None]:
-    def look(request: Request) -> list[Destinations]:
-        return Destinations.of_each(outputs_of(request, repos), repos, request)
-
-    if not preview:
-        return look(request), None
-    if not (request.out if request.push is None else request.access.token):
+    if preview and not (request.out if request.push is None else request.access.token):
         return [], None
     try:
-        return look(request), None
+        return Destinations.of_each(outputs_of(request, repos), repos, request), None
     except BitkilnError as error:
-        # What is in the way may be this very job's output, so still find out where that is.
-        with suppress(BitkilnError):
-            if error.about == "overwrite":
-                return look(replace(request, overwrite=True)), error
+        if not preview:
+            raise
         return [], error
 
 
@@ -136,7 +134,6 @@ def _with_method(request: Request, plan: Plan, method: str) -> Request:
 def _measured_like_siblings(output: Output, destinations: Sequence[Destinations]) -> Output:
     """A type that joins a table of measured ones is measured, unless the user says not."""
     found = next((d for d in destinations if output.request.recipe.name in d.types), None)
-    listed = found.siblings.listed if found and found.siblings else ()
-    if output.request.measure is None and any(report.quality for report in listed):
+    if output.request.measure is None and found and found.joins_measured:
         return replace(output, request=replace(output.request, measure=True))
     return output

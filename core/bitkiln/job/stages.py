@@ -24,12 +24,11 @@ from bitkiln.job.runner import (
     run_slice,
 )
 from bitkiln.output.gate import check_kl
-from bitkiln.output.report import write_reports
 from bitkiln.output.verify import verify
 from bitkiln.output.weights import PartWriter
 from bitkiln.planning.estimate import Work
 from bitkiln.planning.resources import memory_budget
-from bitkiln.records.events import Event
+from bitkiln.records.events import Event, ignore
 from bitkiln.records.plan import Estimate
 from bitkiln.source.side_files import write_side_files
 from bitkiln.storage.text_files import write_json
@@ -164,10 +163,7 @@ def _card(job: Job, variants: Variants) -> Iterator[Event]:
     workspaces, place = [variant.workspace for variant in variants], variants[0].destinations
     assert place
     yield Event("card", "writing the model card")
-    reports = write_reports(workspaces, place.location, place.siblings)
-    workspaces[0].marks.watch("card", workspaces[0].output.rglob("*"))
-    for variant, report in zip(variants, reports, strict=True):
-        variant.report = report
+    place.prepare(workspaces)
 
 
 def _commit(job: Job, variants: Variants) -> Iterator[Event]:
@@ -177,7 +173,8 @@ def _commit(job: Job, variants: Variants) -> Iterator[Event]:
     check_files(workspaces)
     for workspace in workspaces:
         workspace.marks.unwatch()
-    reports = place.publish(workspaces, [v.report for v in variants if v.report])
+    more = len({own.destinations for own in job.variants}) > 1 or (place.hub and place.folder)
+    reports = place.publish(workspaces, job.emit if more else ignore)
     for variant, report in zip(variants, reports, strict=True):
         variant.report = report
 

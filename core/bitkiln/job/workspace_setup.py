@@ -1,5 +1,6 @@
 """Creating or resuming a planned job's work folder."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -12,8 +13,17 @@ from bitkiln.records.events import Emit, Event
 from bitkiln.records.plan import Plan
 from bitkiln.records.request import Request
 from bitkiln.source.open import Repos
+from bitkiln.storage.digests import file_identity
 from bitkiln.storage.mirror.mirror import Mirror
-from bitkiln.storage.work_folder import claim, disk_budget, held_bytes, place_of
+from bitkiln.storage.repo import Repo
+from bitkiln.storage.work_folder import (
+    claim,
+    disk_budget,
+    held_bytes,
+    kept_bytes,
+    make_room,
+    place_of,
+)
 from bitkiln.text.corpus import Corpus
 from bitkiln.workspace import Workspace, variant_folder
 
@@ -24,6 +34,9 @@ _SPARE = 1.2
 def usable_disk(request: Request, destinations: Destinations | None) -> int:
     """Free disk, plus what an interrupted run of the same job already holds."""
     held = held_bytes(destinations.identity, request.output_path) if destinations else 0
+    if request.access.hosted:
+        # Kept work gives way to a running job.
+        held = kept_bytes()
     return disk_budget(request.output_path, held=held)
 
 
@@ -47,6 +60,8 @@ def open_variants(
     identity = destinations[0].identity
     with claim(identity, settings_of(plan, repos, corpus), request.output_path) as work:
         claimed(work.path)
+        if request.access.hosted:
+            make_room(disk_needed(plan), work.path)
         if work.notice:
             emit(Event("plan", work.notice, notice=True))
         use_cache = not request.access.hosted and not plan.streamed and _cache_has_room(plan)
@@ -76,16 +91,29 @@ def settings_of(plan: Plan, repos: Repos, corpus: Corpus | None) -> dict[str, st
         fields = asdict(replace(recipe, revision=None, adapter=None, calibration=None))
         for name in (name for name, value in fields.items() if value is not None):
             options.setdefault(name, {})[str(fields[name])] = None
-    text = corpus and "+".join(corpus.digests())
+    adapter, text = repos.adapter, corpus and "+".join(corpus.digests())
     return {
         "source": f"{repos.model.name}/{repos.model.focus}".rstrip("/"),
-        "source commit": repos.model.commit,
-        # Unset options are left out, so that older folders resume. All of those name `revision`.
+        "source commit": _version(repos.model, plan, of_adapter=False),
         **{name: ",".join(values) for name, values in options.items()},
-        "revision": "None",
-        "adapter": f"{repos.adapter.name} at {repos.adapter.commit}" if repos.adapter else "none",
+        "adapter": f"{adapter.name} at {_version(adapter, plan, True)}" if adapter else "none",
         "calibration": text or "none",
     }
+
+
+def _version(repo: Repo, plan: Plan, of_adapter: bool) -> str:
+    """Of a folder, only the files that the job takes count: its own output may lie among them."""
+    if not (folder := repo.folder):
+        return repo.commit
+    files = (file for own in plan.variants for file in own.files if file.action != "leave")
+    names = sorted({file.name for file in files if file.of_adapter == of_adapter})
+    states = [(name, file_identity(folder / name)) for name in names]
+    return hashlib.sha256(ascii(states).encode()).hexdigest()[:40]
+
+
+def disk_needed(plan: Plan) -> int:
+    """An upper bound, as each type counts the download that all share."""
+    return sum(own.disk_bytes for own in plan.variants)
 
 
 def _cache_has_room(plan: Plan) -> bool:

@@ -1,15 +1,14 @@
-"""The output's README.md."""
+"""The text and the metadata of an output's card."""
 
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-import yaml
-
-from bitkiln.output.plots import BITS_PLOT
+from bitkiln.output.card_edits import without_marks
 from bitkiln.records import types
+from bitkiln.records.file_names import BITS_PLOT, ERROR_PLOT, SIZES_PLOT
 from bitkiln.records.mix import Sensitivity
 from bitkiln.records.plan import Origin
 from bitkiln.records.results.report import Report
@@ -20,57 +19,74 @@ from bitkiln.records.wording import (
     kept_table,
     plain,
     quality_table,
+    recommended,
     size_change,
     table,
+    types_table,
 )
 from bitkiln.source.card import SourceCard
-from bitkiln.source.side_files import PLOT_FILE
 
 
-def render_card(
-    report: Report, source: SourceCard, location: str, library: str, files: Sequence[str] = ()
-) -> str:
-    """`files` is the section that lists a repo's several types."""
-    header = yaml.safe_dump(_metadata(report, source, library), sort_keys=False, allow_unicode=True)
-    shell_line = types.TYPES[report.recipe.type].shell_line.format(shlex.quote(location))
+def card_body(report: Report, source: SourceCard, location: str, files: Collection[str]) -> str:
+    """`location` is a repo's id or `./folder`. Of the plots, it shows those among `files`."""
+
+    def plot(name: str, text: str) -> str:
+        return f"![{text}]({name})" if name in files else ""
+
+    local, kind = location.startswith("./"), types.TYPES[report.recipe.type]
+    shell_line = kind.shell_line.format("." if local else shlex.quote(location))
+    title = f"{report.source.name.rpartition('/')[2]}-{'GGUF' if report.file else kind.name}"
     sections = [
-        f"---\n{header}---",
-        f"# {plain(location.rpartition('/')[2])}",
+        f"# {plain(title if local else location.rpartition('/')[2])}",
         _introduction(report),
-        *files,
+        *_files(report),
+        plot(SIZES_PLOT, "Loss against file size"),
         *(f"> [!WARNING]\n> **{plain(warning)}**" for warning in report.warnings),
         "## Use",
-        f"It loads in {report.loads_in}, with no code from bitkiln.",
+        f"It loads in {report.loads_in}, with no code from bitkiln."
+        + " Run this in the model's folder." * local,
         shell_line and fenced(shell_line, "sh"),
         fenced(report.snippet, report.snippet_language),
         "## Quality",
-        *_quality(report),
+        *_quality(report, plot(ERROR_PLOT, "Error by layer")),
         "## How it was made",
         table(("Setting", "Value"), _settings(report)),
-        f"![Bits by layer]({BITS_PLOT})" if report.mix else "",
+        plot(BITS_PLOT, "Bits by layer"),
         kept_table(report.kept) if report.recipe.type != "none" else "",
         "\n".join(f"- {plain(note)}" for note in report.notes),
         f"To make it again (all figures are also in `{REPORT_FILE}`):",
         fenced(report.command, "sh"),
     ]
     if source.text.strip():
-        sections += ["## The original model's card", source.text.strip()]
-    return "\n\n".join(filter(None, sections)) + "\n"
+        sections += ["## The original model's card", without_marks(source.text).strip()]
+    return "\n\n".join(filter(None, sections))
 
 
-def _metadata(report: Report, source: SourceCard, library: str) -> dict[str, Any]:
-    family = types.TYPES[report.recipe.type].family
-    metadata: dict[str, Any] = {}
+def card_metadata(report: Report, inherited: Mapping[str, Any], library: str) -> dict[str, Any]:
+    kind, metadata = types.TYPES[report.recipe.type], dict[str, Any]()
+    quantized = kind.family != types.DENSE
     if report.source.on_hub:
         metadata["base_model"] = report.source.name
-        if family != types.DENSE:
+        if quantized:
             metadata["base_model_relation"] = "quantized"
-    metadata |= source.metadata
-    if task := types.TYPES[report.recipe.type].pipeline_tag:
-        metadata["pipeline_tag"] = task
+    metadata |= inherited
+    if kind.pipeline_tag:
+        metadata["pipeline_tag"] = kind.pipeline_tag
     metadata["library_name"] = library
-    metadata["tags"] = ["bitkiln"] + [family, report.recipe.type] * (family != types.DENSE)
-    return metadata
+    tags = ["bitkiln", *[kind.family, kind.name] * quantized, *metadata.pop("tags", ())]
+    return metadata | {"tags": list(dict.fromkeys(tags))}
+
+
+def _files(report: Report) -> list[str]:
+    if not report.others:
+        return []
+    reports = [report, *report.others]
+    return [
+        "## Files",
+        types_table(reports, report),
+        f"**Take {code(report.file)}**: {recommended(reports)[1]}. The rest of this card describes "
+        "that file. For another, put its type or its name in the same lines.",
+    ]
 
 
 def _introduction(report: Report) -> str:
@@ -84,7 +100,7 @@ def _introduction(report: Report) -> str:
         return f"{_link(report.source)}{merged} in {len(report.others) + 1} types, made by bitkiln."
     return (
         f"{_link(report.source)}{merged} {form} by bitkiln: "
-        f"{size_change(report.source_bytes, report.output_bytes)}."
+        f"{size_change(report.source_bytes, report.size)}."
     )
 
 
@@ -94,19 +110,19 @@ def _link(origin: Origin) -> str:
     return f"[{plain(origin.name)}](https://huggingface.co/{quote(origin.name)})"
 
 
-def _quality(report: Report) -> list[str]:
+def _quality(report: Report, plot: str) -> list[str]:
     checked = "Every tensor's name, shape and dtype was checked against the output's config."
     if not (quality := report.quality):
         return [f"Quality was not measured. {checked}"]
+    ran = f"{quality.baseline.capitalize()} and these files were run in fp32 on"
     method = (
-        "The original and these files were run in fp32 on model-written prose, chat, code, maths "
-        "and several languages that no calibration saw. Lower KL is closer; \u00b1 is one "
-        "standard error."
+        f"{ran} model-written prose, chat, code, maths and several languages that no calibration "
+        "saw. Lower KL is closer; \u00b1 is one standard error."
     )
     if quality.kind == "weights":
         method = ""
     elif quality.kind != "text":
-        method = f"The original and these files were run in fp32 on {plain(quality.inputs)}."
+        method = f"{ran} {plain(quality.inputs)}."
     elif quality.inputs:
         method += (
             f" The figures with a picture are over a description of each of {plain(quality.inputs)}"
@@ -115,7 +131,7 @@ def _quality(report: Report) -> list[str]:
     return [
         quality.summary,
         quality_table(quality),
-        f"![Error by layer]({PLOT_FILE})",
+        plot,
         " ".join(filter(None, [method, plain(quality.credit), checked])),
     ]
 
@@ -145,7 +161,7 @@ def _settings(report: Report) -> list[tuple[str, str]]:
         "Double quantization": four_bit and ("on" if recipe.double_quant else "off"),
         "Storage": four_bit and recipe.quant_storage,
         "Parameters": f"{report.parameters:,}",
-        "Size of the weights": size_change(report.source_bytes, report.output_bytes),
+        "Size of the weights": size_change(report.source_bytes, report.size),
         "Bits per weight (linear layers)": report.bits_per_weight
         and f"{report.bits_per_weight:.2f}",
         "bitkiln": report.bitkiln,

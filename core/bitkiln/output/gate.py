@@ -1,4 +1,4 @@
-"""Holding back an output that measured too far from its original."""
+"""Holding back an output that measured too far from its source."""
 
 import math
 from dataclasses import replace
@@ -39,14 +39,14 @@ def check_kl(workspace: Workspace, max_kl: float, *, bounded: bool) -> None:
     kl, name = measured.quality.kl if measured.quality else None, workspace.plan.recipe.type
     if kl is None:
         raise PastLimit(
-            f"The KL of {name} could not be measured, so nothing was published. Leave ",
+            f"The KL of {name} could not be measured, so it was not published. Leave ",
             Option("max_kl"),
             " out to publish it anyway: finished work is kept.",
         )
     if not kl <= max_kl:
         raise PastLimit(
-            f"{name} measured a KL of {kl:.3g}, past the limit of {max_kl:g}, so nothing was "
-            "published. ",
+            f"{name} measured a KL of {kl:.3g} against {workspace.plan.baseline}, past the limit "
+            f"of {max_kl:g}, so it was not published. ",
             _likely_to_pass(workspace, kl, max_kl, bounded),
             " Or raise ",
             Option("max_kl"),

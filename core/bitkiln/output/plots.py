@@ -9,10 +9,9 @@ import numpy as np
 
 from bitkiln.records.mix import Sensitivity
 from bitkiln.records.results.comparison import Compared
-from bitkiln.records.results.quality import Quality
+from bitkiln.records.results.quality import ORIGINAL, Quality
 from bitkiln.records.results.report import Report
 
-BITS_PLOT = "bitkiln-bits.png"
 _COLOUR = "#c2410c"
 _MOST_ROWS = 24
 
@@ -26,7 +25,9 @@ def plot_layers(quality: Quality, path: Path) -> None:
         if quality.kind == "weights"
         else "Error of each block's output"
     )
-    axes.set(title=what, xlabel="Block", ylabel="Relative error (%)")
+    axes.set(
+        title=f"{what}, against {quality.baseline}", xlabel="Block", ylabel="Relative error (%)"
+    )
     figure.savefig(path)
 
 
@@ -58,7 +59,7 @@ def plot_comparison(results: Sequence[Compared], path: Path) -> None:
         name, loss = row.quality.loss if row.quality else ("KL divergence", row.kl)
         axes.errorbar(row.bits_per_weight, loss, row.kl_error, fmt=marker, capsize=3, label=label)
         axes.set(xlabel="Bits per weight", ylabel=name)
-    axes.set_title("Distance from the original: lower left is better")
+    _title_distance(axes, [row.quality for row in results])
     axes.set_ylim(bottom=0)
     axes.margins(x=0.15)
     axes.legend(frameon=False, fontsize="small")
@@ -68,7 +69,7 @@ def plot_comparison(results: Sequence[Compared], path: Path) -> None:
 def plot_sizes(reports: Sequence[Report], path: Path) -> None:
     figure, axes = _figure(4)
     rows = sorted(
-        (report.output_bytes / 1e6, max(report.quality.loss[1], 1e-6), report.recipe.type)
+        (report.size / 1e6, max(report.quality.loss[1], 1e-6), report.recipe.type)
         for report in reports
         if report.quality
     )
@@ -77,9 +78,14 @@ def plot_sizes(reports: Sequence[Report], path: Path) -> None:
         axes.annotate(name, (size, loss), xytext=(6, 6), textcoords="offset points")
     label = next((report.quality.loss[0] for report in reports if report.quality), "")
     axes.set(xlabel="File size (MB)", ylabel=label, yscale="log")
-    axes.set_title("Distance from the original: lower left is better")
+    _title_distance(axes, [report.quality for report in reports])
     axes.margins(0.15)
     figure.savefig(path)
+
+
+def _title_distance(axes: Any, qualities: Sequence[Quality | None]) -> None:
+    baseline = next((quality.baseline for quality in qualities if quality), ORIGINAL)
+    axes.set_title(f"Distance from {baseline}: lower left is better")
 
 
 def _figure(height: float) -> tuple[Any, Any]:

@@ -1,56 +1,18 @@
-"""Gathering what a job did into its report, and writing that with the card."""
-
-from collections.abc import Sequence
-from dataclasses import replace
+"""Gathering what a job did for one type into its report."""
 
 from bitkiln.evaluation.measure import Measured
-from bitkiln.output.card import render_card
-from bitkiln.output.collection import draw_plots, gather
 from bitkiln.output.survival import survival_warnings, tally_survival
 from bitkiln.output.verify import Verified
 from bitkiln.records.command import command, shareable_recipe
 from bitkiln.records.files import missing_weights
 from bitkiln.records.plan import Plan
 from bitkiln.records.results.report import Calibration, Report
-from bitkiln.records.version import REPORT_FILE
-from bitkiln.source.licence import merged_card
-from bitkiln.source.side_files import CARD_FILE
-from bitkiln.storage.publish.siblings import Siblings
-from bitkiln.storage.text_files import write_json
+from bitkiln.storage.local_paths import text_without_paths
 from bitkiln.workspace import Workspace
 
 
-def planned_files(plan: Plan) -> list[str]:
-    """Every file of the output but the plots."""
-    index = [plan.index_file] if plan.index_file else []
-    weights = [part.file for part in plan.parts]
-    config = [] if plan.standalone else ["config.json"]
-    return sorted({*plan.side_files, *weights, *index, *config, CARD_FILE, REPORT_FILE})
-
-
-def write_reports(
-    workspaces: Sequence[Workspace], location: str, siblings: Siblings | None
-) -> list[Report]:
-    """Write one card and one report for a repo or folder, into the first workspace's output.
-
-    `location` is what the card's snippet loads: the new repo's id, or the folder's name.
-    """
-    first, section = workspaces[0], list[str]()
-    reports = [_report(workspace, location, siblings) for workspace in workspaces]
-    stored, *others = *reports, *(siblings.listed if siblings else ())
-    if others:
-        stored, section = gather([stored, *others], first.output)
-    else:
-        stored = replace(
-            stored, files=tuple(sorted({*stored.files, *draw_plots(stored, first.output)}))
-        )
-    card = render_card(stored, merged_card(first.repos)[0], location, first.format.library, section)
-    (first.output / CARD_FILE).write_text(card, encoding="utf-8", newline="\n")
-    write_json(first.output / REPORT_FILE, stored.to_dict())
-    return [replace(report, files=stored.files) for report in reports]
-
-
-def _report(workspace: Workspace, location: str, siblings: Siblings | None) -> Report:
+def report_of(workspace: Workspace, fingerprint: str | None) -> Report:
+    """Without what depends on the destination. Types with a `fingerprint` can share one."""
     plan = workspace.plan
     measured = workspace.load_mark("measure", Measured) or Measured(None)
     calibration = workspace.load_mark("calibrate", Calibration)
@@ -60,6 +22,8 @@ def _report(workspace: Workspace, location: str, siblings: Siblings | None) -> R
     recipe = shareable_recipe(plan, text.text if text else None)
     tally = tally_survival(workspace)
     survival = tally.result()
+    notes = (*_notes(workspace, measured, calibration), *verified.notes)
+    notes += (survival.summary,) if survival else ()
     return Report(
         source=plan.source,
         adapter=plan.adapter,
@@ -69,28 +33,32 @@ def _report(workspace: Workspace, location: str, siblings: Siblings | None) -> R
         parameters=plan.parameters,
         source_bytes=plan.source_bytes,
         output_bytes=verified.weight_bytes,
+        file_bytes=verified.file_bytes,
         bits_per_weight=plan.bits_per_weight,
         groups=tuple(plan.groups),
         kept=plan.kept,
         loads_in=plan.loads_in,
         calibration=calibration,
         quality=measured.quality,
-        notes=_notes(workspace, measured, calibration)
-        + verified.notes
-        + ((survival.summary,) if survival else ()),
+        notes=tuple(map(_publishable, notes)),
         warnings=(
             *survival_warnings(plan, tally),
             *_warnings(plan, measured, workspace.format.rounds_again),
         ),
         adapter_survival=survival,
         mix=plan.mix,
-        snippet=workspace.format.snippet(plan, location),
+        snippet="",
         snippet_language=workspace.format.snippet_language,
         command=command(plan.source, recipe),
-        files=tuple(planned_files(plan)),
-        file=plan.parts[0].file if siblings else None,
-        fingerprint=siblings.fingerprint if siblings else None,
+        files=(),
+        file=plan.parts[0].file if fingerprint else None,
+        fingerprint=fingerprint,
     )
+
+
+def _publishable(note: str) -> str:
+    """A note that has no path stays the same object, and so keeps its options as data."""
+    return note if (clean := text_without_paths(note)) == note else clean
 
 
 def _notes(
@@ -115,7 +83,9 @@ def _notes(
 
 
 def _warnings(plan: Plan, measured: Measured, rounds_again: bool) -> tuple[str, ...]:
-    warnings = missing_weights(plan.files)
+    # The names of a local folder's other files are for its owner alone.
+    origins = {False: plan.source, True: plan.adapter or plan.source}
+    warnings = missing_weights(file for file in plan.files if origins[file.of_adapter].on_hub)
     if measured.quality and measured.quality.far_off:
         better = (
             "the calibrated method, "
@@ -123,8 +93,8 @@ def _warnings(plan: Plan, measured: Measured, rounds_again: bool) -> tuple[str, 
             else ""
         )
         warnings.append(
-            f"This output is far from the original. Try {better}a type with more bits, or keeping "
-            "the layers with the most error."
+            f"This output is far from {plan.baseline}. Try {better}a type with more bits, or "
+            "keeping the layers with the most error."
         )
     if rounds_again:
         warnings.append(

@@ -33,7 +33,7 @@ def check_survival(workspace: Workspace) -> None:
     if found and found.is_below(_REFUSE_BELOW) and _is_requantized(workspace.plan):
         raise BitkilnError(
             f"Only {found.summary} The base is quantized, and its weights round back to their old "
-            f"values, so nothing was published. ",
+            f"values, so it was not published. ",
             _DENSE_BASE,
         )
 

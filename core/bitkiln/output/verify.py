@@ -4,14 +4,17 @@ from dataclasses import dataclass
 
 from bitkiln.formats.base import failed
 from bitkiln.output.survival import check_survival
+from bitkiln.records.plan import Part
+from bitkiln.storage.publish.hub import Uploaded
 from bitkiln.storage.text_files import write_json
-from bitkiln.workspace import Workspace
+from bitkiln.workspace import Workspace, upload_mark
 
 
 @dataclass(frozen=True)
 class Verified:
     tensors: int
     weight_bytes: int
+    file_bytes: int
     notes: tuple[str, ...] = ()
 
 
@@ -23,14 +26,19 @@ def verify(workspace: Workspace) -> None:
         raise failed("a tensor was written twice")
     notes = workspace.format.check(workspace.plan, workspace.output, written)
     check_survival(workspace)
-    if allowed := workspace.plan.recipe.size:
-        taken = sum((workspace.output / file).stat().st_size for file in places)
-        if taken > allowed:
-            raise failed(f"the weight files take {taken:,} bytes, and the size is {allowed:,}")
+    taken = sum(_file_bytes(workspace, part) for part in workspace.plan.parts)
+    if (allowed := workspace.plan.recipe.size) and taken > allowed:
+        raise failed(f"the weight files take {taken:,} bytes, and the size is {allowed:,}")
     size = sum(info.nbytes for info in written.values())
     if name := workspace.plan.index_file:
         weight_map = {key: file for file, tensors in places.items() for key in tensors}
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         write_json(workspace.output / name, index)
     files = [workspace.output / name] if name else []
-    workspace.mark_done("verify", Verified(len(written), size, tuple(notes)), files)
+    workspace.mark_done("verify", Verified(len(written), size, taken, tuple(notes)), files)
+
+
+def _file_bytes(workspace: Workspace, part: Part) -> int:
+    """A streamed part is deleted once it is uploaded."""
+    uploaded = workspace.load_mark(upload_mark(part), Uploaded)
+    return uploaded.size if uploaded else (workspace.output / part.file).stat().st_size

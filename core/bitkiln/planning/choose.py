@@ -1,6 +1,6 @@
 """Choosing the type from where the output will run, and the method from the time it takes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -35,9 +35,12 @@ class Chooser:
     def __init__(self, request: Request, repos: Repos) -> None:
         self._request, self._repos, self._goal = request, repos, request.goal
 
-    def request(self) -> Request:
-        """With its type chosen. Refuses one that the runtime cannot load or the memory hold."""
-        request, goal = self._request, self._goal
+    def request(self, in_use: Callable[[Recipe], bool] = lambda mix: False) -> Request:
+        """With its type chosen. Refuses one that the runtime cannot load or the memory hold.
+
+        `in_use` says whether a file at the destination has the name that a mix would take.
+        """
+        request, goal, self._in_use = self._request, self._goal, in_use
         if goal.runtime:
             self._check_kind(RUNTIMES[goal.runtime])
         if goal.open_type:
@@ -142,9 +145,19 @@ class Chooser:
                 drafts = filter(None, map(every.draft, home_of(family, diffusion=False).ladder))
                 nearest = sorted(drafts, key=lambda draft: abs(draft.output_bytes - size))
                 renamed = (replace(recipe, type=draft.name) for draft in nearest)
-                recipe = next((own for own in renamed if own.name not in taken), recipe)
+                free = (own for own in renamed if own.name not in taken and not self._in_use(own))
+                recipe = next(free, None) or self._unnamed(recipe)
             named.append(recipe)
         return sorted(named, key=lambda recipe: not recipe.size)
+
+    def _unnamed(self, mix: Recipe) -> Recipe:
+        """For a mix that no stock type is left to name."""
+        if self._in_use(mix):
+            raise BitkilnError(
+                "A mix is named for a stock type, and the destination has a file of each. "
+                "Choose another place."
+            )
+        return mix
 
     def _check_size(self, size: int) -> None:
         if not (memory := self._budget.memory(size)).fits:

@@ -22,12 +22,14 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Origin, Plan, Weight
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
+from bitkiln.records.results.quality import ORIGINAL
 from bitkiln.records.tensors import TO_RECIPE
 from bitkiln.records.wording import human_bytes
+from bitkiln.source.baseline import RESTORED_NOTE, baseline_of
 from bitkiln.source.licence import merged_card
 from bitkiln.source.open import Repos, open_source
 from bitkiln.source.release import is_first_release
-from bitkiln.source.side_files import is_for_readers, side_files
+from bitkiln.source.side_files import side_files
 from bitkiln.storage.mirror.mirror import bytes_to_fetch
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.safetensors import FIRST_READ
@@ -71,8 +73,9 @@ def make_plan(
         task=runs.task.name if runs.task else "",
         needs_recordings=runs.needs_recordings,
         pipeline=pipeline_of(source) if isinstance(source, Component) else None,
-        side_files=tuple(filter(is_for_readers, files)) if format.standalone else files,
+        side_files=sides.standalone_names if format.standalone else files,
         standalone=format.standalone,
+        baseline=baseline_of(checkpoint),
         notes=tuple(format.notes(weights)),
         files=sides.account(standalone=format.standalone),
     )
@@ -159,13 +162,15 @@ def _notes(plan: Plan, repos: Repos, source: Source | Component, rounds_again: b
     if plan.adapter:
         notes.append(f"The adapter {plan.adapter.name} is merged into {plan.source.name}.")
     notes += source.notes
-    if plan.source_format != types.DENSE:
+    if plan.baseline != ORIGINAL and not source.checkpoint.quantized:
+        notes.append(f"The source was restored from a quant. {RESTORED_NOTE}")
+    elif plan.baseline != ORIGINAL or is_first_release(source.checkpoint):
         notes.append(
             f"The source is quantized ({plan.source_format}). "
             + (
                 "Rounding it again compounds the loss; figures are against that source."
                 if rounds_again
-                else "Restoring it makes it dense, but does not undo that loss."
+                else RESTORED_NOTE
                 if plan.recipe.type == "none"
                 else "Its quantized weights are not rounded again."
             )

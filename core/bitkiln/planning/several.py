@@ -13,6 +13,7 @@ from bitkiln.records.plan import Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.wording import human_bytes, human_seconds
+from bitkiln.source.fingerprint import Fingerprint
 from bitkiln.source.open import Repos, open_source
 from bitkiln.storage.mirror.mirror import bytes_to_fetch
 from bitkiln.text.corpus import Corpus
@@ -27,8 +28,8 @@ class Output:
     request: Request
     label: str
     """Ends its default name."""
-    shared: bool
-    """Whether each type is one file, beside which others can lie."""
+    fingerprint: Fingerprint | None = None
+    """Of the source, if each type is one file beside which others of that source can lie."""
 
 
 def outputs_of(request: Request, repos: Repos) -> list[Output]:
@@ -47,7 +48,8 @@ def outputs_of(request: Request, repos: Repos) -> list[Output]:
             out = str(request.output_path / label) if request.output_path else None
             push = request.push and f"{request.push.rstrip('/')}-{label}"
             own = replace(own, out=out, push=push)
-        outputs.append(Output(own, label, shared))
+        known = Fingerprint(repos, source, own.output_path) if source and shared else None
+        outputs.append(Output(own, label, known))
     return outputs
 
 

@@ -22,6 +22,12 @@ class Event:
     notice: bool = False
     final: bool = False
     """The job is about to publish, and to stop it from here on may not undo that."""
+    published: str = ""
+    """A place that now has an output, in a job that has further ones to fill."""
+
+    @classmethod
+    def of_publishing(cls, place: str) -> "Event":
+        return cls("publish", f"Published so far: {place}.", notice=True, published=place)
 
 
 Emit = Callable[[Event], None]

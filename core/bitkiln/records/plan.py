@@ -7,10 +7,12 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from bitkiln.records.choosing.choice import Choice
+from bitkiln.records.destination import Destination
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.files import SourceFile
 from bitkiln.records.mix import Sensitivity
 from bitkiln.records.recipe import Recipe
+from bitkiln.records.results.quality import ORIGINAL
 from bitkiln.records.tasks import TEXT
 from bitkiln.records.types import TYPES
 
@@ -195,6 +197,10 @@ class Plan:
     """`device` is `cuda` if this takes any stage that the job has."""
     mix: tuple[Sensitivity, ...] | None = None
     """Under a size, `weights` are a guess until the job has measured this."""
+    baseline: str = ORIGINAL
+    """What the output is measured against."""
+    destinations: tuple[Destination, ...] = ()
+    """Where the job's outputs go, and the files that they replace or delete there."""
 
     @staticmethod
     def of_all(plans: Sequence["Plan"]) -> "Plan":
@@ -306,6 +312,8 @@ class Outlook:
     stamp: str = ""
     """Changes with what they hold."""
     account: str | None = None
+    published: tuple[str, ...] = ()
+    """The places that an interrupted run of the job has filled already."""
 
 
 def summarize_kept(weights: Iterable[Weight]) -> tuple[Kept, ...]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from bitkiln.records.choosing.choice import Memory
+from bitkiln.records.choosing.runtimes import RUNTIMES
 from bitkiln.records.plan import Kept
 from bitkiln.records.results.quality import CLOSE_KL, Quality
 from bitkiln.records.results.report import Report
@@ -56,7 +57,8 @@ def human_seconds(seconds: float) -> str:
 
 
 _NAMES_SHOWN = 4
-_SAFE_BITS = 4.5
+_SAFE_BITS = 4
+_USUAL = RUNTIMES["llama.cpp"].usual
 
 
 def size_change(before: int, after: int) -> str:
@@ -86,13 +88,13 @@ def kept_table(kept: Sequence[Kept]) -> str:
 
 
 def quality_table(quality: Quality) -> str:
-    return table(("Measure", "Value"), quality.figures())
+    return table((f"Against {quality.baseline}", "Value"), quality.figures())
 
 
 def types_table(reports: Sequence[Report], best: Report | None = None) -> str:
     """The smallest first."""
-    ran = (report.quality for report in reports if report.quality and report.quality.ran)
-    columns = next(([*quality.columns()][:2] for quality in ran), ["KL", "Top-1"])
+    ran = [report.quality for report in reports if report.quality and report.quality.ran]
+    columns = [*ran[0].columns()][:2] if ran else ["KL", "Top-1"]
 
     def row(report: Report) -> tuple[str, ...]:
         name, quality = plain(report.recipe.name), report.quality
@@ -101,7 +103,7 @@ def types_table(reports: Sequence[Report], best: Report | None = None) -> str:
         return (
             f"**{name}** (recommended)" if report is best else name,
             *[code(report.file)] * bool(best),
-            human_bytes(report.output_bytes),
+            human_bytes(report.size),
             f"{report.bits_per_weight or 0:.2f}",
             report.recipe.method,
             first or "not measured",
@@ -109,7 +111,8 @@ def types_table(reports: Sequence[Report], best: Report | None = None) -> str:
         )
 
     header = ("Type", *["File"] * bool(best), "Size", "Bits", "Method", *columns)
-    return table(header, map(row, _by_size(reports)))
+    against = f"\n\nThe figures are against {ran[0].baseline}." if ran else ""
+    return table(header, map(row, _by_size(reports))) + against
 
 
 def recommended(reports: Sequence[Report]) -> tuple[Report, str]:
@@ -120,12 +123,21 @@ def recommended(reports: Sequence[Report]) -> tuple[Report, str]:
         bound = f" (KL under {CLOSE_KL})" * (close[0][0].kind == "text")
         return close[0][1], f"it is the smallest that measured close{bound}"
     if len(measured) == len(reports):
-        return min(measured, key=lambda pair: pair[0].loss)[1], "it is the closest to the original"
+        quality, report = min(measured, key=lambda pair: pair[0].loss)
+        return report, f"it is the closest to {quality.baseline}"
     unknown = [r for r in ordered if not any(r is known for _, known in measured)]
-    if safe := [report for report in unknown if (report.bits_per_weight or 0) >= _SAFE_BITS]:
-        return safe[0], f"it is the smallest unmeasured one with {_SAFE_BITS} bits or more"
-    return ordered[-1], "it has the most bits"
+    if usual := [report for report in unknown if report.recipe.type in _USUAL]:
+        return usual[0], "it is the usual choice, though it was not measured"
+    if safe := [report for report in unknown if _named_bits(report) >= _SAFE_BITS]:
+        return safe[0], f"it is the smallest unmeasured one of {_SAFE_BITS} bits or more"
+    return max(reversed(ordered), key=_named_bits), "it has the most bits"
+
+
+def _named_bits(report: Report) -> int:
+    """By the type's name. A 3-bit file can average 4.5 bits, and its 3-bit layers still decide."""
+    found = re.search(r"\d+", report.recipe.type)
+    return int(found[0]) if found else 16
 
 
 def _by_size(reports: Sequence[Report]) -> list[Report]:
-    return sorted(reports, key=lambda report: (report.output_bytes, report.recipe.name))
+    return sorted(reports, key=lambda report: (report.size, report.recipe.name))

@@ -8,10 +8,21 @@ import yaml
 
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB
+from bitkiln.storage.local_paths import text_without_paths
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.text_files import decode_text
 
-_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag", "library_name")
+_INHERITED = (
+    *("license", "license_name", "license_link"),
+    *("language", "pipeline_tag", "library_name", "tags"),
+)
+# They describe the source's files, and would be untrue of the output's.
+_FORMAT_TAG = re.compile(
+    r"(?i)bitkiln|safetensors|pytorch|tf|jax|rust|onnx|openvino|coreml|transformers\.js|peft|q?lora"
+    r"|gguf|ggml|llama[.-]?cpp|imatrix|mlx\d?|awq|gptq|exl\d|bitsandbytes|compressed-tensors"
+    r"|quantized|\d+-?bits?|(bf|fp|nf|nvfp|mxfp|int)\d+(_block)?|w\d+a\d+|i?q\d_\w+|gguf_\w+"
+    r"|base_model:.*"
+)
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
 
 
@@ -21,9 +32,26 @@ class SourceCard:
     text: str = ""
     problem: str | None = None
 
+    @property
+    def taken(self) -> bool:
+        return bool(self.metadata or self.text)
+
 
 def read_card(repo: Repo) -> SourceCard:
-    """A card that cannot be read never stops a job, but `problem` says what was lost."""
+    """A card that cannot be read never stops a job, but `problem` says what was lost.
+
+    In a local folder, a README without a card's header may be anyone's notes, and is left out.
+    """
+    card = _read(repo)
+    metadata = {k: v for k, v in card.metadata.items() if text_without_paths(str(v)) == str(v)}
+    tags = card.metadata.get("tags", [])
+    tags = [t for t in ([tags] if isinstance(tags, str) else tags) if text_without_paths(t) == t]
+    metadata["tags"] = [tag for tag in tags if not _FORMAT_TAG.fullmatch(tag)]
+    text = text_without_paths(card.text) if repo.folder else card.text
+    return SourceCard({key: value for key, value in metadata.items() if value}, text, card.problem)
+
+
+def _read(repo: Repo) -> SourceCard:
     name = next((name for name in repo.files if name.lower() == "readme.md"), None)
     if name is None:
         return SourceCard()
@@ -39,7 +67,9 @@ def read_card(repo: Repo) -> SourceCard:
     problem = f"The YAML header of the source's {name} is broken, and was read in part. {check}"
     if not (found := _FRONT_MATTER.match(text)):
         unclosed = re.match(r"\s*---[ \t]*\n[\w-]+:", text)
-        return SourceCard(_salvage(text), text, problem) if unclosed else SourceCard(text=text)
+        if unclosed:
+            return SourceCard(_salvage(text), text, problem)
+        return SourceCard(text="" if repo.folder else text)
     if (metadata := _parse(found[1])) is None:
         return SourceCard(_salvage(found[1]), text[found.end() :], problem)
     return SourceCard(metadata, text[found.end() :])

@@ -13,9 +13,11 @@ _PERMISSIVE = ("apache", "mit", "bsd", "isc", "cc0", "unlicense", "zlib", "wtfpl
 
 
 def merged_card(repos: "Repos") -> tuple[SourceCard, str | None]:
-    """The base's card with the stricter of the two licences, and a note where they differ."""
+    """The base's card with both cards' tags and the stricter licence, and a note on that."""
     base = read_card(repos.model)
     adapter = read_card(repos.adapter) if repos.adapter else base
+    if tags := [*base.metadata.get("tags", ()), *adapter.metadata.get("tags", ())]:
+        base = replace(base, metadata=base.metadata | {"tags": list(dict.fromkeys(tags))})
     ours, theirs = _licence(base), _licence(adapter)
     if not theirs or theirs.lower() == ours.lower():
         return base, None

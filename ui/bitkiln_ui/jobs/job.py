@@ -46,6 +46,7 @@ class Job:
         self._twin: Job | None = None
         self._estimate: float = 1 if order.quick else _UNKNOWN_SECONDS
         self._publishing = False
+        self._published: tuple[str, ...] = ()
         self._deciding = threading.Lock()
         self._stop = threading.Event()
         self._payer = contextvars.Context()
@@ -70,6 +71,13 @@ class Job:
         left = self.progress.seconds_left
         return self._estimate if left is None else left
 
+    @property
+    def cancel_note(self) -> str:
+        """A job that was not checked yet may be the rerun of one that has published."""
+        if self._published:
+            return f"Cancelled. Already published: {', '.join(self._published)}."
+        return "Cancelled." + " Nothing was published." * bool(self.key)
+
     def pay_with_this_request(self, *, renews: bool) -> None:
         """A request's ZeroGPU token expires. With `renews`, a fresh one comes before a slice."""
         self._payer, self._renews, self.wants_gpu = contextvars.copy_context(), renews, False
@@ -77,7 +85,7 @@ class Job:
 
     def learn(self, outlook: Outlook) -> None:
         self.key, self._estimate = outlook.key, outlook.plan.seconds()
-        self.visitor = outlook.account or self.visitor
+        self.visitor, self._published = outlook.account or self.visitor, outlook.published
 
     def run(self, seconds: float, admit: Admit | None = None) -> Outcome:
         with self._deciding:
@@ -115,6 +123,8 @@ class Job:
     def _note(self, event: Event) -> None:
         with self._deciding:
             old = self.progress
+            if event.published:
+                self._published = tuple(dict.fromkeys([*self._published, event.published]))
             if event.notice:
                 self.progress = replace(old, notices=(*old.notices, event.message))
             elif not self._stop.is_set():

@@ -72,7 +72,7 @@ def quantize(request: Request, zero_gpu: bool, line: Line) -> Outcome:
     if line.checks:
         line.send(_look_ahead(request, zero_gpu))
     report = pipeline.run(_placed(request), line.send, line.gpu if zero_gpu else None, line.claimed)
-    stamp = stamp_of((own.commit, own.path) for own in (report, *report.others))
+    stamp = stamp_of((own.commit, own.private, own.path) for own in (report, *report.others))
     return Outcome(_plotted(report), stamp=stamp)
 
 

@@ -6,13 +6,10 @@ from dataclasses import dataclass, replace
 from bitkiln.records.tasks import MASKED_WORDS, TASKS
 
 CLOSE_KL = 0.1
+ORIGINAL = "the original"
+QUANTIZED_SOURCE = "the quantized source"
 _FAR_WEIGHT_ERROR = 0.25
-_VERDICTS = (
-    "hard to tell from the original",
-    "close to the original",
-    "noticeably different from the original",
-    "far from the original",
-)
+_VERDICTS = ("hard to tell from", "close to", "noticeably different from", "far from")
 # By what a task gives: the name of its loss, and where each verdict but the last ends.
 _LOSSES = {
     "tokens": ("KL divergence (nats per token)", (0.02, CLOSE_KL, 0.5)),
@@ -66,6 +63,8 @@ class Quality:
     inputs: str = ""
     """What was measured on, besides windows of text."""
     credit: str = ""
+    baseline: str = ORIGINAL
+    """What every figure is against. A quant's own original is not known, and may be far off."""
 
     @property
     def ran(self) -> bool:
@@ -74,7 +73,7 @@ class Quality:
 
     @property
     def loss(self) -> tuple[str, float]:
-        """The name and the value of the main figure. Zero is the original."""
+        """The name and the value of the main figure. Zero is the baseline."""
         if not self.ran:
             return "Relative weight error", self.weight_error or 0
         likeness = self.rank_correlation if self.cosine is None else self.cosine
@@ -83,7 +82,7 @@ class Quality:
 
     @property
     def grade(self) -> int:
-        """From 0, hard to tell from the original, to 3, far from it. The worst figure decides."""
+        """From 0, hard to tell from the baseline, to 3, far from it. The worst figure decides."""
         if not self.ran:
             return 3 * (self.loss[1] >= _FAR_WEIGHT_ERROR)
         task = TASKS[self.kind]
@@ -120,15 +119,20 @@ class Quality:
         nearest = f"Overlap of the {self.neighbours} nearest neighbours"
         rows = [
             ("Relative weight error", "Weight error", self.weight_error, "{:.2%}"),
-            ("Mean cosine to the original's vector", "Cosine", self.cosine, "{:.5f}"),
+            (f"Mean cosine to {self.baseline}'s vector", "Cosine", self.cosine, "{:.5f}"),
             ("Worst cosine", "Worst", self.worst_cosine, "{:.5f}"),
             (nearest, "Neighbours", self.neighbour_overlap, "{:.1%}"),
             ("Rank correlation (Spearman)", "Rank correlation", self.rank_correlation, "{:.4f}"),
             (f"Mean KL divergence, {unit}", "KL", self.kl, "{:.3g}" + spread),
             ("99th-percentile KL", "", self.kl_p99, "{:.3g}"),
             (top, "Top-1", self.top1, "{:.1%}"),
-            ("Word error against the original", "Word error", self.word_error, "{:.1%}"),
-            ("Perplexity, original", "", self.original_perplexity, "{:.4g}"),
+            (f"Word error against {self.baseline}", "Word error", self.word_error, "{:.1%}"),
+            (
+                f"Perplexity, {self.baseline.removeprefix('the ')}",
+                "",
+                self.original_perplexity,
+                "{:.4g}",
+            ),
             ("Perplexity, this model", "Perplexity", self.perplexity, "{:.4g}"),
             ("Tokens measured", "", self.tokens, "{:,}"),
             ("Mean KL with a picture", "KL with a picture", self.picture_kl, "{:.3g}"),
@@ -137,33 +141,38 @@ class Quality:
         return [(name, short, form.format(v)) for name, short, v, form in rows if v is not None]
 
 
-def summarized(quality: Quality) -> Quality:
-    """With its one plain sentence, for a model that was run."""
+def summarized(quality: Quality, baseline: str = ORIGINAL) -> Quality:
+    """With its baseline, and one plain sentence that names it."""
+    if not quality.ran:
+        summary = (
+            f"The weights differ from {baseline}'s by {quality.weight_error:.1%}. This is weight "
+            "error: the model's outputs were not measured."
+        )
+    else:
+        verdict = _VERDICTS[quality.grade]
+        summary = f"This model is {verdict} {baseline}: {_finding(quality, baseline)}."
+    if baseline != ORIGINAL:
+        summary += " It was not measured against the unquantized model, and may be far from that."
+    return replace(quality, summary=summary, baseline=baseline)
+
+
+def _finding(quality: Quality, baseline: str) -> str:
     task = TASKS[quality.kind]
     if task.gives == "vectors":
-        finding = f"its vectors have a mean cosine of {quality.cosine:.4f} to the original's"
+        finding = f"its vectors have a mean cosine of {quality.cosine:.4f} to {baseline}'s"
         if quality.neighbour_overlap is not None:
             finding += f", and {quality.neighbour_overlap:.0%} of nearest neighbours stay the same"
-    elif task.gives == "scores":
-        finding = (
+        return finding
+    if task.gives == "scores":
+        return (
             f"the best candidate stays the best {quality.top1:.0%} of the time, and the rank "
             f"correlation is {quality.rank_correlation:.3f}"
         )
-    elif task.gives == "labels":
-        finding = f"it picks the same {task.choice} {quality.top1:.1%} of the time"
-    elif task.gives == "transcripts":
-        finding = f"its transcripts differ from the original's in {quality.word_error:.1%} of words"
-    else:
-        finding = (
-            f"on the measuring text it picks the same next token {quality.top1:.0%} of the time"
-        )
-        if quality.picture_top1 is not None:
-            finding += f", and {quality.picture_top1:.0%} with a picture in the prompt"
-    return replace(quality, summary=f"This model is {_VERDICTS[quality.grade]}: {finding}.")
-
-
-def weight_summary(error: float) -> str:
-    return (
-        f"The weights differ from the original's by {error:.1%}. This is weight error: "
-        "the model's outputs were not measured."
-    )
+    if task.gives == "labels":
+        return f"it picks the same {task.choice} {quality.top1:.1%} of the time"
+    if task.gives == "transcripts":
+        return f"its transcripts differ from {baseline}'s in {quality.word_error:.1%} of words"
+    finding = f"on the measuring text it picks the same next token {quality.top1:.0%} of the time"
+    if quality.picture_top1 is not None:
+        finding += f", and {quality.picture_top1:.0%} with a picture in the prompt"
+    return finding

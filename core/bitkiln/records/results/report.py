@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from bitkiln.records.destination import Destination
 from bitkiln.records.mix import Sensitivity
 from bitkiln.records.plan import Kept, Origin
 from bitkiln.records.recipe import Recipe
@@ -64,9 +65,20 @@ class Report:
     """The command that runs it in the runtime that the job named. It is not stored."""
     mix: tuple[Sensitivity, ...] | None = None
     """Under a size, each tensor's type and sensitivities."""
+    file_bytes: int | None = None
+    """The weight files' size on the disk, which is `output_bytes` and their headers."""
+    manifest: dict[str, str] | None = None
+    """The SHA-256 of each file that bitkiln wrote. A later job replaces no other."""
+    destinations: tuple[Destination, ...] = ()
+    """Where it went, and the files that it replaced or deleted there. They are not stored."""
+
+    @property
+    def size(self) -> int:
+        return self.file_bytes or self.output_bytes
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self) | {"others": [other.to_dict() for other in self.others] or None}
         optional = ("url", "path", "commit", "private", "file", "fingerprint", "others")
-        unset = (*optional, "run_line", "mix")
+        unset = (*optional, "run_line", "mix", "file_bytes", "manifest", "destinations")
+        fields["destinations"] = fields["destinations"] or None
         return {k: value for k, value in fields.items() if value is not None or k not in unset}

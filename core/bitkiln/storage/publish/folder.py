@@ -3,98 +3,112 @@
 import errno
 import os
 import shutil
-from collections.abc import Callable, Sequence
+import stat
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from posixpath import dirname
+from posixpath import join
 
 from bitkiln.records.advice import Message, Use
 from bitkiln.records.errors import BitkilnError, Interrupted
+from bitkiln.records.file_names import CARD_FILE
 from bitkiln.records.recipe import clean_text
 from bitkiln.records.version import REPORT_FILE
-from bitkiln.storage.disk import files_under, full_disk_interrupts, is_writable, nearest_existing
-from bitkiln.storage.publish.files import LARGEST_REPORT, is_loaded, listed_in
-from bitkiln.storage.publish.siblings import Contents, Siblings
+from bitkiln.storage.digests import Identity, file_identity, file_sha256
+from bitkiln.storage.disk import full_disk_interrupts, is_writable, nearest_existing
+from bitkiln.storage.publish.contents import LARGEST_TEXT, Contents
 from bitkiln.storage.repo import Repo
 
 _SCRATCH = ".bitkiln-publish-"
 _ANOTHER = Message(Use("out"), ".")
+# The report is written last, but a copy or a checkout writes a folder's files in any order.
+_COPYING_SECONDS = 0.1
+
+
+class FolderContents(Contents):
+    on_hub = False
+
+    def __init__(self, path: Path, sources: Collection[Path] = ()) -> None:
+        """`sources` are folders and link targets that the job reads, and so never changes."""
+        self.place, self._root, self._sources = str(path), path.resolve(), sources
+        self._seen: dict[str, Identity | None] = {}
+
+    @property
+    def empty(self) -> bool:
+        return all(name.startswith(_SCRATCH) for name in self.names_in(""))
+
+    def size_of(self, name: str) -> int | None:
+        found = self._seen.setdefault(name, file_identity(self._root / name, follow=False))
+        return found and found.size
+
+    def names_in(self, folder: str) -> list[str]:
+        return sorted(join(folder, path.name) for path in (self._root / folder).glob("*"))
+
+    def read(self, name: str) -> bytes | None:
+        fits = self._is_plain(name) and (self.size_of(name) or 0) <= LARGEST_TEXT
+        return (self._root / name).read_bytes() if fits else None
+
+    def sha256(self, name: str) -> str | None:
+        return file_sha256(self._root / name) if self._is_plain(name) else None
+
+    def is_newer_than_report(self, name: str) -> bool:
+        mine, report = ((self._root / own).lstat().st_mtime for own in (name, REPORT_FILE))
+        return mine > report + _COPYING_SECONDS or not self._is_plain(name)
+
+    def changed(self) -> list[str]:
+        """Of the files that were looked at, those that are no longer as they were then."""
+        now = {name: file_identity(self._root / name, follow=False) for name in self._seen}
+        return [name for name, found in self._seen.items() if now[name] != found]
+
+    def _is_plain(self, name: str) -> bool:
+        path = self._root / name
+        is_file = self.has(name) and stat.S_ISREG(path.lstat().st_mode) and path.resolve() == path
+        return is_file and path not in self._sources and path.parent not in self._sources
 
 
 class FolderTarget:
-    """`own_report` gives the report that an interrupted run of the same job was moving in."""
+    """The constructor refuses a place that can take no output, and writes nothing."""
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        overwrite: bool,
-        sources: Sequence[Repo],
-        own_report: Callable[[], bytes | None] = lambda: None,
-        siblings: Siblings | None = None,
-    ) -> None:
-        self._siblings = siblings
+    def __init__(self, path: str | os.PathLike[str], sources: Sequence[Repo] = ()) -> None:
         if not (text := clean_text("out", path)):
             raise BitkilnError("The output folder has no name. Give one.")
-        self._overwrite, self._own_report = overwrite, own_report
-        self._sources = {repo.folder: repo for repo in sources if repo.folder}
+        self._sources = [repo.folder.resolve() for repo in sources if repo.folder]
+        files = (repo.folder / name for repo in sources if repo.folder for name in repo.files)
+        self._linked = [file.resolve() for file in files if file.is_symlink()]
         try:
             self.path = Path(text).expanduser().absolute()
             self._real = self.path.resolve()
-            self.check()
+            self._check()
         except (OSError, RuntimeError, ValueError) as error:
             raise BitkilnError(f"{text} cannot be used: {error}. ", _ANOTHER) from None
 
-    def contents(self) -> Contents:
-        return Contents(str(self.path), self._report(), self._written_before())
+    def contents(self) -> FolderContents:
+        return FolderContents(self.path, {*self._sources, *self._linked})
 
-    def check_names(self, names: Sequence[str]) -> None:
-        """Refuse an output that would harm, or be confused with, files that we did not write."""
-        if not self._real.is_dir():
-            return
-        ours = self._written_before()
-        theirs = {
-            (folder / name).resolve() for folder, s in self._sources.items() for name in s.files
-        }
+    def check_names(self, names: Iterable[str]) -> None:
         for name in names:
             path = self._real / name
-            if self._is_blocked(path):
+            linked = path.parent.resolve() != path.parent
+            if linked or path.is_dir() or not nearest_existing(path.parent).is_dir():
                 raise BitkilnError(
                     f"{self.path} has a folder, file or link in the way of {name}. ", _ANOTHER
                 )
-            if (path in theirs and name not in ours) or self._is_source(path.parent):
+            if self._is_source(path.parent):
                 raise BitkilnError(f"{self.path / name} is part of the source. ", _ANOTHER)
-        for folder in sorted({dirname(name) for name in names if is_loaded(name)}):
-            found = {p.relative_to(self._real).as_posix() for p in (self._real / folder).glob("*")}
-            if foreign := sorted(filter(is_loaded, found - ours - set(names))):
-                raise BitkilnError(
-                    f"{self.path} holds {foreign[0]}, which bitkiln did not write and will not "
-                    "delete, and which a loader could take for the new model's. "
-                    "Move it away, or ",
-                    Use("out"),
-                    ".",
-                )
 
-    def publish(self, staging: Path) -> None:
-        """Move the tree in. After a failure, both it and the folder are as they were."""
-        names = files_under(staging)
-        try:
-            # The folder may have been filled while the job ran; that must not cost the work.
-            self.check()
-            self.check_names(names)
-        except BitkilnError as error:
-            raise Interrupted(error.message) from None
+    def publish(self, files: Mapping[str, Path], deleted: Sequence[str], seen: Contents) -> None:
+        """Move the files in. After a failure, both they and the folder are as they were."""
+        assert isinstance(seen, FolderContents)
         try:
             with full_disk_interrupts():
-                self._move_in(staging, names)
+                self._move_in(files, deleted, seen)
         except OSError as error:
             raise Interrupted(
                 f"The output cannot be moved to {self.path}: {error.strerror or error}. "
                 "Correct that and run it again: finished work is kept."
             ) from None
-        shutil.rmtree(staging, ignore_errors=True)
 
-    def check(self) -> None:
+    def _check(self) -> None:
         real = self._real
         if self._is_source(real):
             raise BitkilnError(f"{self.path} is the source, which is never overwritten. ", _ANOTHER)
@@ -108,75 +122,52 @@ class FolderTarget:
             raise BitkilnError(f"{existing} is a file, not a folder. ", _ANOTHER)
         if not is_writable(existing):
             raise BitkilnError(f"{existing} cannot be written to. ", _ANOTHER)
-        entries = real.iterdir() if existing == real else ()
-        filled = any(not entry.name.startswith(_SCRATCH) for entry in entries)
-        taken = filled and not self._overwrite and self._report() != self._own_report()
-        if taken and not (self._siblings and self._siblings.admit(self.contents())):
-            raise BitkilnError(
-                f"{self.path} already exists and is not empty. ",
-                Use("out"),
-                ", or ",
-                Use("overwrite", True),
-                ".",
-                about="overwrite",
-            )
 
     def _is_source(self, folder: Path) -> bool:
         return folder.exists() and any(s.exists() and folder.samefile(s) for s in self._sources)
 
-    def _is_blocked(self, path: Path) -> bool:
-        linked = path.parent.resolve() != path.parent
-        return linked or path.is_dir() or not nearest_existing(path.parent).is_dir()
-
-    def _report(self) -> bytes:
-        with suppress(OSError), (self._real / REPORT_FILE).open("rb") as stream:
-            return stream.read(LARGEST_REPORT)
-        return b""
-
-    def _written_before(self) -> set[str]:
-        names = listed_in(self._report())
-        paths = {name: self._real / name for name in names}
-        return {
-            name
-            for name, path in paths.items()
-            if os.path.lexists(path)
-            and not self._is_blocked(path)
-            and not self._is_source(path.parent)
-        }
-
-    def _move_in(self, staging: Path, names: list[str]) -> None:
+    def _move_in(
+        self, files: Mapping[str, Path], deleted: Sequence[str], seen: FolderContents
+    ) -> None:
         exists = self._real.exists()
         scratch = _new_scratch(self._real if exists else self._real.parent)
         try:
-            incoming = scratch / "new"
             with ExitStack() as undo:
-                try:
-                    _move(staging, incoming, undo)
-                except OSError as error:
-                    if error.errno != errno.EXDEV:
-                        raise
-                    for name in names:
-                        (incoming / name).parent.mkdir(parents=True, exist_ok=True)
-                        shutil.copyfile(staging / name, incoming / name)
+                for name, path in files.items():
+                    _bring(path, scratch / "new" / name, undo)
+                if changed := seen.changed():
+                    raise Interrupted(
+                        f"{self.path / changed[0]} changed while the output was being saved, so "
+                        "the folder was left as it is. Run it again: finished work is kept."
+                    )
                 if exists:
-                    self._swap(incoming, scratch / "old", names, undo)
+                    self._swap(scratch / "new", scratch / "old", list(files), deleted, undo)
                 else:
-                    _move(incoming, self._real, undo)
+                    _move(scratch / "new", self._real, undo)
                 undo.pop_all()
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
-    def _swap(self, incoming: Path, outgoing: Path, names: list[str], undo: ExitStack) -> None:
-        """Old files all leave before new ones come, so even a kill leaves no mix that loads."""
-        kept = self._siblings.kept(self.contents()) if self._siblings else set()
-        leaving = self._written_before() - kept
-        leaving |= {n for n in names if os.path.lexists(self._real / n)}
-        for name in sorted(leaving, key=_arrival, reverse=True):
-            _move(self._real / name, outgoing / name, undo)
+    def _swap(
+        self, new: Path, old: Path, names: list[str], deleted: Sequence[str], undo: ExitStack
+    ) -> None:
+        """Old files all leave before new ones come, so even a kill leaves no mix that loads.
+
+        The report and the card are replaced in one step each, and so are never missing.
+        """
+        present = [name for name in (*deleted, *names) if os.path.lexists(self._real / name)]
+        staying = [name for name in present if name == REPORT_FILE or name.endswith(CARD_FILE)]
+        for name in sorted(present, key=_arrival, reverse=True):
+            if name in deleted or name not in staying:
+                _move(self._real / name, old / name, undo)
         for name in sorted(names, key=_arrival):
-            _move(incoming / name, self._real / name, undo)
+            if name in staying:
+                (old / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(self._real / name, old / name)
+                undo.callback((old / name).replace, self._real / name)
+            _move(new / name, self._real / name, undo)
         for folder in sorted(
-            {p for name in leaving for p in Path(name).parents[:-1]}, reverse=True
+            {p for name in deleted for p in Path(name).parents[:-1]}, reverse=True
         ):
             with suppress(OSError):
                 (self._real / folder).rmdir()
@@ -187,13 +178,24 @@ def _arrival(name: str) -> tuple[bool, bool, str]:
     return name != REPORT_FILE, name.endswith(("config.json", "model_index.json")), name
 
 
+def _bring(source: Path, target: Path, undo: ExitStack) -> None:
+    """From another filesystem it is a copy."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        _move(source, target, undo)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        shutil.copyfile(source, target)
+
+
 def _move(source: Path, target: Path, undo: ExitStack) -> None:
     for folder in reversed(target.parents):
         if not folder.exists():
             folder.mkdir()
             undo.callback(folder.rmdir)
-    source.rename(target)
-    undo.callback(target.rename, source)
+    source.replace(target)
+    undo.callback(target.replace, source)
 
 
 def _new_scratch(parent: Path) -> Path:

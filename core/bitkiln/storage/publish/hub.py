@@ -1,11 +1,16 @@
 """A Hub repo that takes a finished output in one commit."""
 
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
+from hashlib import sha256
 from pathlib import Path
+from posixpath import dirname
 from typing import TypeVar
+from urllib.parse import quote
 
 from huggingface_hub import (
     CommitOperationAdd,
@@ -20,15 +25,14 @@ from bitkiln.records.access import Access
 from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError, Interrupted, concerning
 from bitkiln.records.recipe import clean_text
-from bitkiln.records.version import REPORT_FILE
+from bitkiln.storage.file_kinds import is_legal
 from bitkiln.storage.hub.account import Account
 from bitkiln.storage.hub.address import is_repo_id, parse_address
 from bitkiln.storage.hub.calls import TOKENS_PAGE, BadReply, Refused, call, client, headers
 from bitkiln.storage.hub.listing import list_files
 from bitkiln.storage.locate import hub_url
 from bitkiln.storage.publish.commit import Uploaded, additions, blob_of, holds, send_blobs
-from bitkiln.storage.publish.files import LARGEST_REPORT, listed_in, stale_weights
-from bitkiln.storage.publish.siblings import Contents, Siblings
+from bitkiln.storage.publish.contents import LARGEST_TEXT, Contents
 from bitkiln.storage.repo import Repo
 
 __all__ = ["HubTarget", "Uploaded", "default_repo_name"]
@@ -38,23 +42,58 @@ _LONGEST_NAME = 96
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class _Head:
-    repo_id: str
+@dataclass
+class HubContents(Contents):
+    """A repo at one commit. One that does not exist has no commit and no files."""
+
+    place: str
     commit: str | None
     private: bool
     files: dict[str, RepoFile]
+    token: str | None = field(repr=False)
+    on_hub = True
+
+    def __post_init__(self) -> None:
+        self._downloaded = cache(self._download)
 
     @property
     def empty(self) -> bool:
         return not self.files.keys() - {".gitattributes"}
 
+    def size_of(self, name: str) -> int | None:
+        return self.files[name].size if name in self.files else None
+
+    def names_in(self, folder: str) -> list[str]:
+        return [name for name in self.files if dirname(name) == folder]
+
+    def read(self, name: str) -> bytes | None:
+        fits = name in self.files and self.files[name].size <= LARGEST_TEXT
+        return self._downloaded(name) if fits else None
+
+    def sha256(self, name: str) -> str | None:
+        if name in self.files and (large := self.files[name].lfs):
+            return large.sha256
+        return None if (content := self.read(name)) is None else sha256(content).hexdigest()
+
+    def is_newer_than_report(self, name: str) -> bool:
+        """A listing has no times. People edit a licence, and the history keeps any other file."""
+        return is_legal(name)
+
+    def _download(self, name: str) -> bytes:
+        def get() -> bytes:
+            url = f"{hub_url(self.place)}/resolve/{self.commit}/{quote(name)}"
+            response = get_session().get(url, headers=headers(self.token), follow_redirects=True)
+            hf_raise_for_status(response)
+            return response.content
+
+        return call(f"look up {self.place}", self.token, get)
+
 
 class HubTarget:
-    """The constructor makes every check that needs no write.
+    """The constructor checks the token and the repo's visibility, and writes nothing.
 
-    `own_report` gives, for an `identity`, the report that an interrupted run was committing.
-    `created_earlier` says whether such a run created the repo. If that is empty, it binds nothing.
+    `created_earlier` says whether an interrupted run, by its `identity`, created the repo. If that
+    is still empty, its visibility binds nothing.
     """
 
     def __init__(
@@ -63,16 +102,12 @@ class HubTarget:
         access: Access,
         *,
         private: bool,
-        overwrite: bool,
-        sources: Sequence[Repo],
-        own_report: Callable[[str], bytes | None] = lambda identity: None,
-        siblings: Siblings | None = None,
+        sources: Sequence[Repo] = (),
         created_earlier: Callable[[str], bool] = lambda identity: False,
     ) -> None:
-        self._siblings = siblings
         owner, _, name = _clean_id(repo_id).rpartition("/")
         self._token, self._api = access.token, client(access.token)
-        self._private, self._overwrite, self._own_report = private, overwrite, own_report
+        self._private = private
         self._sources = {repo.name.lower() for repo in sources if repo.folder is None}
         self._ready = False
         account = Account(access.token)
@@ -84,23 +119,28 @@ class HubTarget:
         self.created = bool(head and head.empty and created_earlier(self.identity))
         if head and self.created and head.private != private:
             head = None
-        self.existed, self.found_commit = head is not None, head.commit if head else None
+        self.existed = head is not None
         self.private = head.private if head else private
         """What the repo is or will be. An existing repo's visibility is never changed."""
         if head:
             # The id may be another spelling, or the old name of a repo that was moved.
-            self.repo_id = head.repo_id
+            self.repo_id = head.place
             self._refuse_source()
-            self._check_head(head, ours=self._is_ours(head))
+            self._check_visibility(head)
             self._prove_write_access()
+        self.found = head or HubContents(self.repo_id, None, private, {}, self._token)
+        """What it held when it was last looked at."""
         self.url = hub_url(self.repo_id)
 
     @property
     def identity(self) -> str:
         return f"{self.user} to {self.repo_id.lower()}"
 
-    def contents(self) -> Contents:
-        return self._call("look up", lambda: self._contents(self._find()))
+    def contents(self) -> HubContents:
+        """Looks anew, once the repo is created."""
+        self.found = self._call("look up", self._head)
+        self._check_visibility(self.found)
+        return self.found
 
     def create(self) -> None:
         if self._ready:
@@ -109,8 +149,7 @@ class HubTarget:
             self.abandon()
             self._create_repo()
         self._prove_write_access()
-        head = self._call("look up", self._head)
-        self._check_head(head, ours=self._is_ours(head))
+        self.contents()
         self._ready = True
 
     def abandon(self) -> None:
@@ -130,64 +169,64 @@ class HubTarget:
         self._write(f"upload {name} to", lambda: send_blobs(self._api, self.repo_id, [file]))
         return blob_of(file)
 
-    def commit(self, staging: Path, uploaded: Sequence[Uploaded], message: str) -> str:
+    def commit(
+        self,
+        files: Mapping[str, Path],
+        uploaded: Sequence[Uploaded],
+        deleted: Sequence[str],
+        seen: Contents,
+        message: str,
+    ) -> str:
+        """One commit on top of what was `seen`. `uploaded` files are no longer on the disk."""
+        assert isinstance(seen, HubContents)
         self.create()
-        files = additions(staging, uploaded)
-        self._write("upload to", lambda: send_blobs(self._api, self.repo_id, files))
-        parents: list[str | None] = []
+        added = additions(Path(os.devnull), uploaded)
+        added += [CommitOperationAdd(name, path) for name, path in files.items()]
+        self._write("upload to", lambda: send_blobs(self._api, self.repo_id, added))
         try:
-            return self._write("commit to", lambda: self._try_commit(files, message, parents))
+            return self._write(
+                "commit to", lambda: self._try_commit(added, deleted, seen.commit, message)
+            )
         except Refused as refusal:
             if uploaded and re.search(r"\b(lfs|xet)\b", refusal.reason, re.IGNORECASE):
                 raise BitkilnError(
-                    f"The Hub no longer has a file that was uploaded to {self.repo_id} earlier. "
-                    "Nothing was published. Run the job again: it will start afresh."
+                    f"The Hub no longer has a file that was uploaded to {self.repo_id} earlier, so "
+                    "that repo got no commit. Run the job again: it will start afresh."
                 ) from None
             raise
 
     def _try_commit(
-        self, files: list[CommitOperationAdd], message: str, parents: list[str | None]
+        self,
+        added: list[CommitOperationAdd],
+        deleted: Sequence[str],
+        parent: str | None,
+        message: str,
     ) -> str:
         """Looks before it writes, because the last try may have landed without a reply."""
         head = self._head()
         self.private = head.private
-        names = {file.path_in_repo for file in files}
-        kept = self._siblings.kept(self._contents(head)) if self._siblings else set()
-        stale = stale_weights(head.files, names) - kept
-        if head.commit and not stale and holds(head.files, files):
+        if head.commit and not head.files.keys() & deleted and holds(head.files, added):
             return head.commit
-        if parents and parents[-1] != head.commit:
+        if head.commit != parent:
             raise Interrupted(
-                f"Someone else changed {self.repo_id} during the commit, so nothing was "
-                "published. Look at the repo, then run it again: finished work is kept."
+                f"Someone else changed {self.repo_id} meanwhile, so that repo got no commit. Look "
+                "at it, then run the job again: finished work is kept."
             )
         try:
-            self._check_head(head)
+            self._check_visibility(head)
         except BitkilnError as error:
             raise Interrupted(error.message) from None
-        stale |= (listed_in(self._contents(head).report) & head.files.keys()) - names - kept
-        parents.append(head.commit)
         try:
             return self._api.create_commit(
                 self.repo_id,
-                [*files, *(CommitOperationDelete(name) for name in sorted(stale))],
+                [*added, *map(CommitOperationDelete, deleted)],
                 commit_message=message,
-                parent_commit=head.commit,
+                parent_commit=parent,
             ).oid
         except HfHubHTTPError as error:
             if error.response.status_code in (409, 412):
                 raise BadReply("the repo changed during the commit") from None
             raise
-
-    def _contents(self, head: _Head | None) -> Contents:
-        if not head:
-            return Contents(self.repo_id, b"", ())
-        if REPORT_FILE not in head.files or head.files[REPORT_FILE].size > LARGEST_REPORT:
-            return Contents(self.repo_id, b"", head.files)
-        url = f"{hub_url(self.repo_id)}/resolve/{head.commit}/{REPORT_FILE}"
-        response = get_session().get(url, headers=headers(self._token))
-        hf_raise_for_status(response)
-        return Contents(self.repo_id, response.content, head.files)
 
     def _create_repo(self) -> None:
         def create() -> None:
@@ -242,26 +281,7 @@ class HubTarget:
                 f"{self.repo_id} is the source, which is never overwritten. ", Use("push"), "."
             )
 
-    def _is_ours(self, head: _Head) -> bool:
-        """This only lets a rerun go on. Its commit still changes nothing without overwrite."""
-        report = self._own_report(self.identity)
-        return report is not None and holds(head.files, [CommitOperationAdd(REPORT_FILE, report)])
-
-    def _adds_to(self, head: _Head) -> bool:
-        if not self._siblings:
-            return False
-        return self._siblings.admit(self._call("look up", lambda: self._contents(head)))
-
-    def _check_head(self, head: _Head, *, ours: bool = False) -> None:
-        if not (head.empty or self._overwrite or ours or self._adds_to(head)):
-            raise BitkilnError(
-                f"{self.repo_id} already exists, at {hub_url(self.repo_id)}. ",
-                Use("push"),
-                ", or ",
-                Use("overwrite", True),
-                ".",
-                about="overwrite",
-            )
+    def _check_visibility(self, head: HubContents) -> None:
         if self._private and not head.private:
             raise BitkilnError(
                 f"{self.repo_id} exists and is public, but a private repo was asked for. "
@@ -273,12 +293,12 @@ class HubTarget:
                 about="private",
             )
 
-    def _head(self) -> _Head:
+    def _head(self) -> HubContents:
         info = self._api.model_info(self.repo_id)
         files = list_files(info.id, "model", info.sha, self._token) if info.sha else {}
-        return _Head(info.id, info.sha, bool(info.private), files)
+        return HubContents(info.id, info.sha, bool(info.private), files, self._token)
 
-    def _find(self) -> _Head | None:
+    def _find(self) -> HubContents | None:
         try:
             return self._head()
         except RepositoryNotFoundError as error:

@@ -79,17 +79,20 @@ def history(source: Source, method: str, calibration: Calibration | None) -> dic
 def commands(location: str, file: str, label: str, chats: bool) -> dict[str, str]:
     """By runtime, and for `all`. `location` is a Hub id or a folder."""
     private = []
-    if Path(location).is_absolute() or location.startswith("./"):
-        path, name = f"{location}/{file}", file.removesuffix(".gguf").lower()[-80:].lstrip("-._")
-        model, studio = f"-m {shlex.quote(path)}", f"lms import --copy {shlex.quote(path)}"
+    if (absolute := Path(location).is_absolute()) or location.startswith("./"):
+        # A card's lines are run in its folder, and so hold wherever that is moved.
+        path = shlex.quote(f"{location}/{file}" if absolute else f"./{file}")
+        whole = path if absolute else f'"$PWD"/{shlex.quote(file)}'
+        name = file.removesuffix(".gguf").lower()[-80:].lstrip("-._")
+        model, studio = f"-m {path}", f"lms import --copy {path}"
         lines = [
-            f"""echo {shlex.quote(f'FROM "{path}"')} > Modelfile""",
-            f"ollama create {name} && ollama run {name}",
+            f"""modelfile=$(mktemp) && printf 'FROM "%s"\\n' {whole} > "$modelfile\"""",
+            f'ollama create {name} -f "$modelfile" && ollama run {name}',
         ]
     else:
         model = f"-hf {shlex.quote(f'{location}:{label}')}"
-        download = shlex.join(["hf", "download", location, file, "--local-dir", "."])
-        studio = f"{download} && lms import {shlex.quote(file)}"
+        download = f'{shlex.join(["hf", "download", location, file])} --local-dir "$folder"'
+        studio = f'folder=$(mktemp -d) && {download} && lms import "$folder"/{shlex.quote(file)}'
         lines = [
             f"ollama run {shlex.quote(f'hf.co/{location}:{label}')}",
             "# A private repo needs ~/.ollama/id_ed25519.pub",

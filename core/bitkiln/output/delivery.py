@@ -1,0 +1,168 @@
+"""All that one repo or folder receives: the model's files, and its own card, plots and report."""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+from bitkiln.formats.registry import format_for
+from bitkiln.output import card_edits
+from bitkiln.output.card import card_body, card_metadata
+from bitkiln.output.collection import draw_plots, gathered
+from bitkiln.records.file_names import CARD_FILE, PLOTS
+from bitkiln.records.plan import Part, Plan
+from bitkiln.records.results.quality import summarized
+from bitkiln.records.results.report import Report
+from bitkiln.records.version import REPORT_FILE
+from bitkiln.source.licence import merged_card
+from bitkiln.storage.digests import file_sha256
+from bitkiln.storage.disk import files_under
+from bitkiln.storage.publish.changes import Changes
+from bitkiln.storage.publish.hub import Uploaded
+from bitkiln.storage.publish.manifest import Stored, sealed
+from bitkiln.storage.publish.metadata import CardCheck
+from bitkiln.workspace import Workspace, upload_mark
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delivery:
+    changes: Changes
+    files: Mapping[str, Path]
+    """By their names in the destination."""
+    uploaded: Sequence[Uploaded]
+    """Parts that are on the Hub already, and no longer on the disk."""
+    stored: Stored
+    notes: tuple[str, ...]
+    """For the result only."""
+
+    @property
+    def report_digest(self) -> str:
+        return hashlib.sha256(self.files[REPORT_FILE].read_bytes()).hexdigest()
+
+
+def planned_files(plans: Sequence[Plan], *, joins_measured: bool = False) -> list[str]:
+    """Every file of an output that holds these types."""
+    names = {CARD_FILE, REPORT_FILE}
+    for plan in plans:
+        names |= {*plan.side_files, *(part.file for part in plan.parts)}
+        names |= set(filter(None, [plan.index_file, None if plan.standalone else "config.json"]))
+    measured = sum(plan.measure for plan in plans) + joins_measured
+    drawn = (measured, any(plan.recipe.size for plan in plans), measured > 1)
+    return sorted(names | {name for name, wanted in zip(PLOTS, drawn, strict=True) if wanted})
+
+
+def prepare_delivery(
+    workspaces: Sequence[Workspace],
+    reports: Sequence[Report],
+    changes_for: Callable[[Sequence[str]], Changes],
+    location: str,
+    check: CardCheck | None,
+) -> Delivery:
+    """`changes_for` holds a list of names against the destination.
+
+    `location` is what the card's lines load: a repo's id, or `./folder`.
+    """
+    first = workspaces[0]
+    files, uploaded, digests = _model_files(workspaces)
+    changes = changes_for([*digests, CARD_FILE, REPORT_FILE])
+    contents = changes.contents
+    shutil.rmtree(folder := first.folder / ("for-hub" if contents.on_hub else "for-folder"), True)
+    folder.mkdir()
+    listed = [
+        *reports,
+        *(_as_sibling(own, reports[0], first.plan, changes) for own in changes.siblings()),
+    ]
+    stored = gathered([replace(own, snippet=_snippet(own, first, location)) for own in listed])
+    draw_plots(stored, folder)
+    files |= {name: folder / name for name in files_under(folder)}
+    changes = changes_for([*digests, *files, CARD_FILE, REPORT_FILE])
+    digests |= {name: file_sha256(path) for name, path in files.items() if name not in digests}
+    # The owner's copy of a licence needs no second one beside it.
+    places = {
+        name: place
+        for name, place in changes.places.items()
+        if place == name or name not in digests or contents.sha256(name) != digests[name]
+    }
+    card, notes = _card(stored, first, location, changes, check, list(files))
+    (folder / CARD_FILE).write_bytes(card)
+    digests[CARD_FILE] = hashlib.sha256(card).hexdigest()
+    manifest = {name: digest for name in changes.kept if (digest := contents.digest_to_keep(name))}
+    manifest |= {place: digests[name] for name, place in places.items() if name in digests}
+    names = tuple(sorted({*changes.kept, *places.values()}))
+    stored = replace(stored, files=names, manifest=dict(sorted(manifest.items())))
+    (folder / REPORT_FILE).write_bytes(content := sealed(stored))
+    files |= {name: folder / name for name in (CARD_FILE, REPORT_FILE)}
+    notes += [
+        f"{name} there is not bitkiln's, and stays as it is. The output's is {place}."
+        for name, place in places.items()
+        if place != name
+    ]
+    return Delivery(
+        changes=changes,
+        files={places[name]: path for name, path in files.items() if name in places},
+        uploaded=uploaded,
+        stored=Stored.of(content),
+        notes=tuple(notes),
+    )
+
+
+def _model_files(
+    workspaces: Sequence[Workspace],
+) -> tuple[dict[str, Path], list[Uploaded], dict[str, str]]:
+    """Those on the disk, those that are only uploaded, and the digests of both."""
+    first, uploaded, digests = workspaces[0], [], {}
+    files = {name: first.output / name for name in files_under(first.output)}
+    for workspace in workspaces:
+        for part in workspace.plan.parts:
+            if (path := workspace.output / part.file).exists():
+                files[part.file] = path
+            elif blob := workspace.load_mark(upload_mark(part), Uploaded):
+                uploaded.append(blob)
+                digests[part.file] = blob.sha256
+    digests |= {name: file_sha256(path) for name, path in files.items() if name not in digests}
+    return files, uploaded, digests
+
+
+def _as_sibling(earlier: Report, new: Report, plan: Plan, changes: Changes) -> Report:
+    """An earlier type's report, with what an older release did not record."""
+    quality = earlier.quality and summarized(earlier.quality, plan.baseline)
+    size = changes.contents.size_of(earlier.file or "")
+    return replace(
+        earlier, fingerprint=new.fingerprint, file_bytes=size, quality=quality, manifest=None
+    )
+
+
+def _snippet(report: Report, workspace: Workspace, location: str) -> str:
+    """Made anew for every type, since the repo or folder may have been renamed."""
+    if not report.file:
+        return workspace.format.snippet(workspace.plan, location)
+    plan = replace(workspace.plan, parts=(Part(report.file, ()),))
+    return format_for(report.recipe, workspace.source).snippet(plan, location)
+
+
+def _card(
+    report: Report,
+    workspace: Workspace,
+    location: str,
+    changes: Changes,
+    check: CardCheck | None,
+    files: Sequence[str],
+) -> tuple[bytes, list[str]]:
+    source, contents = merged_card(workspace.repos)[0], changes.contents
+    metadata = card_metadata(report, source.metadata, workspace.format.library)
+    metadata, notes = check.repair(metadata) if check else (metadata, [])
+    header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
+    # An older card has no marks. Its report shows which of its lines described the older weights.
+    outdated = [
+        line
+        for earlier in contents.stored.reports[:1]
+        for line in yaml.safe_dump(card_metadata(earlier, {}, "")).splitlines()
+    ]
+    existing = contents.read(changes.places[CARD_FILE]) or b""
+    card = card_edits.merged(header, card_body(report, source, location, files), existing, outdated)
+    if keys := card_edits.overridden(header, card):
+        notes.append(f"The card keeps its own {', '.join(keys)}, and not the source's. Check them.")
+    return card, notes
