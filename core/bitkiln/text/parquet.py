@@ -1,9 +1,10 @@
 """Rows of a Parquet file, whose decoded size is known before they are decoded."""
 
-import io
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+from bitkiln.compat import extras
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB, limits
 from bitkiln.text.rows import CHAT_FIELDS, TEXT_FIELDS
@@ -11,21 +12,33 @@ from bitkiln.text.rows import CHAT_FIELDS, TEXT_FIELDS
 HEAD_BYTES = 8 * MB
 _HEAD_ROWS = 4096
 _BATCH = 64
-# What Python needs for a row or a list's item that holds nothing.
+# Python's memory for one empty row or list item.
 _ITEM_BYTES = 50
 # Text compresses about three times.
 _MOST_COMPRESSION = 30
 
 Reader = Callable[[int, int], bytes]
-"""Given a start and a count."""
+"""Reads a count of bytes from a start."""
 
 
 def parquet_rows(name: str, file_bytes: int, read: Reader, *, whole: bool) -> list[Any]:
     """All rows, or the first few megabytes of them."""
+    extras.require("parquet", f"Reading {name}")
     import pyarrow.parquet
+    from fsspec.spec import AbstractBufferedFile
 
     def open_file(**options: Any) -> Any:
-        stream = _RangeFile(name, file_bytes, read)
+        fetched = 0
+
+        def cat_file(path: str, start: int, end: int) -> bytes:
+            nonlocal fetched
+            fetched = min(fetched + end - start, file_bytes)
+            what = f"The first rows of {name} take over {fetched / MB:,.0f} MB"
+            limits().check("max_calibration_mb", fetched / MB, what)
+            return read(start, end - start)
+
+        source = SimpleNamespace(cat_file=cat_file)
+        stream = AbstractBufferedFile(source, name, size=file_bytes, cache_type="none")
         return pyarrow.parquet.ParquetFile(stream, buffer_size=MB, pre_buffer=False, **options)
 
     try:
@@ -51,7 +64,7 @@ def _is_enough(rows: int, size: int) -> bool:
 
 
 def _wanted_columns(schema: Any) -> list[str]:
-    """Pictures and sound, which are bytes, are never read."""
+    """The text columns. Binary ones, such as pictures and audio, are never read."""
     usual = [name for name in schema.names if name in TEXT_FIELDS + CHAT_FIELDS]
     texts = (f.name for f in schema if "string" in str(f.type) and "binary" not in str(f.type))
     return sorted(usual) or list(texts)
@@ -116,28 +129,3 @@ def _decoded_bytes(array: Any) -> int:
     if types.is_nested(array.type):
         return _decoded_bytes(array.values)
     return int(array.nbytes)
-
-
-class _RangeFile(io.RawIOBase):
-    def __init__(self, name: str, size: int, read: Reader) -> None:
-        self._name, self._size, self._read = name, size, read
-        self._position = self._fetched = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        size = size if size >= 0 else self._size
-        self._fetched = min(self._fetched + size, self._size)
-        what = f"The first rows of {self._name} take over {self._fetched / MB:,.0f} MB"
-        limits().check("max_calibration_mb", self._fetched / MB, what)
-        data = self._read(self._position, size)
-        self._position += len(data)
-        return data
