@@ -30,6 +30,8 @@ def card(make, monkeypatch, capsys):
         out = make(source, measure=True, **options)
         monkeypatch.chdir(out.parent)
         code = re.search(r"```python\n(.*?)\n```", (out / "README.md").read_text(), re.S)[1]
+        cat = Path(defaults.__file__).with_name("pictures") / "chelsea.jpg"
+        code = re.sub(r"Image\.new\(.*\)", f"Image.open({str(cat)!r})", code)
         capsys.readouterr()
         exec(code, names := {})
         printed = capsys.readouterr().out

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bitkiln.commands.inspect.summary import inspect_repo
 from bitkiln.commands.temporary_model import TemporaryModel, check_room, open_models
+from bitkiln.compat import extras
 from bitkiln.evaluation.pictures import score_pictures
 from bitkiln.evaluation.score import score_text
 from bitkiln.evaluation.task import score_task
@@ -56,6 +57,8 @@ def compare_models(
         raise BitkilnError(
             f"The plot cannot be {plot}. Name a .png, .svg or .pdf file in an existing folder."
         )
+    if plot:
+        extras.require("plots", "Saving a plot")
     target = torch.device(choose_device(device))
     corpus = (
         open_corpus(text, access, uploaded=text_uploaded) if text else default_corpus("measure")

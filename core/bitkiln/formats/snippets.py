@@ -12,8 +12,8 @@ from bitkiln.storage.text_files import has_processor, has_tokenizer
 SENTENCE_TRANSFORMERS = "sentence-transformers"
 
 _PICTURE = """\
-# A sample from scikit-image. For your own: Image.open("photo.jpg")
-picture = Image.fromarray(skimage.data.cat())
+# A plain orange square. For your own: Image.open("photo.jpg")
+picture = Image.new("RGB", (224, 224), "orange")
 """
 _SOUND = """\
 # A second of silence. For your own recording, give its path.
@@ -113,7 +113,7 @@ def _pipeline(plan: Plan, location: str, task: Task, source: Source) -> str:
     if task is tasks.VISION_LANGUAGE and source.skeleton.model_type in _TILING:
         call = call.replace("answer = ", _NO_TILES).replace("=20)", "=20, processor_kwargs=whole)")
     imports = "import numpy\n" * call.startswith(_SOUND)
-    imports += "import skimage\nfrom PIL import Image\n" * call.startswith(_PICTURE)
+    imports += "from PIL import Image\n" * call.startswith(_PICTURE)
     return (
         f"{imports}from transformers import pipeline\n\n{repo_line(location)}\n"
         f'pipe = pipeline("{task.pipeline}", repo, device_map="auto"{_trust(plan)})\n{call}'

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import yaml
 
+from bitkiln.compat import extras
 from bitkiln.formats.registry import format_for
 from bitkiln.output import card_edits
 from bitkiln.output.card import card_body, card_metadata
@@ -51,7 +52,8 @@ def planned_files(plans: Sequence[Plan], *, joins_measured: bool = False) -> lis
         names |= set(filter(None, [plan.index_file, None if plan.standalone else "config.json"]))
     measured = sum(plan.measure for plan in plans) + joins_measured
     drawn = (measured, any(plan.recipe.size for plan in plans), measured > 1)
-    return sorted(names | {name for name, wanted in zip(PLOTS, drawn, strict=True) if wanted})
+    plots = {name for name, wanted in zip(PLOTS, drawn, strict=True) if wanted}
+    return sorted(names | plots if extras.has("plots") else names)
 
 
 def prepare_delivery(
@@ -76,7 +78,8 @@ def prepare_delivery(
         *(_as_sibling(own, reports[0], first.plan, changes) for own in changes.siblings()),
     ]
     stored = gathered([replace(own, snippet=_snippet(own, first, location)) for own in listed])
-    draw_plots(stored, folder)
+    if extras.has("plots"):
+        draw_plots(stored, folder)
     files |= {name: folder / name for name in files_under(folder)}
     changes = changes_for([*digests, *files, CARD_FILE, REPORT_FILE])
     digests |= {name: file_sha256(path) for name, path in files.items() if name not in digests}
@@ -100,6 +103,8 @@ def prepare_delivery(
         for name, place in places.items()
         if place != name
     ]
+    if (stored.quality or stored.mix) and not extras.has("plots"):
+        notes.append(extras.missing("plots", "A plot on the card"))
     return Delivery(
         changes=changes,
         files={places[name]: path for name, path in files.items() if name in places},
@@ -119,6 +124,7 @@ def _model_files(
         for part in workspace.plan.parts:
             if (path := workspace.output / part.file).exists():
                 files[part.file] = path
+                digests[part.file] = workspace.marks.sha256_of(part.file, path)
             elif blob := workspace.load_mark(upload_mark(part), Uploaded):
                 uploaded.append(blob)
                 digests[part.file] = blob.sha256

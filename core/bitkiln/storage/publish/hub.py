@@ -1,6 +1,5 @@
 """A Hub repo that takes a finished output in one commit."""
 
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,8 +15,6 @@ from huggingface_hub import (
     CommitOperationAdd,
     CommitOperationDelete,
     RepoFile,
-    get_session,
-    hf_raise_for_status,
 )
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
@@ -26,12 +23,20 @@ from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError, Interrupted, concerning
 from bitkiln.records.recipe import clean_text
 from bitkiln.storage.file_kinds import is_legal
-from bitkiln.storage.hub.account import Account
+from bitkiln.storage.hub.account import Account, check_access, create_repo
 from bitkiln.storage.hub.address import is_repo_id, parse_address
-from bitkiln.storage.hub.calls import TOKENS_PAGE, BadReply, Refused, call, client, headers
+from bitkiln.storage.hub.calls import (
+    TOKENS_PAGE,
+    BadReply,
+    Refused,
+    call,
+    client,
+    request,
+    silence_seconds,
+)
 from bitkiln.storage.hub.listing import list_files
 from bitkiln.storage.locate import hub_url
-from bitkiln.storage.publish.commit import Uploaded, additions, blob_of, holds, send_blobs
+from bitkiln.storage.publish.commit import Uploaded, additions_of, blob_of, holds, send_blobs
 from bitkiln.storage.publish.contents import LARGEST_TEXT, Contents
 from bitkiln.storage.repo import Repo
 
@@ -80,13 +85,10 @@ class HubContents(Contents):
         return is_legal(name)
 
     def _download(self, name: str) -> bytes:
-        def get() -> bytes:
-            url = f"{hub_url(self.place)}/resolve/{self.commit}/{quote(name)}"
-            response = get_session().get(url, headers=headers(self.token), follow_redirects=True)
-            hf_raise_for_status(response)
-            return response.content
-
-        return call(f"look up {self.place}", self.token, get)
+        url = f"{hub_url(self.place)}/resolve/{self.commit}/{quote(name)}"
+        return call(
+            f"look up {self.place}", self.token, lambda: request("GET", url, self.token)
+        ).content
 
 
 class HubTarget:
@@ -180,8 +182,7 @@ class HubTarget:
         """One commit on top of what was `seen`. `uploaded` files are no longer on the disk."""
         assert isinstance(seen, HubContents)
         self.create()
-        added = additions(Path(os.devnull), uploaded)
-        added += [CommitOperationAdd(name, path) for name, path in files.items()]
+        added = additions_of(files, uploaded)
         self._write("upload to", lambda: send_blobs(self._api, self.repo_id, added))
         try:
             return self._write(
@@ -233,7 +234,7 @@ class HubTarget:
             # After a lost reply, the 409 of the next try is about our own repo.
             ours, self.created = self.created, True
             try:
-                self._api.create_repo(self.repo_id, private=self._private)
+                create_repo(self.repo_id, self._token, private=self._private)
             except HfHubHTTPError as error:
                 taken = (
                     error.response.status_code == 409 and "conflicting" not in error.response.text
@@ -249,7 +250,9 @@ class HubTarget:
 
     def _prove_write_access(self) -> None:
         try:
-            self._call("check", lambda: self._api.auth_check(self.repo_id, write=True))
+            self._call(
+                "check", lambda: check_access(self.repo_id, "model", self._token, write=True)
+            )
         except Refused as refusal:
             raise self._explain(refusal) from None
 
@@ -294,7 +297,7 @@ class HubTarget:
             )
 
     def _head(self) -> HubContents:
-        info = self._api.model_info(self.repo_id)
+        info = self._api.model_info(self.repo_id, timeout=silence_seconds())
         files = list_files(info.id, "model", info.sha, self._token) if info.sha else {}
         return HubContents(info.id, info.sha, bool(info.private), files, self._token)
 
