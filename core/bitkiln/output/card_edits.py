@@ -77,10 +77,10 @@ def _merged_entries(old: list[str], new: list[str], written: set[str]) -> Iterab
         if _checksum(entry) in written:
             yield own
         elif entry.startswith(f"{_TAGS}- "):
-            tags, lines = _tags(new), entry.rstrip("\n").split("\n")
+            tags, lines = _tags(new), _tags([entry])
             stays = [line for line in lines if line in tags or _checksum(line) not in written]
             added = [tag for tag in tags if tag not in lines and _checksum(tag) not in written]
-            yield "\n".join([*stays, *added, ""])
+            yield _TAGS + "\n".join([*stays, *added, ""])
         else:
             yield entry
     yield from (entry for key, entry in fresh.items() if _checksum(key) not in written)

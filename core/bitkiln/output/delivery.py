@@ -161,14 +161,19 @@ def _card(
     metadata = card_metadata(report, source.metadata, workspace.format.library)
     metadata, notes = check.repair(metadata) if check else (metadata, [])
     header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
-    # An older card has no marks. Its report shows which of its lines described the older weights.
-    outdated = [
-        line
-        for earlier in contents.stored.reports[:1]
-        for line in yaml.safe_dump(card_metadata(earlier, {}, "")).splitlines()
-    ]
     existing = contents.read(changes.places[CARD_FILE]) or b""
-    card = card_edits.merged(header, card_body(report, source, location, files), existing, outdated)
+    body = card_body(report, source, location, files)
+    card = card_edits.merged(header, body, existing, _outdated(contents.stored))
     if keys := card_edits.overridden(header, card):
         notes.append(f"The card keeps its own {', '.join(keys)}, and not the source's. Check them.")
     return card, notes
+
+
+def _outdated(stored: Stored) -> list[str]:
+    """The lines of a header without marks that describe the earlier output's weights."""
+    headers = (
+        yaml.safe_dump(card_metadata(earlier, {}, library))
+        for earlier in stored.reports[:1]
+        for library in ("transformers", "gguf", "mlx", "diffusers")
+    )
+    return [line for header in headers for line in header.splitlines()]
