@@ -1,85 +1,56 @@
 """The functions that `bitkiln` exports. Each imports the engine only when it is called."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from inspect import Parameter, signature
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, TypeVar
 
+from bitkiln.options import OPTIONS, parse
 from bitkiln.records.access import Access
 from bitkiln.records.advice import PYTHON
-from bitkiln.records.choosing.goal import JobOptions
 from bitkiln.records.events import Emit, ignore
 from bitkiln.records.plan import Plan
-from bitkiln.records.recipe import Recipe, clean_text, required_text
-from bitkiln.records.request import Request, check_device
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.request import Request
 from bitkiln.records.results.comparison import Comparison
 from bitkiln.records.results.inspection import Inspection
 from bitkiln.records.results.report import Report
+from bitkiln.records.values import clean_text, required_text
 
 Location = str | os.PathLike[str]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def plan(
-    source: Location,
-    *,
-    token: str | None = None,
-    measure: bool | None = None,
-    device: str = "auto",
-    push: str | None = None,
-    private: bool = True,
-    out: Location | None = None,
-    overwrite: bool = False,
-    **options: Unpack[JobOptions],
-) -> Plan:
+def _taking_options(function: Function) -> Function:
+    """Show the table's rows as keywords, for `help` and for editors."""
+    *own, _ = (whole := signature(function)).parameters.values()
+    rows = [Parameter(n, Parameter.KEYWORD_ONLY, default=row.default) for n, row in OPTIONS.items()]
+    function.__signature__ = whole.replace(parameters=own + rows)  # type: ignore[attr-defined]
+    return function
+
+
+@_taking_options
+def plan(source: Location, *, token: str | None = None, **options: Any) -> Plan:
     """What `quantize` would do, from the config and the file headers alone."""
-    request = Request.of(
-        _text("source", source),
-        options,
-        access=own_access(token),
-        out=clean_text("out", out),
-        push=push,
-        private=private,
-        overwrite=overwrite,
-        measure=measure,
-        device=device,
-    )
+    request = own_request(source, options, token)
     from bitkiln.commands.quantize import preview
 
     return PYTHON.record(preview(request))
 
 
+@_taking_options
 def quantize(
-    source: Location,
-    *,
-    out: Location | None = None,
-    push: str | None = None,
-    token: str | None = None,
-    private: bool = True,
-    overwrite: bool = False,
-    measure: bool | None = None,
-    device: str = "auto",
-    on_event: Emit = ignore,
-    **options: Unpack[JobOptions],
+    source: Location, *, token: str | None = None, on_event: Emit = ignore, **options: Any
 ) -> Report:
     """Quantize `source` into the folder `out`, the Hub repo `push`, or both.
 
-    `options` are the fields of `Recipe`, and `runtime`, `fit`, `context` and `max_kl`.
     `on_event` gets progress, possibly from other threads.
-    Calling it again after an interruption goes on from the last finished part.
+    Calling it again after an interruption resumes from the last finished part.
     With a list of types, the result is the first one's report, and holds the rest as `others`.
     """
-    request = Request.of(
-        _text("source", source),
-        options,
-        access=own_access(token),
-        out=clean_text("out", out),
-        push=push,
-        private=private,
-        overwrite=overwrite,
-        measure=measure,
-        device=device,
-    )
+    request = own_request(source, options, token)
     from bitkiln.commands.quantize import run
 
     return PYTHON.record(run(request, on_event))
@@ -119,7 +90,7 @@ def compare(
     """Measure quants against their original on one text. `others` may also be one list."""
     groups = (item if isinstance(item, list | tuple) else [item] for item in others)
     names = [_text("others", name) for group in groups for name in group]
-    check_device(device)
+    device = parse("device", device)
     from bitkiln.commands.compare import compare_models
 
     return compare_models(
@@ -145,7 +116,7 @@ def load(
     device: str = "auto",
 ) -> tuple[Any, Any]:
     """The model and its tokenizer, through the stock loader. `quantize` is nf4, fp4 or int8."""
-    check_device(device)
+    device = parse("device", device)
     recipe = Recipe.of(
         type=quantize or "none",
         dtype=dtype,
@@ -158,8 +129,12 @@ def load(
     return load_model(_text("source", source), recipe, own_access(token), device)
 
 
+def own_request(source: Location, options: Mapping[str, Any], token: str | None = None) -> Request:
+    return Request.of(_text("source", source), options, access=own_access(token))
+
+
 def own_access(token: str | None) -> Access:
-    """On one's own machine, the saved login serves when no token is given."""
+    """On the user's own machine, the saved login is used when no token is given."""
     from bitkiln.storage.locate import saved_token
 
     given = Access(token)

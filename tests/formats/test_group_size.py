@@ -27,7 +27,7 @@ def test_a_layer_that_the_chosen_size_does_not_divide_stays_dense(tiny_folder):
 
 @pytest.mark.parametrize(("given", "size"), [(" 64 ", 64), (64.0, 64), ("", None), ("Auto", None)])
 def test_spellings(given, size):
-    assert Recipe("w4a16", group_size=given).group_size == size
+    assert Recipe(type="w4a16", group_size=given).group_size == size
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_spellings(given, size):
 )
 def test_refusals(kind, size, words):
     with pytest.raises(bitkiln.BitkilnError, match=words):
-        Recipe(kind, group_size=size)
+        Recipe.of(type=kind, group_size=size)
 
 
 def test_a_link_sets_only_a_size_that_the_page_offers():

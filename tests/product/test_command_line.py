@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -59,24 +60,39 @@ def test_every_recipe_option_reaches_the_plan(command, tiny_folder):
     options = "--type FP4 --dtype float16 --method best --keep down_proj --keep o_proj --requantize"
     options += " --no-double-quant --quant-storage fp16 --trust-remote-code --no-measure --json"
     status, out, _ = command("plan", tiny_folder(), *options.split())
-    expected = Recipe(
-        "fp4",
-        "fp16",
-        "calibrated",
-        ("down_proj", "o_proj"),
-        None,
-        None,
-        None,
-        True,
-        False,
-        "fp16",
-        True,
-    )
+    expected = Recipe(type="fp4", dtype="fp16", method="calibrated", keep="down_proj,o_proj")
+    flags = {"requantize": True, "double_quant": False, "trust_remote_code": True}
+    expected = replace(expected, quant_storage="fp16", **flags)
     assert (status, Recipe(**json.loads(out)["recipe"]), json.loads(out)["measure"]) == (
         0,
         expected,
         False,
     )
+
+
+def test_a_repeated_type_adds_up(command, tiny_folder):
+    plan = json.loads(
+        command("plan", tiny_folder(), "--type", "q8_0", "--type", "nf4", "--json")[1]
+    )
+    assert [own["recipe"]["type"] for own in (plan, *plan["others"])] == ["q8_0", "nf4"]
+
+
+def test_with_no_options_it_takes_a_type_that_works_and_the_pages_folder(
+    command, tiny_folder, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    report = json.loads(command("quantize", tiny_folder("mixtral"), "--no-measure", "--json")[1])
+    assert report["path"] == str(tmp_path / "bitkiln-output/mixtral-w4a16")
+
+
+def test_the_version(command):
+    assert command("--version")[:2] == (0, f"bitkiln {bitkiln.__version__}\n")
+
+
+def test_serving_without_gradio_says_how_to_install_it(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gradio", None)
+    status, _, err = command("serve")
+    assert status == 2 and "pip install" in err and "[app]" in err
 
 
 def test_each_command_prints_for_people(command, tiny_folder, tmp_path, few_windows):
@@ -96,7 +112,6 @@ def test_each_command_prints_for_people(command, tiny_folder, tmp_path, few_wind
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("", "--out or --push"),
         ("--out o --dtype fp8", "--type fp8"),
         ("--out o --type nf5", "type cannot be 'nf5'"),
         ("--out o --device tpu", "device cannot be"),
@@ -123,9 +138,9 @@ def test_a_result_past_the_limit_is_status_3(command, tiny_folder, tmp_path, few
 
 
 def test_spellings_give_the_clean_recipe():
-    assert Recipe(" NF4 ", "bfloat16", "Default") == Recipe("nf4", "bf16", "nearest")
-    assert Recipe("'w4a16'", "float16").dtype == Recipe(dtype=torch.float16).dtype == "fp16"
-    assert Recipe("default", "default", revision=" ", keep="a, b") == Recipe(keep=("a", "b"))
+    assert Recipe(type=" NF4 ", dtype="bfloat16", method="Default") == Recipe(dtype="bf16")
+    assert Recipe(type="'w4a16'", dtype=torch.float16) == Recipe(type="w4a16", dtype="fp16")
+    assert Recipe(type="default", revision=" ", keep="a, b") == Recipe(keep=("a", "b"))
 
 
 def test_a_home_folder_and_quotes_in_paths(tiny_folder, tmp_path, monkeypatch):

@@ -55,13 +55,13 @@ def test_the_owners_settings_serve_only_where_allowed(hub, monkeypatch, site, to
 @pytest.mark.parametrize(
     ("fields", "chosen"),
     [
-        ({}, "nf4"),
-        ({"fit": "8GB"}, "nf4"),
+        ({}, None),
+        ({"runtime": "transformers", "quant_type": "nf4"}, "nf4"),
         ({"runtime": "transformers", "fit": "8GB"}, None),
         ({"runtime": "transformers", "fit": "8GB", "quant_type": ["nf4"]}, "nf4"),
     ],
 )
-def test_the_apis_default_type_gives_way_only_to_a_runtime(fields, chosen):
+def test_the_api_chooses_the_type_only_when_none_is_given(fields, chosen):
     request = QuantizeForm("acme/tiny", **fields).request(Visitor(Site(hosted=True)))
     assert (None if request.goal.open_type else request.recipe.type) == chosen
 

@@ -4,6 +4,7 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
+from bitkiln.compat import extras
 from bitkiln.media.files import MediaFile, spread
 from bitkiln.records.errors import BitkilnError
 
@@ -39,6 +40,7 @@ def picture(file: MediaFile) -> Any:
 
 def clips(files: Sequence[MediaFile], rate: int, count: int) -> list[Any]:
     """Up to `count` mono clips at `rate`: the start of each file, and more of them if needed."""
+    extras.require("audio", "Reading recordings")
     found: list[Any] = []
     for part in range(count):
         more = (_clip(file, part, rate) for file in spread(files, count))

@@ -5,10 +5,13 @@ import os
 import shlex
 from dataclasses import dataclass, replace
 
+from bitkiln.options import changed, flags
 from bitkiln.planning.resources import TooLarge
 from bitkiln.records.command import command_words, shareable_recipe
 from bitkiln.records.limits import GB
+from bitkiln.records.plan import Origin
 from bitkiln.records.request import Request
+from bitkiln.storage.file_kinds import gguf_name, is_gguf
 from bitkiln.storage.publish.hub import default_repo_name
 
 _IMAGE = "ghcr.io/astral-sh/uv:python3.12-bookworm"
@@ -57,19 +60,17 @@ def jobs_command(refusal: TooLarge, request: Request) -> str:
     # The estimate rests on assumed speeds, and a job that times out is lost.
     hours = math.ceil(3 * plan.seconds(flavour.device) / 3600 + 0.5)
     text = None if request.calibration_uploaded else plan.recipe.calibration
+    repo = request.push or default_repo_name(
+        _model_name(plan.adapter or plan.source), plan.recipe.name
+    )
+    job = changed(request) | {"push": repo, "private": request.private}
+    job |= {"out": None, "device": None, "max_kl": request.goal.max_kl}
     words = [
         *("hf", "jobs", "run", "--flavor", flavour.name, "--timeout", f"{hours}h"),
         *("--secrets", "HF_TOKEN", "--env", f"BITKILN_MAX_DISK_GB={flavour.usable_gb}"),
         *("--", _IMAGE, "uvx", "--from", package),
         *command_words(plan.source, shareable_recipe(plan, text)),
-        *(
-            "--push",
-            request.push or default_repo_name((plan.adapter or plan.source).name, plan.recipe.name),
-        ),
-        "--private" if request.private else "--public",
-        *["--overwrite"] * request.overwrite,
-        *{True: ["--measure"], False: ["--no-measure"], None: []}[request.measure],
-        *["--max-kl", str(request.goal.max_kl)] * bool(request.goal.max_kl),
+        *flags(job),
     ]
     own_text = " It uses the default text, not your upload." * request.calibration_uploaded
     return (
@@ -78,9 +79,16 @@ def jobs_command(refusal: TooLarge, request: Request) -> str:
     )
 
 
+def _model_name(origin: Origin) -> str:
+    return gguf_name(origin.focus) if is_gguf(origin.focus) else origin.name
+
+
 def _package() -> str | None:
     """Where a job can install bitkiln from: a Space is a git repo of it."""
     if package := os.environ.get("BITKILN_PACKAGE"):
         return package
     space = os.environ.get("SPACE_ID")
-    return space and f"bitkiln[diffusers] @ git+https://huggingface.co/spaces/{space}"
+    return (
+        space
+        and f"bitkiln[audio,diffusers,parquet,plots] @ git+https://huggingface.co/spaces/{space}"
+    )

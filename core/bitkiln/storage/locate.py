@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.recipe import clean_text
+from bitkiln.records.values import clean_text
 from bitkiln.storage.hub.address import Address, endpoint, is_repo_id, is_url, parse_address
 from bitkiln.storage.repo import FolderRepo, Repo
 

@@ -21,8 +21,8 @@ from bitkiln.records.command import PRIVATE_DATA
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.files import readable
 from bitkiln.records.limits import MB, limits
-from bitkiln.records.recipe import clean_text
 from bitkiln.records.request import Request
+from bitkiln.records.values import clean_text
 from bitkiln.storage.locate import open_repo
 from bitkiln.storage.text_files import decode_text
 from bitkiln.text.datasets import data_file, first_text

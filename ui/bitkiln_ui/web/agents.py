@@ -1,4 +1,4 @@
-"""The MCP tools: shorter forms of four endpoints, with the token in a header."""
+"""The MCP tools: four of the endpoints, with the token in a header."""
 
 import inspect
 import json
@@ -8,39 +8,27 @@ from typing import Any
 import gradio as gr
 from gradio.events import api
 
-from bitkiln.records.choosing.runtimes import RUNTIMES
 from bitkiln_ui.jobs.queue import JobQueue
 from bitkiln_ui.web.api import ENDPOINTS, Endpoint, replies, taking
+from bitkiln_ui.web.arguments import APP_ROWS
 from bitkiln_ui.web.forms import Visitor
 from bitkiln_ui.web.site import Site
 
 TOKEN_HEADER = "x-hf-token"
 
-_JOB = (
+# These keep their positions, as in the endpoints.
+_FIRST = (
     *("repo_id", "runtime", "fit", "context", "quant_type", "method", "max_kl", "size"),
     *("new_repo_id", "private", "overwrite", "adapter", "revision", "requantize"),
 )
 _TOOLS = {
-    "plan": _JOB,
-    "quantize": _JOB,
+    **dict.fromkeys(("plan", "quantize"), tuple(dict.fromkeys([*_FIRST, *APP_ROWS]))),
     "inspect": ("repo_id", "revision", "context"),
     "compare": ("original", "others", "text"),
 }
 _ARGUMENTS = {
+    **{name: row.described for name, row in APP_ROWS.items()},
     "repo_id": "The model's Hub id, such as openai-community/gpt2.",
-    "runtime": f"Where it will run, which chooses the type. One of {', '.join(RUNTIMES)}.",
-    "fit": "The memory that it has there, such as 8GB.",
-    "size": "The most that the weights may take, such as 4.5GB. It makes a measured mix of types.",
-    "context": "Tokens to size the KV cache for.",
-    "quant_type": "Leave it out to have it chosen. Or a type, such as q4_k_m, mlx4, w4a16 or nf4.",
-    "method": "nearest, calibrated or auto. With a runtime the default is auto.",
-    "max_kl": "Publish nothing that measures a higher KL divergence.",
-    "new_repo_id": "The repo to create. By default it is named after the model.",
-    "private": "Whether a new repo is private.",
-    "overwrite": "Replace the weights of a repo that exists.",
-    "adapter": "A LoRA repo to merge first.",
-    "revision": "A branch, tag or commit of the model.",
-    "requantize": "Accept a model that is already quantized.",
     "original": "The dense model's Hub id.",
     "others": "Hub ids of its quants.",
     "text": "A Hub dataset to measure on, in place of bitkiln's own text.",
@@ -58,13 +46,11 @@ class _Tool:
     def handler(self) -> Any:
         names = _TOOLS[self.endpoint.name]
         own = inspect.signature(self.endpoint.form).parameters
-        unset = {"quant_type", "method"}
-        parameters = [own[n].replace(default="") if n in unset else own[n] for n in names]
+        # Left empty, the method follows the runtime, as on the command line.
+        parameters = [own[n].replace(default="") if n == "method" else own[n] for n in names]
 
         async def call(request: gr.Request, *values: Any) -> str:
             fields = dict(zip(names, values, strict=True))
-            if fields.get("quant_type") == "nf4":
-                fields["quant_type"] = ["nf4"]
             headers = request.headers
             token = headers.get(TOKEN_HEADER) or headers.get("authorization")
             form, visitor = self.endpoint.form(**fields), Visitor(self.site, token)

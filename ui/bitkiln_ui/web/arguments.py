@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from bitkiln.options import OPTIONS
 from bitkiln.records.advice import FLAGS, Option, Words
 
-_FIELDS = {"source": "repo_id", "type": "quant_type", "push": "new_repo_id"}
-_ONLY_IN_A_SHELL = ("trust_remote_code", "device")
+_FIELDS = {"source": "repo_id"} | {name: row.api_name or name for name, row in OPTIONS.items()}
+
+APP_ROWS = {_FIELDS[name]: row for name, row in OPTIONS.items() if row.in_app}
 
 
 def field_of(option: str) -> str:
@@ -19,6 +21,6 @@ class Arguments(Words):
     def command(self, option: Option) -> str:
         if option.name == "out":
             return f"upload it instead, by giving {self.noun(Option('push'))}"
-        if option.name in _ONLY_IN_A_SHELL:
+        if option.name in OPTIONS and not OPTIONS[option.name].in_app:
             return f"run `bitkiln quantize` with {FLAGS.noun(option)}"
         return super().command(option)

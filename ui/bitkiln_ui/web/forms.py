@@ -1,4 +1,4 @@
-"""What the page and the API take, field by field, and the order that each form becomes.
+"""The arguments that the page and the API take, and the task that each set of them starts.
 
 A form's fields are its endpoint's arguments. They arrive as JSON that nothing has checked.
 """
@@ -6,21 +6,31 @@ A form's fields are its endpoint's arguments. They arrive as JSON that nothing h
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
 from gradio import FileData
 
+from bitkiln.options import AUTO, CONTEXT, OPTIONS
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.recipe import check_flag, clean_text, required_text
 from bitkiln.records.request import Request
+from bitkiln.records.values import check_flag, clean_text, required_text
 from bitkiln_ui.jobs import tasks
 from bitkiln_ui.jobs.messages import Order
+from bitkiln_ui.web.arguments import APP_ROWS, field_of
 from bitkiln_ui.web.site import Site
 from bitkiln_ui.web.uploads import uploaded
 
+# Clients may pass arguments by position, so names are only ever added at the end.
+_POSITIONS = (
+    *("repo_id", "token", "dtype", "quant_type", "method", "new_repo_id", "private", "overwrite"),
+    *("adapter", "revision", "keep", "calibration", "calibration_file", "requantize"),
+    *("double_quant", "quant_storage", "measure", "trust_remote_code", "group_size", "runtime"),
+    *("fit", "context", "max_kl", "size", "include"),
+)
 _MOST_QUANTS = 12
 _needed = partial(required_text, advice="Give a model's id, such as openai-community/gpt2.")
 
@@ -35,33 +45,38 @@ class Visitor:
         return self.site.access(Access(typed).token or self.signed_in)
 
 
-@dataclass(frozen=True)
+def _job_signature(**defaults: Any) -> Signature:
+    """The table's rows as arguments. `defaults` replace the table's."""
+    arguments: dict[str, tuple[Any, Any]] = {
+        "repo_id": (str, Parameter.empty),
+        "token": (str, ""),
+        "calibration_file": (FileData | None, None),
+        "trust_remote_code": (bool, False),
+    }
+    for name, row in APP_ROWS.items():
+        if row.kind == "flag":
+            arguments[name] = (bool | None if row.default is None else bool, row.default)
+        elif row.kind == "number":
+            arguments[name] = (str | float | None, None)
+        else:
+            arguments[name] = (str | list[str] if row.repeats else str, row.default or "")
+    in_order = {name: arguments[name] for name in _POSITIONS} | arguments
+    either = Parameter.POSITIONAL_OR_KEYWORD
+    return Signature(
+        [
+            Parameter(name, either, default=defaults.get(name, default), annotation=kind)
+            for name, (kind, default) in in_order.items()
+        ]
+    )
+
+
 class QuantizeForm:
-    repo_id: str
-    token: str = field(default="", repr=False)
-    dtype: str = "auto"
-    quant_type: str | list[str] = "nf4"
-    method: str = "nearest"
-    new_repo_id: str = ""
-    private: bool = True
-    overwrite: bool = False
-    adapter: str = ""
-    revision: str = ""
-    keep: str | list[str] = ""
-    calibration: str = ""
-    calibration_file: FileData | None = None
-    requantize: bool = False
-    double_quant: bool = True
-    quant_storage: str = "uint8"
-    measure: bool | None = None
-    trust_remote_code: bool = False
-    group_size: int | None = None
-    runtime: str = ""
-    fit: str | float = ""
-    context: int | str | None = None
-    max_kl: float | str | None = None
-    size: str | int = ""
-    include: str | list[str] = ""
+    __signature__ = _job_signature(quant_type=AUTO)
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        given = self.__signature__.bind(*values, **named)
+        given.apply_defaults()
+        self.fields = given.arguments
 
     def job(self, visitor: Visitor) -> Order:
         request = self.request(visitor)
@@ -81,61 +96,29 @@ class QuantizeForm:
         return replace(_order(tasks.preview, self.request(visitor), visitor.site), quick=True)
 
     def request(self, visitor: Visitor) -> Request:
-        site, access = visitor.site, visitor.access(self.token)
-        repo = clean_text("new_repo_id", self.new_repo_id) or site.output_repo
-        pushes = site.hosted or repo or Access(self.token).token or visitor.signed_in
-        text, upload = _text("calibration", self.calibration, self.calibration_file)
-        source = _needed("repo_id", self.repo_id)
-        return Request.of(
-            source,
-            self._options(text),
-            access=access,
-            push=(repo or "") if pushes else None,
-            private=self.private,
-            overwrite=self.overwrite,
-            measure=self.measure,
-            device=site.device,
-            calibration_uploaded=bool(upload),
-        )
-
-    def _options(self, calibration: str | None) -> dict[str, Any]:
-        if check_flag("trust_remote_code", self.trust_remote_code):
+        fields, site = self.fields, visitor.site
+        if check_flag("trust_remote_code", fields["trust_remote_code"]):
             raise BitkilnError(
                 "The app never runs a repo's code. On your own machine, run `bitkiln quantize` "
                 "with --trust-remote-code."
             )
-        return {
-            "type": self._type(),
-            "runtime": self.runtime,
-            "fit": self.fit,
-            "size": self.size,
-            "context": self.context,
-            "max_kl": self.max_kl,
-            "dtype": self.dtype,
-            "method": self.method,
-            "keep": self.keep,
-            "include": self.include,
-            "adapter": self.adapter,
-            "revision": self.revision,
-            "calibration": calibration,
-            "requantize": self.requantize,
-            "double_quant": self.double_quant,
-            "quant_storage": self.quant_storage,
-            "group_size": self.group_size,
-        }
-
-    def _type(self) -> object:
-        """A client fills in the default itself, so beside a runtime that stands for no choice."""
-        given, default = self.quant_type, type(self).quant_type
-        if not isinstance(given, list):
-            given = clean_text("quant_type", given) or default
-        return None if given == QuantizeForm.quant_type and self.runtime else given
+        repo = clean_text("push", fields["new_repo_id"]) or site.output_repo
+        pushes = site.hosted or repo or Access(fields["token"]).token or visitor.signed_in
+        text, upload = _text("calibration", fields["calibration"], fields["calibration_file"])
+        options = {name: fields[field_of(name)] for name in OPTIONS if field_of(name) in fields}
+        options |= {"calibration": text, "push": (repo or "") if pushes else None}
+        if not isinstance(kind := options["type"], list) and not clean_text("type", kind):
+            options["type"] = self.__signature__.parameters["quant_type"].default
+        return Request.of(
+            _needed("repo_id", fields["repo_id"]),
+            options | {"device": site.device},
+            access=visitor.access(fields["token"]),
+            calibration_uploaded=bool(upload),
+        )
 
 
-@dataclass(frozen=True)
 class RestoreForm(QuantizeForm):
-    quant_type: str | list[str] = "none"
-    requantize: bool = True
+    __signature__ = _job_signature(quant_type="none", requantize=True)
 
 
 @dataclass(frozen=True)
@@ -143,7 +126,7 @@ class InspectForm:
     repo_id: str
     token: str = field(default="", repr=False)
     revision: str = ""
-    context: int = 4096
+    context: int = CONTEXT
     weights: bool = False
 
     def job(self, visitor: Visitor) -> Order:
@@ -225,7 +208,7 @@ def _order(task: Callable[..., object], request: Request, site: Site) -> Order:
 
 
 def _text(name: str, typed: object, file: object) -> tuple[str | None, Path | None]:
-    """Where the text is, and the same again as a path if it is an upload."""
+    """The dataset or file to read, and its path if it is an upload."""
     text, upload = clean_text(name, typed), uploaded(f"{name}_file", file)
     if text and upload:
         raise BitkilnError(

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from bitkiln.compat import extras
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB, limits
 from bitkiln.storage.work_folder import sweep, work_root
@@ -35,6 +36,7 @@ _FOR_GPU_WORKERS = (
 
 def serve(host: str | None = None, port: int | None = None, open_browser: bool = False) -> None:
     """Runs until it is interrupted."""
+    extras.require("app", "The app")
     everyone = "0.0.0.0" if os.environ.get("SPACE_ID") else None
     host = host or os.environ.get("GRADIO_SERVER_NAME") or everyone or "127.0.0.1"
     site = Site.bound_to(host)
@@ -44,7 +46,7 @@ def serve(host: str | None = None, port: int | None = None, open_browser: bool =
     os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
     if site.hosted:
         os.environ["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"
-    # It loads the engine while this process loads Gradio.
+    # The launcher imports the engine while this process imports Gradio.
     launcher()
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -56,7 +58,7 @@ def serve(host: str | None = None, port: int | None = None, open_browser: bool =
 
 
 def _launch(site: Site, host: str, port: int | None, open_browser: bool) -> "JobQueue":
-    # It has to patch torch before anything else uses that.
+    # spaces has to be imported before torch is used.
     importlib.import_module("spaces")
     if site.zero_gpu:
         # GPU workers are forks of this process. Importing there would use up a visitor's quota.

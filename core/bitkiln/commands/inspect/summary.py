@@ -18,9 +18,9 @@ from bitkiln.records.advice import Option
 from bitkiln.records.command import address
 from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.events import Emit, Event, ignore
-from bitkiln.records.recipe import check_flag, clean_text
 from bitkiln.records.results.inspection import GPU_SIZES_GB, Inspection, Sparsity
 from bitkiln.records.types import COMPRESSED, GGUF
+from bitkiln.records.values import check_flag, clean_text
 from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.storage.locate import open_repo
 from bitkiln.storage.repo import Repo

@@ -87,7 +87,7 @@ class QuantizeTab:
     ) -> Values:
         controls, words = self._controls, self._panel.words
         form, found, text = controls.read(values), Preview(), _NO_PLAN
-        if (form.repo_id or "").strip():
+        if (form.fields["repo_id"] or "").strip():
             found, text = await self._look(form, self._page.visitor(signed_in), request), _REFUSED
         plan, refusal = found.outlook.plan if found.outlook else None, found.refusal
         if found.outlook and found.outlook.problem and not self._page.queue.twin_of(found.outlook):
@@ -98,7 +98,7 @@ class QuantizeTab:
         if plan and self._first:
             link = share_link(controls.named, values, self._page.site, request)
             text += f"\n\n[A link to these settings]({link}), without your token, to share."
-        runtime = RUNTIMES.get(form.runtime)
+        runtime = RUNTIMES.get(form.fields["runtime"])
         offered = (
             name
             for name in found.types or TYPES
