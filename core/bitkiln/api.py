@@ -25,9 +25,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def _taking_options(function: Function) -> Function:
     """Show the table's rows as keywords, for `help` and for editors."""
-    *own, _ = (whole := signature(function)).parameters.values()
+    *own, rest = (whole := signature(function)).parameters.values()
     rows = [Parameter(n, Parameter.KEYWORD_ONLY, default=row.default) for n, row in OPTIONS.items()]
-    function.__signature__ = whole.replace(parameters=own + rows)  # type: ignore[attr-defined]
+    function.__signature__ = whole.replace(parameters=[*own, *rows, rest])  # type: ignore[attr-defined]
     return function
 
 

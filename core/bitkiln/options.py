@@ -57,7 +57,7 @@ def _is_4bit_bnb(kind: QuantType) -> bool:
     return kind.name in ("nf4", "fp4")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RecipeOptions:
     """What an output is made of."""
 

@@ -73,8 +73,10 @@ def test_the_best_type_that_fits_is_chosen_and_the_sum_adds_up(runtime, wide):
 
 
 def test_a_choice_that_was_made_is_kept_or_refused_and_never_changed(wide, refusal, monkeypatch):
-    assert bitkiln.plan(wide, runtime="mlx").recipe == bitkiln.Recipe("mlx4", method="calibrated")
-    assert bitkiln.plan(wide, type="mlx", fit="16GB").recipe == bitkiln.Recipe("mlx8")
+    assert bitkiln.plan(wide, runtime="mlx").recipe == bitkiln.Recipe(
+        type="mlx4", method="calibrated"
+    )
+    assert bitkiln.plan(wide, type="mlx", fit="16GB").recipe == bitkiln.Recipe(type="mlx8")
     own = {"type": "q2_k", "method": "nearest"}
     assert bitkiln.plan(wide, runtime="ollama", fit=80, **own).recipe == bitkiln.Recipe(**own)
     monkeypatch.setenv("BITKILN_AUTO_METHOD_MINUTES", "0.01")

@@ -116,7 +116,7 @@ def test_load_takes_formats_that_the_stock_loader_cannot_read_alone(name, tmp_pa
 
 
 def test_an_answer_is_the_stock_models_greedy_one(tiny_folder, monkeypatch):
-    recipe = bitkiln.Recipe("none", "fp32")
+    recipe = bitkiln.Recipe(type="none", dtype="fp32")
     (answer,) = answer_prompt(
         [str(tiny_folder())], "Hello", Access(), recipe=recipe, max_new_tokens=6
     )

@@ -43,7 +43,10 @@ def test_a_list_is_read_as_people_type_it(typed):
 
 def test_an_option_goes_to_the_types_that_take_it():
     first, second = Recipe.each(type="none,w4a16", method="calibrated", group_size=32)
-    assert (first, second) == (Recipe("none"), Recipe("w4a16", method="calibrated", group_size=32))
+    assert (first, second) == (
+        Recipe(type="none"),
+        Recipe(type="w4a16", method="calibrated", group_size=32),
+    )
     with pytest.raises(BitkilnError, match="group_size applies to"):
         Recipe.each(type="nf4,fp4", group_size=32)
     with pytest.raises(BitkilnError, match="cannot be 'nf5'"):

@@ -113,7 +113,7 @@ def test_bits_go_to_the_layers_that_matter(method, tmp_path, make):
     assert "(bitkiln-bits.png)" in (out / "README.md").read_text()
     assert (out / "bitkiln-bits.png").exists()
     words = shlex.split(report.command)
-    assert Recipe("mlx4", size=words[words.index("--size") + 1]).size == report.recipe.size
+    assert Recipe(type="mlx4", size=words[words.index("--size") + 1]).size == report.recipe.size
 
 
 def test_sizes_share_one_walk_and_take_the_nearest_names(tiny_folder, make, monkeypatch):

@@ -33,8 +33,8 @@ def test_an_archive_or_an_untidy_folder_reads_like_a_clean_one(packing, tmp_path
         (inner / name).parent.mkdir(exist_ok=True)
         (inner / name).write_text("not a picture")
     given = shutil.make_archive(tmp_path / "a", packing, inner.parent) if packing else inner.parent
-    assert opened(given).digests() == opened(clean).digests()
-    assert opened(clean).digests() != opened(kinds.pictures(tmp_path / "fewer", 3)).digests()
+    assert opened(given).digest == opened(clean).digest
+    assert opened(clean).digest != opened(kinds.pictures(tmp_path / "fewer", 3)).digest
 
 
 def test_a_dataset_with_a_picture_in_it_is_still_text(tmp_path):

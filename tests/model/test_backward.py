@@ -14,7 +14,7 @@ from support import stock, tiny
 
 def walked_gradients(folder, inputs, start):
     source = open_source(
-        open_repos(str(folder), Access(), None, None), Recipe("none"), pickles=False
+        open_repos(str(folder), Access(), None, None), Recipe(type="none"), pickles=False
     )
     replay = Backward(Skeleton(source.config), source.tensors, torch.device("cpu"))
     states, found = [BatchState(inputs)], {}

@@ -13,7 +13,7 @@ import torch
 import bitkiln
 from bitkiln import BitkilnError
 from bitkiln.planning import patterns
-from bitkiln.records.recipe import clean_text
+from bitkiln.records.values import clean_text
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.diffusers import denoiser_prefix, with_its_pipeline
 from bitkiln.storage.tensors.find import open_weights

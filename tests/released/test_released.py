@@ -23,7 +23,7 @@ def release(request, tmp_path, monkeypatch):
 
 def named(items):
     """Defaults are left out where a later release changed them on purpose."""
-    return [re.sub(r"^(\*?(quant_type|--type))=.*", r"\1=", item) for item in items]
+    return [re.sub(r"^(quant_type|--type|fit|size)=.*", r"\1=", item) for item in items]
 
 
 def test_the_interface_is_only_extended(release):
@@ -37,7 +37,9 @@ def test_the_interface_is_only_extended(release):
         elif name.startswith("route"):
             assert new[: len(old)] == old, name
         else:
-            assert [item for item in new if item in old] == old, name
+            # Keywords have no order.
+            assert set(old) <= set(new), name
+            assert [i for i in new if i in old and i[0] != "*"] == [i for i in old if i[0] != "*"]
         if name.startswith(("route", "function")):
             assert all("=" in item for item in new if item not in old), name
 

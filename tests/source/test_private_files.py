@@ -2,14 +2,17 @@
 
 import json
 import os
+import shutil
 
 import gguf
 import pytest
 import torch
+import transformers as tf
 
 import bitkiln
 from bitkiln.records.files import left_out, missing_weights
 from bitkiln.storage.local_paths import text_without_paths, without_paths
+from support import tiny
 from support.files import edit_json, put
 
 SECRET = "glaze-recipe-9"
@@ -62,6 +65,48 @@ def test_an_adapters_folder_gives_no_stray_file(tuned, make):
     assert not holding(out := make(tuned.folder), SECRET)
     assert not holding(out, str(tuned.base.parent))
     assert "customers.pt" in missing_weights(bitkiln.plan(tuned.folder).files)[0]
+
+
+@pytest.mark.parametrize("kind", ["nf4", "q8_0"])
+def test_include_takes_what_it_matches_and_secrets_only_by_name(kind, source, make):
+    names = ["a b.txt", "voices/ann.pt", "voices/.token", "sub/c.txt", "api_key.txt", ".env"]
+    out = make(put(source, dict.fromkeys(names, "x")), type=kind, include=["*.txt,voices", ".env"])
+    assert [name for name in names if (out / name).exists()] == ["a b.txt", "voices/ann.pt", ".env"]
+    assert "--include '*.txt'" in make.report.command
+
+
+@pytest.mark.parametrize("pattern", ["*.csv", ".*", "../source/*", "pytorch_model.bin"])
+def test_a_pattern_that_takes_nothing_is_refused(pattern, source, refusal):
+    put(source, {".env": "x", "pytorch_model.bin": "x"})
+    assert f"--include {pattern} matches no file" in refusal(source, include=pattern)
+
+
+@pytest.fixture
+def downloads(source, make, tmp_path):
+    (file,) = make(source, type="q8_0").glob("*.gguf")
+    names = ["README.md", "LICENSE", "tokenizer.json", "config.json", "mmproj-other-F16.gguf"]
+    folder = put(tmp_path / "Downloads", dict.fromkeys([*names, "mmproj-F16.gguf"], SECRET))
+    shutil.move(file, folder / "pot-Q8_0.gguf")
+    return put(folder, {"mmproj-pot-F16.gguf": "tower"})
+
+
+def test_a_named_gguf_file_is_the_whole_source(downloads, make):
+    out = make(downloads / "pot-Q8_0.gguf", type="none")
+    assert not holding(out, SECRET) and not holding(out, "Downloads")
+    assert not list(out.glob("*.gguf")) and "mmproj-pot" in make.report.warnings[0]
+    assert make.report.command.startswith("bitkiln quantize pot-Q8_0.gguf ")
+    assert len(tf.AutoTokenizer.from_pretrained(out)) >= len(tiny.tokenizer())
+    out = make(downloads / "pot-Q8_0.gguf", type="q4_0", requantize=True)
+    assert {path.name for path in out.glob("*.gguf")} == {"pot-Q4_0.gguf", "mmproj-pot-F16.gguf"}
+    assert not holding(out, SECRET)
+
+
+def test_a_gguf_file_on_the_hub_keeps_its_licence_and_its_own_tokenizer(downloads, hub, make):
+    hub.add_repo("them/many", put(downloads, {"README.md": "Pots."}))
+    url = "https://huggingface.co/them/many/blob/main/pot-Q8_0.gguf"
+    out = make(url, type="q4_0", requantize=True)
+    assert (out / "pot-Q4_0.gguf").exists()
+    assert holding(make(url, type="none"), SECRET) == ["LICENSE"]
 
 
 @pytest.mark.parametrize("kind", ["nf4", "mlx4", "q8_0"])

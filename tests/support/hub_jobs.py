@@ -11,8 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 from bitkiln.commands.quantize import run
+from bitkiln.options import RecipeOptions
 from bitkiln.records.access import Access
-from bitkiln.records.recipe import Recipe, RecipeOptions
+from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 
 SOURCE, TARGET = "acme/tiny", "alice/out"
@@ -30,7 +31,9 @@ class Jobs:
         options = {"push": TARGET, "measure": False, "device": "cpu"} | options
         first, *others = Recipe.each(**recipe)
         access = Access(self.token, hosted)
-        return Request(str(source), first, access, others=tuple(others), **options)
+        return Request(
+            source=str(source), recipe=first, access=access, others=tuple(others), **options
+        )
 
     def run(self, source=SOURCE, on_event=None, gpu=None, **options):
         self.events = []

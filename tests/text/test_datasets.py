@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import hashlib
 import io
 import json
 import random
@@ -212,14 +211,10 @@ def test_a_large_hub_dataset_gives_its_first_rows(name, hub, monkeypatch):
     assert found == [[*row.values()] for row in rows[: len(found)]]
 
 
-def test_older_work_folders_know_a_file_by_what_was_then_read_of_it(read):
-    def digest(documents):
-        return hashlib.sha256(repr(documents).encode()).hexdigest()[:12]
-
+def test_a_digest_follows_the_content_and_not_the_name(read):
     chat = lines_of([{"messages": [ASK, REPLY | {"tool_calls": [CALL]}]}])
-    assert read("a.jsonl", chat).digests()[0] == digest([[ASK, REPLY]])
-    assert read("a.jsonl", chat).digests() != read("a.jsonl", chat.replace("hot", "cold")).digests()
-    assert read("a.csv", "text\r\nhello").digests() == (digest(["text\nhello"]), digest(["hello"]))
+    assert read("a.jsonl", chat).digest == read("b.jsonl", chat).digest
+    assert read("a.jsonl", chat).digest != read("a.jsonl", chat.replace("hot", "cold")).digest
 
 
 def repeated(value, times):

@@ -17,7 +17,7 @@ _MOST_SAMPLES = 50_000_000
 
 
 def picture(file: MediaFile) -> Any:
-    """In RGB, and upright."""
+    """Decode to RGB, rotated as its EXIF data says."""
     from PIL import Image, ImageOps
 
     try:

@@ -12,7 +12,7 @@ Record = TypeVar("Record")
 
 @dataclass(frozen=True)
 class Option:
-    """Stands in a sentence as a noun. `name` is the argument's, in Python."""
+    """An option that a message mentions, by its name in Python."""
 
     name: str
     value: Value = None
@@ -20,7 +20,7 @@ class Option:
 
 @dataclass(frozen=True)
 class Use(Option):
-    """Stands as a command: set the option to `value`, or without one, change it."""
+    """Advice to set the option to `value` or, without a value, to change it."""
 
 
 class Message(str):
@@ -54,7 +54,7 @@ def alternatives(value: str | tuple[str, ...]) -> list[str]:
 
 
 class Words:
-    """Python's. Other interfaces override `noun` and `command`."""
+    """Words options as Python arguments. Other interfaces override `noun` and `command`."""
 
     def __call__(self, text: str) -> str:
         return self.join(parts_of(text))

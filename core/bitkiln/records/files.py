@@ -1,7 +1,7 @@
 """What becomes of the files of a source and its adapter."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from bitkiln.records.advice import Message, Option
@@ -12,7 +12,7 @@ UNREAD = "no loader reads it"
 _MOST_NAMED = 12
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SourceFile:
     name: str
     bytes: int
@@ -27,6 +27,9 @@ class SourceFile:
     @property
     def label(self) -> str:
         return f"adapter: {self.name}" if self.of_adapter else self.name
+
+    def copied(self, reason: str) -> "SourceFile":
+        return replace(self, action="copy", reason=reason, matters=False, includable=False)
 
 
 def by_fate(files: Iterable[SourceFile]) -> dict[tuple[FileAction, str], list[SourceFile]]:

@@ -8,13 +8,12 @@ from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.sizes import size_list, size_text
 from bitkiln.records.types import DENSE, GGUF, TYPES, unaliased
-from bitkiln.records.values import clean_text as clean_text
 from bitkiln.records.values import words
 
 _MOST_LISTED = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe(RecipeOptions):
     """The constructor checks each value alone, so that any release's stored recipe opens."""
 

@@ -15,7 +15,7 @@ from bitkiln.records.recipe import Recipe
 from bitkiln.records.values import clean_text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request(JobOptions):
     """`push=""` asks for the default repo, `<user>/<model>-<type>`; None uploads nothing."""
 

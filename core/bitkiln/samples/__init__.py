@@ -1,1 +1,1 @@
-"""Inputs like those of a model's own work, for models that do not predict text."""
+"""Realistic inputs for models that do not predict text."""

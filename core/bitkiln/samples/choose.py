@@ -36,11 +36,11 @@ class Samples:
     """Such as "128 passages of notes.txt"."""
     credit: str = ""
     candidates: int = 0
-    """How many in a row belong to one query."""
+    """How many consecutive items belong to one query."""
 
 
 def takes_samples(task: Task | None, corpus: Corpus) -> bool:
-    """If not, the corpus is cut into windows of text."""
+    """Whether the task needs samples, rather than windows of text."""
     if task is tasks.VISION_LANGUAGE and corpus.media:
         return True
     if task and task.reads != "text":
@@ -69,7 +69,7 @@ def held_out(encoder: SampleEncoder, corpus: Corpus) -> Samples:
 def for_calibration(
     encoder: SampleEncoder, corpus: Corpus, tokens: int
 ) -> tuple[list[Inputs], str]:
-    """Batches, and what they hold. Those of text hold about `tokens`."""
+    """Batches, and a description of them. Text batches hold about `tokens` in all."""
     task = encoder.task
     if task.reads == "audio":
         found = _clips(encoder, _split_clips(encoder, corpus)[0], corpus.label)
@@ -131,7 +131,7 @@ def _pictures(encoder: SampleEncoder, corpus: Corpus, count: int) -> Samples:
 
 
 def _split_clips(encoder: SampleEncoder, corpus: Corpus) -> tuple[list[Any], list[Any]]:
-    """Those to calibrate on, and every fourth one."""
+    """The clips to calibrate on, and every fourth one, held out for measuring."""
     count = counts.calibrated(encoder.task) + counts.measured(encoder.task)
     clips = decode.clips(corpus.files("audio"), encoder.rate, count)
     used = [clip for number, clip in enumerate(clips) if number % _HELD_OUT != 1]

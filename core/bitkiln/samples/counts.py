@@ -15,12 +15,12 @@ _TOKENS_TO_GENERATE = 100
 
 
 def measured(task: Task) -> int:
-    """For a vision-language model, its pictures."""
+    """The number of inputs to measure on. For a vision-language model, of pictures."""
     return max(int(_MEASURED[task.reads] * windows.MEASURE_WINDOWS), 1)
 
 
 def calibrated(task: Task) -> int:
-    """Pictures or clips. Text goes by its tokens."""
+    """The number of pictures or clips to calibrate on. Text is counted in tokens instead."""
     return max(int(_CALIBRATED[task.reads] * windows.CALIBRATION_WINDOWS), 1)
 
 

@@ -35,7 +35,7 @@ class Sample:
 
 
 class SampleEncoder:
-    """It prepares inputs as the library that runs `source` does."""
+    """Prepares inputs as the library that runs `source` does."""
 
     def __init__(self, source: Source) -> None:
         assert source.task
@@ -75,7 +75,7 @@ class SampleEncoder:
         return Sample(inputs, counted)
 
     def masked(self, text: str) -> Sample:
-        """With every seventh token hidden."""
+        """A passage with every seventh token masked."""
         sample = self._tokens(text)
         assert sample.counted is not None
         places = sample.counted.nonzero()[:, 0]
@@ -180,7 +180,7 @@ def stacked(samples: Sequence[Sample], device: torch.device | None = None) -> In
 
 
 def for_model(inputs: Inputs, model: Any) -> Inputs:
-    """On a loaded model's device, and in its dtype."""
+    """The inputs, on a loaded model's device and in its dtype."""
     return {
         name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
         for name, tensor in inputs.items()
@@ -188,7 +188,7 @@ def for_model(inputs: Inputs, model: Any) -> Inputs:
 
 
 def same_shapes(samples: Sequence[Sample], most: int) -> list[list[int]]:
-    """The samples' numbers, in batches that need no padding."""
+    """The samples' indices, in batches that need no padding."""
     alike: dict[object, list[int]] = {}
     for number, sample in enumerate(samples):
         alike.setdefault(tuple(t.shape for t in sample.inputs.values()), []).append(number)
@@ -196,7 +196,7 @@ def same_shapes(samples: Sequence[Sample], most: int) -> list[list[int]]:
 
 
 def trimmed(samples: Sequence[Sample], tokens: int) -> list[Inputs]:
-    """Batches of texts of about one length, cut to it: padding would count in the statistics."""
+    """Batch texts of similar length and truncate them, as padding would skew the statistics."""
     batches: list[list[Sample]] = []
     length = 0
     for sample in sorted(samples, key=token_count):
@@ -204,12 +204,12 @@ def trimmed(samples: Sequence[Sample], tokens: int) -> list[Inputs]:
         if not batches or full or token_count(sample) > 1.25 * length:
             batches.append([])
             length = token_count(sample)
-        # The last token closes the text.
+        # Keep the closing special token.
         kept = [*range(length - 1), -1]
         batches[-1].append(
             replace(sample, inputs={n: t[:, kept] for n, t in sample.inputs.items()})
         )
-    # The first batch stands for all in the attention's gradients.
+    # Attention gradients are taken on the first batch only, so the largest goes first.
     return sorted(map(stacked, batches), key=lambda batch: -batch["input_ids"].numel())
 
 

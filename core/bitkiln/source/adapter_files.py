@@ -1,4 +1,4 @@
-"""Laying an adapter's tokenizer, templates and other side files over the base's."""
+"""Replacing the base's tokenizer, templates and other side files by an adapter's."""
 
 import json
 import re
@@ -31,11 +31,11 @@ class SideFile:
 
 Files = Mapping[str, SideFile]
 Made = dict[str, Callable[[Path], str]]
-"""Files that are written anew. Each one's text is made from the folder that has the copies."""
+"""Generated files. Each function takes the folder of copied files, and gives the text."""
 
 
 def combine(base: Files, adapter: Files, source: Source) -> tuple[dict[str, SideFile], Made]:
-    """Loaders prefer some files to others, so a leftover of the base's could hide the adapter's."""
+    """The merged model's files. A base's file that a loader would prefer is dropped."""
     own_folders = {name.partition("/")[0] for name in adapter if "/" in name}
     own_tokenizer, own_template = has_tokenizer(adapter), _has_own_template(base, adapter)
     found = {
@@ -65,7 +65,7 @@ def combine(base: Files, adapter: Files, source: Source) -> tuple[dict[str, Side
 
 
 def _has_own_template(base: Files, adapter: Files) -> bool:
-    """A trainer that saves the base's tokenizer again leaves the processor's template as it was."""
+    """Whether the adapter's chat template is more than a saved copy of the base's."""
     if any(map(_TEMPLATE_FILE.fullmatch, adapter)):
         return True
     unchanged = _JINJA not in base and _templates(adapter) == _templates(base)[:1]
@@ -73,7 +73,7 @@ def _has_own_template(base: Files, adapter: Files) -> bool:
 
 
 def _shared_template(base: Files, adapter: Files, own: bool) -> str | None:
-    """The template that a tokenizer or a processor would miss without a file for both."""
+    """The template to write as chat_template.jinja, so that tokenizer and processor share it."""
     if own:
         hid = any(map(_TEMPLATE_FILE.fullmatch, base)) or "chat_template.json" in adapter
         templates = _templates(adapter) if hid else []

@@ -1,4 +1,4 @@
-"""A model's side files, for formats that take their content in."""
+"""The content of a model's side files, for formats that embed it."""
 
 import json
 import tempfile
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from bitkiln.formats.reading.source import Beside, Source
+from bitkiln.formats.reading.source import SideFiles, Source
 from bitkiln.model.config import without_redirects
 from bitkiln.records.errors import BitkilnError
 from bitkiln.source.licence import merged_card
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 _MODULES = "modules.json"
 
 
-class SideContent(Beside):
-    """They are read as an output would have them."""
+class RepoSideFiles(SideFiles):
+    """Reads the files as an output would have them, with an adapter's in place of the base's."""
 
     def __init__(self, repos: "Repos", source: Callable[[], Source], pickles: bool = False) -> None:
         self._repos, self._source, self._pickles = repos, source, pickles
@@ -87,7 +87,7 @@ class SideContent(Beside):
         listed = any(name.endswith(_MODULES) for repo in self._repos.all for name in repo.files)
         if not listed or not (data := self._read([_MODULES]).get(_MODULES)):
             return []
-        # Listing the side files has checked its form.
+        # `side_files` has already validated it.
         return [
             (
                 str(module.get("type")).rpartition(".")[2],

@@ -16,6 +16,7 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.files import UNREAD, FileAction, SourceFile
 from bitkiln.records.limits import MB, limits, variable
 from bitkiln.records.version import REPORT_FILE
+from bitkiln.source.card import read_card
 from bitkiln.source.needed import NeededFiles
 from bitkiln.storage import file_kinds as kinds
 from bitkiln.storage.repo import Repo
@@ -76,23 +77,25 @@ class Folder:
     def files(self) -> Iterator[SourceFile]:
         verdicts = self._local_verdicts() if self._repo.folder else self._hub_verdicts()
         for file, size in self._repo.files.items():
-            name = file.removeprefix(self._prefix)
+            name, inside = file.removeprefix(self._prefix), file.startswith(self._prefix)
+            action, reason = verdicts[name] if inside else ("leave", "outside the model's folder")
             if file in self._used:
-                yield SourceFile(file, size, "use", self._used[file])
-            elif not file.startswith(self._prefix):
-                yield SourceFile(file, size, "leave", "outside the model's folder")
-            else:
-                action, reason = verdicts[name]
-                includable = action == "leave" and not _clash(name)
-                matters = name in self._may_be_needed
-                yield SourceFile(file, size, action, reason, matters=matters, includable=includable)
+                action, reason = "use", self._used[file]
+            yield SourceFile(
+                name=file,
+                bytes=size,
+                action=action,
+                reason=reason,
+                matters=inside and name in self._may_be_needed,
+                includable=inside and action == "leave" and not _clash(name),
+            )
 
     def _excluded(self, name: str, named: bool) -> Verdict | None:
         """What is copied from no source. `named` says that the config or the code names it."""
         folder, _, base = name.rpartition("/")
         if self._prefix + name in self._used:
             return "use", ""
-        if name.lower() == "readme.md":
+        if name.lower() == "readme.md" and (not self._repo.folder or read_card(self._repo).taken):
             return "use", "the card"
         if kinds.may_be_secret(name):
             return "leave", "hidden, or may hold a secret"
@@ -244,6 +247,8 @@ def _clash(name: str) -> Verdict | None:
     """Why a file cannot lie in an output, where a loader would take it for the output's own."""
     if "/" in name:
         return None
+    if name.lower() == "readme.md":
+        return "leave", "not a model card"
     if _STALE.fullmatch(name):
         return "leave", "describes weights that the output does not have"
     is_model = kinds.is_main_weights(name) or (kinds.is_gguf(name) and not kinds.is_projector(name))

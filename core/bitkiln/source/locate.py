@@ -1,4 +1,4 @@
-"""From the names that a user gave to the repos of a model and its adapter."""
+"""Opening the repos of a model and its adapter, by the names that the user gave."""
 
 from dataclasses import replace
 
@@ -38,7 +38,7 @@ def _adapter(name: str | None, access: Access) -> Repo | None:
 
 
 def _with_built_in(repo: Repo, given: Repo | None, access: Access) -> Repos:
-    """transformers puts it on a folder's own weights, but for a Hub id on the base it names."""
+    """transformers applies a built-in adapter to a folder's weights, or a Hub repo's base."""
     if given and not same_place(repo, given):
         raise BitkilnError(
             f"{repo.name} has an adapter of its own ({CONFIG}). Merge that one first with ",
@@ -66,7 +66,7 @@ def _base_of(repo: Repo, access: Access, advice: str = "") -> Repo:
     )
     if not (name := settings.base_model_name_or_path.strip()):
         raise BitkilnError(f"{repo.name} is an adapter that names no base model. ", advice)
-    # What a Hub repo's config names is a stranger's text, and never a path on this machine.
+    # A Hub repo's config is untrusted, so its base is never read as a local path.
     reach = access if repo.folder else replace(access, hosted=True)
     try:
         base = open_repo(name, reach, settings.revision.strip() or None)

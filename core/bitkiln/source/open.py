@@ -21,7 +21,7 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import FROM_RECIPE, commonest_dtype
 from bitkiln.records.types import TYPES
-from bitkiln.source.beside import SideContent
+from bitkiln.source.beside import RepoSideFiles
 from bitkiln.source.headless import headless
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.source import TensorSource
@@ -127,7 +127,7 @@ def _build(
         notes += _built_in_notes(skeleton) if adapter.built_in else []
         tensors = adapter.merge(tensors, names)
         names, notes = Names(skeleton, tensors.infos), notes + adapter.notes
-    beside = SideContent(repos, lambda: source, pickles)
+    beside = RepoSideFiles(repos, lambda: source, pickles)
     source: Source = Source(
         checkpoint, adapter, config, code, tensors, skeleton, names, beside, tuple(notes)
     ).with_experts(split=TYPES[recipe.type].splits_experts)

@@ -45,9 +45,6 @@ from bitkiln.storage.text_files import (
 if TYPE_CHECKING:
     from bitkiln.source.open import Repos
 
-CARD_FILE = "README.md"
-PLOT_FILE = "bitkiln-error.png"
-
 _CHUNK = 1 << 24
 _CONFIG = re.compile(r".*(config[^/]*|speaker_embeddings_path)\.json")
 _INCLUDED = "asked for by name"
@@ -56,14 +53,14 @@ _UNREAD_TOWER = "a GGUF projector, which bitkiln does not convert"
 
 
 @dataclass(frozen=True)
-class SideFiles:
-    """By their names in the output."""
+class SideFilePlan:
+    """The side files of an output, by their names in it."""
 
     restored: dict[str, bytes]
     copied: dict[str, SideFile]
     made: Made
     files: list[tuple[SourceFile, str | None]]
-    """Every file of the model and of the adapter, with that name if it has one."""
+    """Every file of the model and of the adapter, with its name in the output, if any."""
 
     @property
     def names(self) -> set[str]:
@@ -98,7 +95,7 @@ class SideFiles:
             return replace(file, action="use", reason="changed to match the adapter")
         if file.action == "copy":
             return file
-        return replace(file, action="copy", reason="", includable=False)
+        return file.copied("")
 
     @property
     def size(self) -> int:
@@ -116,7 +113,7 @@ def is_setting(name: str) -> bool:
     return not (is_for_readers(name) or weights)
 
 
-def side_files(repos: "Repos", source: Source | Component) -> SideFiles:
+def side_files(repos: "Repos", source: Source | Component) -> SideFilePlan:
     checkpoint, adapter = source.checkpoint, source.adapter
     model, prefix = repos.model, checkpoint.prefix
     # Other weights beside a GGUF file or a pipeline's component are no part of it.
@@ -151,7 +148,7 @@ def side_files(repos: "Repos", source: Source | Component) -> SideFiles:
         )
     names = {side: name for name, side in copied.items()}
     placed = [(f, names.get(SideFile(repo, f.name))) for repo, f in zip(owners, files, strict=True)]
-    found = SideFiles(checkpoint.side_files(), dict(sorted(copied.items())), made, placed)
+    found = SideFilePlan(checkpoint.side_files(), dict(sorted(copied.items())), made, placed)
     total, count = found.size / MB, len(copied)
     limits().check("max_side_files_mb", total, f"The files beside the weights take {total:,.0f} MB")
     limits().check("max_side_files", count, f"There are {count:,} files beside the weights")
@@ -185,7 +182,7 @@ def _account_adapter(
     for file in Folder(adapter.repo, adapter.prefix, used, source.config, size, modules).files():
         if file.name in adapter.other_adapters:
             reason = "other factors, which peft does not load"
-            yield SourceFile(file.name, file.bytes, "leave", reason, matters=True, of_adapter=True)
+            yield replace(file, action="leave", reason=reason, matters=True, of_adapter=True)
         else:
             yield replace(file, of_adapter=True)
 
@@ -199,9 +196,7 @@ def _included(
         name = file.name.removeprefix(prefix)
         if (file.includable or file.action == "copy") and matches(pattern, name):
             unmatched.pop(pattern, None)
-            found[number] = SourceFile(
-                file.name, file.bytes, "copy", _INCLUDED, of_adapter=file.of_adapter
-            )
+            found[number] = file.copied(_INCLUDED)
     return found
 
 
@@ -216,7 +211,7 @@ def _beside_gguf(files: list[SourceFile], source: Source | Component) -> Iterato
     tower = next((n for n in towers if n.startswith(prefix) and _fits(n, source)), None)
     for file in files:
         if file.name == tower and file.bytes < room:
-            yield SourceFile(file.name, file.bytes, "copy", _PROJECTOR)
+            yield file.copied(_PROJECTOR)
         elif file.action == "leave" and is_projector(file.name):
             yield replace(file, reason=_UNREAD_TOWER, matters=not tower or file.name == tower)
         elif file.action == "copy" and alone and not is_legal(file.name.rpartition("/")[2]):
@@ -242,7 +237,7 @@ def write_side_files(
 ) -> tuple[str, ...]:
     found = side_files(repos, source)
     names = found.names if only is None else {n for n in (*found.names, *found.copied) if n in only}
-    # Those that are made may read the others.
+    # Generated files go last, as they may read the copied ones.
     for name in sorted(names, key=found.made.__contains__):
         if name in found.made:
             _place(folder, name).write_bytes(_cleaned(found.made[name](folder).encode(), name))

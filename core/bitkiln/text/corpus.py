@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -44,10 +44,8 @@ class Corpus:
     fields: tuple[str, ...] = ()
     """The fields that the documents came from. Plain text has none."""
     unread: tuple[str, ...] = ()
-    table: str = field(default="", repr=False)
-    """The whole text of a CSV file."""
     part: str = ""
-    """Which of the default corpora it is. For a model that sees, they stand for its pictures."""
+    """`calibration` or `measure` for a default corpus. It also picks the default pictures."""
     media: tuple[MediaFile, ...] = ()
     """Pictures or recordings, in place of documents."""
     private: bool = False
@@ -59,7 +57,7 @@ class Corpus:
         return PRIVATE_DATA if self.private else self.name
 
     def files(self, kind: str) -> list[MediaFile]:
-        """Its `pictures` or its `audio`, of which it must have some."""
+        """Its files of one kind, `pictures` or `audio`. Refuses if it has none."""
         if not (found := [file for file in self.media if file.kind == kind]):
             raise BitkilnError(
                 f"This model takes {kind}, and {self.name} has none. Give a folder or a zip of "
@@ -74,23 +72,13 @@ class Corpus:
                 "jsonl, csv or parquet file."
             )
 
-    def digests(self) -> tuple[str, str]:
-        """Of what the first release read from the same file, and of the documents.
+    @property
+    def digest(self) -> str:
+        media = [(hashlib.sha256(file.data).digest(), file.caption) for file in self.media]
+        return hashlib.sha256(repr(media or self.documents).encode()).hexdigest()[:12]
 
-        Its work folders hold only the former: a table as one text, and turns without extras.
-        """
-        if self.media:
-            digest = _digest([(hashlib.sha256(f.data).digest(), f.caption) for f in self.media])
-            return digest, digest
-        bare = [
-            d if isinstance(d, str) else [{"role": t["role"], "content": t["content"]} for t in d]
-            for d in ([self.table] if self.table else self.documents)
-        ]
-        return _digest(bare), _digest(self.documents)
-
-
-def _digest(documents: object) -> str:
-    return hashlib.sha256(repr(documents).encode()).hexdigest()[:12]
+    def digests(self) -> tuple[str]:
+        return (self.digest,)
 
 
 def default_corpus(part: str) -> Corpus:
@@ -111,7 +99,7 @@ def _turns(text: str) -> Messages:
 
 
 def open_corpus(where: str, access: Access, *, uploaded: bool = False) -> Corpus:
-    """For a result that only the user sees."""
+    """Open a corpus for a result that is not published, and so may name it."""
     return replace(_open(where, access, uploaded), private=False)
 
 
@@ -164,7 +152,7 @@ def _parse(name: str, text: str, cut: bool = False) -> Corpus:
         raise BitkilnError(f"{name} is empty. Give a file with text in it.")
     kind = name.lower().removesuffix(".gz").rpartition(".")[2]
     if kind in ("csv", "tsv"):
-        return replace(_from_rows(name, table_rows(name, text, cut=cut)), table=text)
+        return _from_rows(name, table_rows(name, text, cut=cut))
     if kind in ("json", "jsonl", "ndjson"):
         return _from_rows(name, _json_rows(name, text, cut))
     return Corpus(name, [text])
@@ -194,7 +182,7 @@ def _is_json(text: str) -> bool:
 
 
 def _first_items(text: str) -> Iterator[Any]:
-    """Those that are whole in the start of a JSON list."""
+    """The complete items of a truncated JSON list."""
     decoder, at = json.JSONDecoder(), 0
     with suppress(ValueError, RecursionError):
         while separator := _NEXT_ITEM.match(text, at):

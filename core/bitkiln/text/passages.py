@@ -22,7 +22,7 @@ _WORD = re.compile(r"[\u3040-\u9fff]|\w+")
 
 
 def passages(corpus: Corpus, count: int) -> list[str]:
-    """Evenly spaced. In a user's corpus each row, turn or line is one, unless it is very long."""
+    """Evenly spaced passages. Each row, turn or line of a user's corpus is one, unless long."""
     found = list(dict.fromkeys(filter(None, map(str.strip, _pieces(corpus)))))
     if len(found) < 2:
         raise BitkilnError(
@@ -36,7 +36,7 @@ def _pieces(corpus: Corpus) -> Iterator[str]:
         for text in [document] if isinstance(document, str) else [t["content"] for t in document]:
             parts = [text] if corpus.fields else text.split("\n\n" if corpus.part else "\n")
             for number, part in enumerate(parts):
-                # Ours is long paragraphs, and encoders are given single sentences as often.
+                # The default text is all paragraphs, but encoders often get single sentences.
                 yield from (_SENTENCE_END.split if corpus.part and number % 2 else _PIECE.findall)(
                     part
                 )

@@ -1,4 +1,4 @@
-"""From documents to the one text that is tokenized, which is never much longer than is needed."""
+"""Joining documents into one text to tokenize, not much longer than is needed."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -76,7 +76,7 @@ def chat_text(turns: Messages, tokenizer: Any, **options: Any) -> str | None:
 
 
 def _render(document: Document, tokenizer: Any) -> str:
-    """What the template does not write in its own way is written into the turn's content."""
+    """Apply the chat template. Tool calls or reasoning that it omits go into the content."""
     if isinstance(document, str):
         return document
     held = [name for name in EXTRAS if any(name in turn for turn in document)]

@@ -19,7 +19,7 @@ from bitkiln.text.turns import (
 )
 
 Rows = Iterable[tuple[int, Any]]
-"""Each with the number that a message calls it by."""
+"""Each row with its number, for error messages."""
 
 TEXT_FIELDS = ("text", "content")
 CHAT_FIELDS = ("messages", "conversations")
@@ -166,7 +166,7 @@ def _text_column(name: str, sample: list[Any]) -> str | None:
 
 
 def _is_prose(values: list[str]) -> bool:
-    """Ids, labels, dates and links are not. Chinese and Japanese have no spaces to count."""
+    """Not ids, labels, dates or links. Chinese and Japanese have no spaces to count."""
     worded = sum(
         sum(word.isalpha() for word in start.split()) >= 3
         or start.count(" ") >= 6

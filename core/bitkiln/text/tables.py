@@ -24,7 +24,7 @@ class _Layout:
     separator: str
     header: list[str]
     header_line: int
-    """Zero where there is none."""
+    """The header's line number, or zero if there is no header."""
     score: tuple[bool | int, ...]
 
 

@@ -62,14 +62,14 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def folded_keys(row: dict[str, Any]) -> dict[str, Any]:
-    """By names in lower case and without spaces around them. A name already so spelled wins."""
+    """With its keys stripped and in lower case. A key that was already so wins a collision."""
     folded = {name: name.strip().lower() for name in row}
     exact = {name: value for name, value in row.items() if folded[name] == name}
     return {folded[name]: value for name, value in row.items()} | exact
 
 
 def from_json(value: Any) -> Any:
-    """A list or object that is kept as JSON text, as it is in a table. Anything else as it is."""
+    """Parse a list or object that is stored as JSON text. Any other value is returned as is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError, RecursionError):
             return json.loads(value)

@@ -1,4 +1,4 @@
-"""From documents to windows of tokens, and from windows to a model's arguments."""
+"""Cutting documents into windows of tokens, and making a model's inputs of those."""
 
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ FEWEST_TOKENS = 32
 
 
 def calibration_count(parameters: int, more_text: bool = False) -> int:
-    """More text lowers KL. Small models lose the most, and can afford the time."""
+    """The number of windows. Small models get more: they lose the most, and run quickly."""
     return CALIBRATION_WINDOWS * (2 if more_text or parameters < _SMALL_MODEL else 1)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from bitkiln.options import AUTO, GROUPS, OPTIONS, flags, rows_of
+from bitkiln.options import GROUPS, OPTIONS, rows_of
 from bitkiln.records.advice import FLAGS, Option
 from bitkiln.records.types import TYPES
 
@@ -18,15 +18,20 @@ def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., Non
     """Give a command these options, or all. Its `**options` get only those that were typed."""
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
-        def command(**given: Any) -> None:
-            # A repeated flag is one list with commas.
-            lists = {n: ", ".join(v) for n, v in given.items() if n in OPTIONS and type(v) is list}
-            function(
-                **{n: v for n, v in (given | lists).items() if v is not None or n not in OPTIONS}
-            )
+        def command(ctx: typer.Context, **given: Any) -> None:
+            for name in names or OPTIONS:
+                if (source := ctx.get_parameter_source(name)) and source.name == "DEFAULT":
+                    del given[name]
+                elif OPTIONS[name].repeats:
+                    given[name] = ", ".join(given[name])
+            function(**given)
 
         *own, _ = signature(function).parameters.values()
-        parameters = [*own, *map(_parameter, names or OPTIONS)]
+        parameters = [
+            signature(command).parameters["ctx"],
+            *own,
+            *map(_parameter, names or OPTIONS),
+        ]
         command.__signature__ = signature(function).replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         command.__name__, command.__doc__ = function.__name__, function.__doc__
@@ -37,14 +42,16 @@ def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., Non
 
 def _parameter(name: str) -> Parameter:
     row, flag = OPTIONS[name], FLAGS.noun(Option(name))
-    default = AUTO if name == "type" else row.default
-    if row.kind == "flag" and row.default is not False:
-        flag += "/" + flags({name: False})[0]
+    kind: Any = list[str] | None if row.repeats else str | None
+    default = None if row.repeats or row.kind == "number" else row.default
+    if row.kind == "flag":
+        kind = bool | None
+        flag += f"/{FLAGS.noun(Option(name, False))}" * (row.default is not False)
     option = typer.Option(
         flag,
-        help=row.described + f" The types: {', '.join(TYPES)}." * (name == "type"),
-        show_default=bool(default) and flags({name: default})[-1].lstrip("-"),
+        help=row.described + f" The types: {', '.join(TYPES)}. Default: auto." * (name == "type"),
+        show_default=str(row.default) if row.kind == "number" and row.default else True,
         rich_help_panel=next(title for title, group in GROUPS.items() if name in rows_of(group)),
     )
-    kind = bool | None if row.kind == "flag" else list[str] | None if row.repeats else str | None
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
+    annotation = Annotated[kind, option]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

@@ -51,8 +51,8 @@ def preview(request: Request, zero_gpu: bool, line: Line) -> Preview:
     except BitkilnError as error:
         if not isinstance(error, Interrupted):
             with suppress(BitkilnError):
-                dense = Recipe("none", revision=request.recipe.revision)
-                bare = Request(request.source, dense, request.access, push="")
+                dense = Recipe(type="none", revision=request.recipe.revision)
+                bare = Request(source=request.source, recipe=dense, access=request.access, push="")
                 types = _look_ahead(bare, zero_gpu).plan.types
                 return Preview(None, types, Outcome.of(error, request.access.token))
         raise

@@ -60,7 +60,7 @@ class Gate:
 
 
 async def _read_body(request: Request) -> bytes:
-    """Cut short once it is over the limit."""
+    """The request's body, truncated once it is over the limit."""
     body = bytearray()
     with suppress(ClientDisconnect):
         async for chunk in request.stream():

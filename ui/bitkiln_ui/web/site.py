@@ -38,7 +38,7 @@ class Site:
 
     @property
     def device(self) -> str:
-        """For work outside the ZeroGPU function."""
+        """The device for work outside the ZeroGPU function."""
         return "cpu" if self.zero_gpu else "auto"
 
     @property

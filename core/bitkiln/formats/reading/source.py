@@ -18,7 +18,7 @@ from bitkiln.records.tasks import Task
 from bitkiln.storage.tensors.source import TensorSource
 
 
-class Beside(ABC):
+class SideFiles(ABC):
     """What lies beside the weights, read when it is asked for. An adapter's files win."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Source:
     tensors: TensorSource
     skeleton: Skeleton
     names: Names
-    beside: Beside
+    beside: SideFiles
     notes: tuple[str, ...] = ()
     """Where it was not taken at its word."""
     split: bool = False

@@ -1,4 +1,4 @@
-"""A peft LoRA adapter, and the model that it makes of a base."""
+"""A peft LoRA adapter, and its merge into a base model."""
 
 import copy
 from collections.abc import Collection, Mapping
@@ -64,7 +64,7 @@ class Adapter:
         """Whether peft would make the same model of the base and its own two files."""
 
     def spans(self) -> list[Span]:
-        """All of its weights, in its own repo."""
+        """The byte ranges of all its weights, in the adapter's repo."""
         tensors = self._tensors
         return list(dict.fromkeys(span for key in tensors.infos for span in tensors.spans(key)))
 
@@ -164,7 +164,7 @@ class Adapter:
         return twins_of(changes, group, self._tensors, self._settings.ensure_weight_tying)
 
     def _add_tied(self, layout: Layout, changes: Changes, group: list[str], now: Skeleton) -> None:
-        """Lay out a group that the base ties, and take its members out of `changes`."""
+        """Add the edits for a group of tied tensors, and remove its members from `changes`."""
         spread(changes, group, vocabulary_paths(now)[0])
         stored = [key for path in group for key in layout.keys(path)]
         if not stored:
@@ -184,7 +184,7 @@ class Adapter:
 
 
 def _really_tied(group: list[str], base: TensorSource, names: Names) -> list[str]:
-    """The loader does not tie a tensor whose own values are in the files."""
+    """The members that stay tied: the loader unties one whose values are in the files."""
     stored = {path: names.keys[path][0] for path in group if path in names.keys}
     first = next(iter(stored.values()), "")
     apart = {
@@ -199,7 +199,7 @@ def _some(names: Collection[str], most: int = 3) -> str:
 
 
 def _in_block(name: str) -> bool:
-    """A head may be a numbered sequence too, but of single layers."""
+    """Whether a layer lies inside a numbered block. A head's numbered layers do not count."""
     return any(part.isdecimal() for part in name.split(".")[:-2]) or ".layers." in name
 
 

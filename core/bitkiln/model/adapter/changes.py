@@ -40,12 +40,12 @@ class Change:
 
     @property
     def whole(self) -> str | None:
-        """The key of the tensor that takes the place of the base's."""
+        """The key of the tensor that replaces the base's."""
         return next((self.keys[role] for role in WHOLE if role in self.keys), None)
 
     @property
     def shared(self) -> str | None:
-        """The key of a tensor that also takes the place of everything tied to it."""
+        """The key of a tensor that also replaces everything tied to it."""
         return self.keys.get(SAVED) or self.keys.get(FROZEN)
 
     @property
@@ -57,7 +57,7 @@ Changes = dict[Place, Change]
 
 
 class Matcher:
-    """Finds the adapter's names in a model, whichever transformers version spelt them.
+    """Finds the adapter's names in a model, whichever transformers version wrote them.
 
     `stored` are the keys in the base's files.
     """
@@ -111,7 +111,7 @@ class Matcher:
         return found
 
     def _is_gone(self, part: Part) -> bool:
-        """The base's files still hold the layer, or its block exists and only others have it."""
+        """Whether the model omits the layer, though its files or other blocks have it."""
         for form in self._forms(_plain_name(part)):
             path = self._names.renamed(form)
             owner = path.rsplit(".", 2)[0]

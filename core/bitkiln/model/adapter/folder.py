@@ -1,4 +1,4 @@
-"""The files of an adapter's folder that hold weights: its factors, and layers trained whole."""
+"""The files of an adapter's folder that hold weights: LoRA factors, and fully trained layers."""
 
 import re
 from collections.abc import Collection
@@ -45,7 +45,7 @@ def has_built_in_adapter(repo: Repo) -> bool:
 
 
 class AdapterTensors(TensorSource):
-    """A tensor from a file of its own has that file's name in its key.
+    """The adapter's tensors. One from a file other than peft's has that file's name in its key.
 
     A file that is named as one of `base_files` replaces that one, and is not merged. Without
     them only peft's own file is read.
@@ -77,7 +77,7 @@ class AdapterTensors(TensorSource):
         return source.sample(inner)
 
     def _add_file(self, repo: Repo, file: str, pickles: bool) -> None:
-        """A local file that is no state dict is the user's own, and the result names it."""
+        """Add a file's fully trained layers. A local file that is no state dict is skipped."""
         try:
             source = _open_file(repo, file, pickles)
         except BitkilnError:
@@ -97,7 +97,7 @@ class AdapterTensors(TensorSource):
 
 
 def _may_be_layers(name: str) -> bool:
-    """A value head belongs to no model class. Its trainers load it from its own file."""
+    """Whether a file's name allows that it holds fully trained layers of the model."""
     others = [file_kinds.is_export, file_kinds.is_training_state, file_kinds.is_main_weights]
     others += (file_kinds.is_training_data, file_kinds.is_loader_file)
     known = any(test(name) for test in others)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bitkiln.records.errors import BitkilnError
 
 A, B, BIAS, MAGNITUDE, TOKENS = "A", "B", "bias", "magnitude", "tokens"
-# Whole tensors. Where a file has several for one parameter, the earliest here is the live one.
+# Whole tensors. Where a file has several for one parameter, peft uses the first listed here.
 TRAINED, SAVED, FROZEN = WHOLE = ("trained", "saved", "frozen")
 
 _PREFIX = re.compile(r"(base_model\.model\.|module\.)*")
@@ -39,7 +39,7 @@ class Part:
     owner: str
     depth: int = 0
     file: str = ""
-    """Where it is not in peft's own."""
+    """Its file, unless that is peft's adapter_model."""
 
 
 def read_parts(keys: Iterable[str]) -> list[Part]:

@@ -1,4 +1,4 @@
-"""From changes to a model's parameters to changes to the tensors in the base's files."""
+"""Maps changes of a model's parameters to edits of the tensors in the base's files."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -89,7 +89,7 @@ class Layout:
         self._put(path, self._edit(path, change, start))
 
     def resize_the_rest(self) -> None:
-        """Tensors that follow the vocabulary's size and that the adapter does not hold."""
+        """Resize the vocabulary-sized tensors that the adapter does not hold."""
         for key, path in self._names.paths.items():
             if key not in self.edits and self._resized(key, path):
                 self._put(key, self._edit(path, Change(), key))

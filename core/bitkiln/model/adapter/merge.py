@@ -24,7 +24,7 @@ class Merged(TensorSource):
     ) -> None:
         self._base, self._adapter, self._edits = base, adapter, edits
         self.infos = {**kept, **{key: edit.info for key, edit in edits.items()}}
-        # Every expert of a layer takes its share of the same few tensors.
+        # All experts of a layer read slices of the same few tensors.
         self._fused = lru_cache(maxsize=4)(self._load)
 
     def read(self, key: str) -> torch.Tensor:
@@ -102,7 +102,7 @@ class Merged(TensorSource):
 
 
 def _set_lengths(weight: torch.Tensor, lengths: torch.Tensor, transposed: bool) -> None:
-    """DoRA: the weights of each output get their trained length."""
+    """DoRA: scale each output's weights to their trained magnitude."""
     outputs = weight.t() if transposed else weight.flatten(1)
     outputs.mul_(lengths.view(-1, 1) / torch.linalg.vector_norm(outputs, dim=1, keepdim=True))
 

@@ -20,7 +20,7 @@ Wildcards = tuple[int, ...]
 
 
 class Patterns:
-    """Each pattern has to match a name's last whole parts, and the first that does wins."""
+    """A pattern must match a name's last dotted components. The first match wins."""
 
     def __init__(self, patterns: Iterable[str], option: str) -> None:
         self._patterns = list(patterns)

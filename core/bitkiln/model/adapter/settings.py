@@ -28,7 +28,7 @@ _VARIANTS = {
     "monteclora_config": f"MonteCLoRA keeps tensors of its own. {USE_PEFT}",
 }
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
-# These shape training only, or follow from the layers' types and the saved tensors.
+# These affect only training, or follow from the layers' types and the saved tensors.
 _HARMLESS = frozenset(
     (
         *("inference_mode", "lora_dropout", "layers_pattern", "runtime_config", "merge_weights"),

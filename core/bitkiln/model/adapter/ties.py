@@ -40,7 +40,7 @@ def tie_groups(ties: Mapping[str, str]) -> list[list[str]]:
 
 
 def spread(changes: Changes, group: list[str], embedding: str | None) -> None:
-    """Give every member what peft's model shares: saved base weights, and trained tokens.
+    """Apply to every tied member what peft shares: saved base weights, and trained tokens.
 
     Low-rank factors and modules_to_save act on their own layer only.
     """
@@ -60,7 +60,7 @@ def spread(changes: Changes, group: list[str], embedding: str | None) -> None:
 def twins_of(
     changes: Changes, group: list[str], tensors: TensorSource, ensured: bool
 ) -> list[Twins] | None:
-    """What the tie rests on, or None where the members part. `ensured` is ensure_weight_tying."""
+    """The tensors that must be equal, or None if untied. `ensured` is ensure_weight_tying."""
     first, *others = (changes.get(Place(path), Change()) for path in group)
     twins: list[Twins] = []
     for other in others:

@@ -1,4 +1,4 @@
-"""The config.json that a trainer saved beside an adapter, laid over the base's."""
+"""The config.json that a trainer saved beside an adapter, merged into the base's."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -45,7 +45,9 @@ def _check_output(skeleton: Skeleton, recipe: Recipe) -> list[str]:
     verdict = verdicts.of_output(skeleton, recipe)
     if verdict.problem:
         others = (name for name in _ALTERNATIVES if name != recipe.type)
-        works = (n for n in others if verdicts.of_output(skeleton, Recipe(n)) == verdicts.Verdict())
+        works = (
+            n for n in others if verdicts.of_output(skeleton, Recipe(type=n)) == verdicts.Verdict()
+        )
         raise BitkilnError(
             f"transformers fails on a tiny {skeleton.architecture} in {recipe.type}, so it would "
             f"fail on this one: {verdict.problem}. ",

@@ -62,7 +62,7 @@ class TinyModel:
             model = random_model(config, dtype)
             self._class = type(model)
             model.to(self._dtype).save_pretrained(folder / "source")
-            self._source = self._open("source", Recipe("none"))
+            self._source = self._open("source", Recipe(type="none"))
             skeleton = self._source.skeleton
             self._runs = not supported.obstacle(skeleton)
             tokens = torch.arange(4, 4 + 2 * _TOKENS, device=_CPU).view(2, -1)
@@ -99,7 +99,7 @@ class TinyModel:
                 add(weight, format.outputs(weight, tensors))
         quantization = {"quantization_config": format.quantization_config(weights)}
         (out / "config.json").write_text(json.dumps(format.source.config | quantization))
-        twin = self._holding(self._open(recipe.type, Recipe("none")), self._dtype)
+        twin = self._holding(self._open(recipe.type, Recipe(type="none")), self._dtype)
         if format.method == BITSANDBYTES:
             bitsandbytes_functions()
         model, info = self._class.from_pretrained(out, device_map="cpu", output_loading_info=True)

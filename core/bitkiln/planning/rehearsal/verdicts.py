@@ -62,7 +62,7 @@ def of_output(skeleton: Skeleton, recipe: Recipe) -> Verdict:
     """Whether transformers loads the type's output, and computes with the weights written."""
     if _is_proven(skeleton) and TYPES[recipe.type].family in (BITSANDBYTES, COMPRESSED):
         return Verdict()
-    plain = Recipe(recipe.type, group_size=recipe.group_size)
+    plain = Recipe(type=recipe.type, group_size=recipe.group_size)
     return _verdict(skeleton, " ".join(plain.arguments()), lambda tiny: tiny.try_output(plain))
 
 

@@ -15,7 +15,7 @@ _STAMPS = "stamps.json"
 
 
 class Decoded(TensorSource):
-    """`tensors`, read from `folder` where that has them in a file that has not changed."""
+    """Reads a tensor from an unchanged file in `folder` if there is one, else from `tensors`."""
 
     def __init__(self, tensors: TensorSource, folder: Path) -> None:
         self.infos = tensors.infos

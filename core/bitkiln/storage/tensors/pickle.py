@@ -22,7 +22,7 @@ _State = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class _Place:
-    """Where in its file a tensor's values lie."""
+    """The position of a tensor's values in its file."""
 
     start: int
     dtype: torch.dtype
@@ -75,7 +75,7 @@ class PickleLoader:
         return raw.view(place.dtype).as_strided(shape, place.strides).contiguous()
 
     def _load_whole(self, file: str) -> _State:
-        """Only the latest such file stays in memory."""
+        """Unpickle a whole file. Only the latest one stays in memory."""
         if (state := self._whole.get(file)) is None:
             path = self.repo.local_path(file)
             size = (sum(r.file_size for r in _records(path)) or self.repo.files[file]) / GB
@@ -122,7 +122,7 @@ def _unpickle(path: Path, file: str, *, mapped: bool) -> _State:
 
 
 def _records(path: Path) -> list[zipfile.ZipInfo]:
-    """None at all in the format that came before the zip archive."""
+    """The archive's entries. Empty for torch's older format, which is no zip archive."""
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.infolist()
@@ -131,7 +131,7 @@ def _records(path: Path) -> list[zipfile.ZipInfo]:
 
 
 def _storage_starts(path: Path, file: str) -> set[int]:
-    """Where each storage's bytes begin. Empty unless they can be used as they lie."""
+    """Where each storage's bytes begin. Empty unless they can be read in place."""
     starts, plain = set(), True
     with path.open("rb") as stream:
         for record in _records(path):
@@ -150,7 +150,7 @@ def _storage_starts(path: Path, file: str) -> set[int]:
 
 
 def _places(mapped: _State, starts: set[int]) -> dict[str, _Place]:
-    """Storages lie as far apart in memory as in the mapped file. Empty if they do not."""
+    """Each tensor's file position, from its mapped address. Empty if the two disagree."""
     storages = [tensor.untyped_storage() for tensor in mapped.values()]
     addresses = {storage.data_ptr() for storage in storages if storage.nbytes()}
     shift = min(addresses, default=0) - min(starts, default=0)

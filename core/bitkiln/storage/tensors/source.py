@@ -11,7 +11,7 @@ from bitkiln.records.tensors import Span, TensorInfo
 
 
 class TensorSource(ABC):
-    """`infos` costs no weight bytes. Reads give fresh CPU tensors and are safe from threads."""
+    """`infos` needs only headers. Reads give new CPU tensors, and are thread-safe."""
 
     infos: Mapping[str, TensorInfo]
 
@@ -28,18 +28,18 @@ class TensorSource(ABC):
         yield self.read(key).reshape(-1)
 
     def read_slice(self, key: str, index: int) -> torch.Tensor | None:
-        """`read(key)[index]`, where that can be had without the rest."""
+        """`read(key)[index]`, without reading the rest where possible."""
         return None
 
     def slice_spans(self, key: str, index: int) -> list[Span]:
         return self.spans(key)
 
     def is_edited(self, key: str) -> bool:
-        """Whether its values are others than the checkpoint's, as after an adapter's merge."""
+        """Whether its values differ from the checkpoint's, as after an adapter's merge."""
         return False
 
     def sample(self, key: str) -> bytes | None:
-        """A few of the tensor's first bytes, where they can be had cheaply."""
+        """A few of the tensor's first bytes, if they are cheap to read."""
         return None
 
 

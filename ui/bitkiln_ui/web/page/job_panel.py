@@ -97,10 +97,10 @@ class JobPanel:
         if outcome and not outcome.error:
             earlier = job.ended_at < visit.asked.began_at
             notes += note_html(
-                "Done: an earlier job made just this." if earlier else "Done.", "good"
+                "Done: an earlier job made the same output." if earlier else "Done.", "good"
             )
         elif outcome is CANCELLED:
-            notes = note_html("Cancelled." + " Nothing was published." * bool(job.key))
+            notes = note_html(job.cancel_note)
         failed = outcome and outcome.error and outcome is not CANCELLED
         return {
             "number": visit.number,
@@ -150,7 +150,7 @@ class JobPanel:
             visit.job.pay_with_this_request(renews=True)
 
     async def _fill(self, values: Values, event: gr.EventData, request: gr.Request) -> Values:
-        """A running job's form, or else a link's, or the last job's. What was typed stays."""
+        """Fill the form from a running job, a link or the last job. Typed values stay."""
         visit = self._page.visits.latest(event._data, self.tab)
         linked = self._linked(request) if self._linked else {}
         wanted = {self._named[name]: value for name, value in linked.items()}

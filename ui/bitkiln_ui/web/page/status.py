@@ -33,7 +33,7 @@ class StatusRoute:
         await app(scope, receive, send)
 
     async def _answer(self, request: Request) -> Response:
-        """Held back while the state is still the one that the page has `seen`."""
+        """A long poll: it waits while the state is still the one that the page has `seen`."""
         try:
             asked = await request.json()
         except (ValueError, RecursionError, ClientDisconnect):

@@ -64,7 +64,7 @@ class Visits:
         self._forget()
 
     def _forget(self) -> None:
-        """Browsers with nothing to come back to go first, and one with a running job never."""
+        """Evict browsers without a result first, and never one with a running job."""
         count = sum(map(len, self._by_key.values()))
         ended = (key for key, own in self._by_key.items() if all(v.job.outcome for v in own))
         for key in sorted(ended, key=lambda key: not all(v.refused for v in self.of(key))):

@@ -8,7 +8,7 @@ from typing import Any
 from bitkiln.formats.gguf.llama_cpp import splitting
 from bitkiln.formats.gguf.llama_cpp.families.base import Family
 from bitkiln.formats.gguf.llama_cpp.splitting import SPACE, unsupported
-from bitkiln.formats.reading.source import Beside
+from bitkiln.formats.reading.source import SideFiles
 from bitkiln.records.errors import BitkilnError
 
 # llama.cpp stops at these by their text, and at the tokens in `_STOP_SLOTS`.
@@ -31,7 +31,7 @@ _MOST_MISSING_MERGES = 0.05
 class Vocabulary:
     """Refuses a tokenizer that llama.cpp cannot follow. `notes` has the small differences."""
 
-    def __init__(self, beside: Beside, family: Family) -> None:
+    def __init__(self, beside: SideFiles, family: Family) -> None:
         self.notes: list[str] = []
         self._family, self._tokenizer = family, beside.tokenizer
         if not hasattr(self._tokenizer, "backend_tokenizer"):

@@ -37,7 +37,7 @@ class GgufWriter:
         self.places: dict[str, _Place] = {}
 
     def add(self, key: str, kind: str, chunks: Iterable[Tensor], slot: int | None = None) -> None:
-        """With `slot`, the chunks are only that item of the tensor's first side."""
+        """With `slot`, the chunks are only that index of the tensor's first dimension."""
         import gguf
 
         shape = self._shapes[key]
