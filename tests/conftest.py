@@ -1,5 +1,7 @@
 import os
+import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -50,10 +52,14 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def hub(tmp_path_factory):
+def hub(tmp_path_factory, monkeypatch):
     """An empty loopback Hub that this process and its children use, with no token or cache."""
+    from huggingface_hub.utils import _http
+
     from support.hub import Hub
 
+    # The client's own retries would pause for up to eight seconds.
+    monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     with Hub(tmp_path_factory.mktemp("hub")) as server, server.connected():
         yield server
 

@@ -1,6 +1,7 @@
 """Library and allocator settings for bitkiln's own processes, never for a caller's."""
 
 import ctypes
+import logging
 import os
 import platform
 
@@ -18,6 +19,8 @@ _DEFAULTS = {
     "OPENBLAS_THREAD_TIMEOUT": "10",
     # bitsandbytes would otherwise spend a second of its import on loading the compiler.
     "TORCHDYNAMO_DISABLE": "1",
+    # With AVX-512 bf16, importing bitsandbytes would otherwise download a kernel and run it.
+    "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
     # transformers would otherwise send a token to a conversion service.
     "DISABLE_SAFETENSORS_CONVERSION": "1",
 }
@@ -27,6 +30,16 @@ def configure_process() -> None:
     """Call before the engine is imported."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    # It warns that it lacks that kernel.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     if platform.libc_ver()[0] == "glibc":
         for setting, amount in _ALLOCATOR.items():
             ctypes.CDLL(None).mallopt(setting, amount)
+
+
+def time_out_hub_calls() -> None:
+    """The client's uploads and commits take no time-out argument, and have none by default."""
+    from bitkiln.compat.huggingface_hub import set_process_timeout
+    from bitkiln.storage.hub.calls import timeout
+
+    set_process_timeout(timeout())

@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 
+from bitkiln_ui.process_settings import time_out_hub_calls
 from bitkiln_ui.web.site import switched_on
 
 # Any other way of asking for a GPU starts CUDA, which a forked process could then not use.
@@ -26,11 +27,11 @@ for _module in (
     "matplotlib.figure",
 ):
     importlib.import_module(_module)
-# numba would otherwise load all its typing rules at each job's first kernel.
-importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
+time_out_hub_calls()
+importlib.import_module("bitkiln.compat.numba").load_typing_rules()
 if not importlib.import_module("torch").cuda.is_available():
-    # Most of what importing bitsandbytes costs. With a GPU, it might start CUDA.
-    importlib.import_module("torch._inductor.compile_fx")
+    # This is most of bitsandbytes' import time. With a GPU, it might start CUDA.
+    importlib.import_module("bitkiln.compat.torch").import_compiler()
 # Timed once, so that a job decides by the same estimates as the plan that was shown for it.
 importlib.import_module("bitkiln.planning.speed").speed_of("cpu")
 # A collection in a child would otherwise write to, and so copy, every page that it inherited.

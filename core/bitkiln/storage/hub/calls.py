@@ -2,20 +2,21 @@
 
 import json
 import re
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial
 from typing import Any, TypeVar
 
-import httpx2
-from huggingface_hub import HfApi, constants, get_session, hf_raise_for_status, set_client_factory
+from huggingface_hub import HfApi, constants, get_session, hf_raise_for_status
 from huggingface_hub.errors import OfflineModeIsEnabled
-from huggingface_hub.utils import _headers, _http
 
+from bitkiln.compat.huggingface_hub import (
+    build_hf_headers,
+    httpx,
+    on_retry,
+    parse_ratelimit_headers,
+)
 from bitkiln.records.errors import BitkilnError, Interrupted, redact
 from bitkiln.storage.disk import full_disk_interrupts
 from bitkiln.storage.hub import waits
@@ -30,9 +31,6 @@ SILENCE_SECONDS = 60.0
 TOKENS_PAGE = "https://huggingface.co/settings/tokens"
 
 _AGAIN = "Run it again later: finished work is kept."
-_ours = ContextVar("in_bitkiln_call", default=False)
-_installing = threading.Lock()
-_installed = threading.Event()
 
 T = TypeVar("T")
 
@@ -52,24 +50,28 @@ class TokenRefused(Interrupted):
 class BadReply(Exception):
     """A reply that is not what was asked for, as proxies and failing links give."""
 
+    def __init__(self, reason: str = "", response: httpx.Response | None = None) -> None:
+        super().__init__(reason)
+        self.response = response
+
 
 def client(token: str | None) -> HfApi:
     return HfApi(token=token or False)
 
 
 def headers(token: str | None) -> dict[str, str]:
-    return _headers.build_hf_headers(token=token or False)
+    return build_hf_headers(token=token or False)
 
 
 def silence_seconds() -> float:
     return max(SILENCE_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
 
 
-def timeout() -> httpx2.Timeout:
-    return httpx2.Timeout(silence_seconds(), connect=CONNECT_SECONDS)
+def timeout() -> httpx.Timeout:
+    return httpx.Timeout(silence_seconds(), connect=CONNECT_SECONDS)
 
 
-def request(method: str, url: str, token: str | None, **options: Any) -> httpx2.Response:
+def request(method: str, url: str, token: str | None, **options: Any) -> httpx.Response:
     """One request with our time-out, which most of the client's own methods cannot take."""
     response = get_session().request(
         method, url, headers=headers(token), timeout=timeout(), follow_redirects=True, **options
@@ -82,7 +84,7 @@ def call(action: str, token: str | None, work: Callable[[], T], *, quick: bool =
     """The result of `work`, which must be safe to repeat. `action` follows "could not"."""
     attempts = Attempts(action, token, quick=quick)
     while True:
-        with attempts.attempt(), guarded():
+        with attempts.attempt(), on_retry(attempts.client_waits):
             return work()
         time.sleep(attempts.pause())
 
@@ -101,9 +103,9 @@ def new_token() -> Iterator[None]:
 
 
 class Attempts:
-    """Run the work in `attempt`. If that swallowed a failure, wait for `pause` and repeat.
+    """Run the work inside `attempt`, which catches Hub errors. After one, sleep for `pause`.
 
-    A `quick` call tries less often, and sits out a long pause only where that can be shown.
+    A `quick` call retries less often, and waits long only if the wait can be shown.
     """
 
     def __init__(self, action: str, token: str | None, *, quick: bool = False) -> None:
@@ -126,15 +128,21 @@ class Attempts:
                 raise
             self._error = cause
 
+    def client_waits(self, seconds: float) -> None:
+        """Count the client's own retries as ours, and take over a wait that should be shown."""
+        if seconds > LONGEST_QUICK_PAUSE:
+            raise BadReply(response=httpx.Response(429, headers={"Retry-After": f"{seconds:.0f}"}))
+        self._failures += 1
+
     def progressed(self) -> None:
         self._failures = 0
 
     def pause(self) -> float:
-        """Raises here, outside any handler, so that the client's error is never chained."""
+        """Seconds to wait. It gives up here, so that no error with a token is chained."""
         error, asked = self._error, None
         if isinstance(error, OfflineModeIsEnabled):
             raise BitkilnError(f"Could not {self._action}: HF_HUB_OFFLINE is set. Unset it.")
-        response: httpx2.Response | None = getattr(error, "response", None) or _xet_response(error)
+        response: httpx.Response | None = getattr(error, "response", None) or _xet_response(error)
         if response is None:
             detail = self._clean(str(error)) or type(error).__name__
             why = f"the connection to the Hub failed ({detail}). Check the network"
@@ -146,7 +154,7 @@ class Attempts:
                 why = "the Hub's rate limit was reached (429)"
                 why += f", and it asks for a pause of {asked:.0f} s" if asked else ""
                 if asked is None and self._failures:
-                    # It names no time, and a second refusal shows that seconds will not do.
+                    # The Hub gave no time, and a short pause has already failed.
                     asked = min(RATE_WINDOW / max(len(self._pauses) - 1, 1), self._longest)
         if self._failures >= len(self._pauses) or (asked or 0) > self._longest:
             raise Interrupted(f"Could not {self._action}: {why}. {_AGAIN}")
@@ -155,11 +163,11 @@ class Attempts:
         waits.show(seconds, f"{self._action}: {why}")
         return seconds
 
-    def _raise_if_final(self, response: httpx2.Response) -> None:
+    def _raise_if_final(self, response: httpx.Response) -> None:
         status, code = response.status_code, response.headers.get("X-Error-Code", "")
         if code == "EgressLimitReached":
             raise Interrupted(f"Could not {self._action}: the download limit is used up. {_AGAIN}")
-        if _is_passing(response):
+        if _is_transient(response):
             return
         if status == 401 and self._token:
             raise TokenRefused(
@@ -179,103 +187,48 @@ class Attempts:
         return " ".join(redact(text, self._token).split())[:300].rstrip(".")
 
 
-@contextmanager
-def guarded() -> Iterator[None]:
-    """Requests sent in here time out, and leave retrying to `Attempts`."""
-    if not _installed.is_set():
-        _install_hooks()
-    mark = _ours.set(True)
-    try:
-        yield
-    finally:
-        _ours.reset(mark)
-
-
-def _install_hooks() -> None:
-    with _installing:
-        if _installed.is_set():
-            return
-        # Wrapped and not replaced, as a user may have set one up for a proxy.
-        inner = _http._GLOBAL_CLIENT_FACTORY
-
-        def factory() -> httpx2.Client:
-            session = inner()
-            session.event_hooks["request"].append(_add_timeouts)
-            session.event_hooks["response"].append(_raise_passing)
-            session.send = partial(_send_once, session.send)  # type: ignore[method-assign]
-            return session
-
-        set_client_factory(factory)
-        _installed.set()
-
-
-def _send_once(send: Callable[..., T], *arguments: Any, **options: Any) -> T:
-    # The client's retries would multiply with ours, and a dead link take minutes to report.
-    try:
-        return send(*arguments, **options)
-    except httpx2.TransportError as error:
-        if not _ours.get():
-            raise
-        raise BadReply(str(error) or type(error).__name__) from None
-
-
-def _add_timeouts(request: httpx2.Request) -> None:
-    # The client passes `timeout=None` itself, and sends uploads from threads of its own.
-    if _ours.get() or request.method == "PUT":
-        silence = max(SILENCE_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
-        request.extensions["timeout"] = httpx2.Timeout(silence, connect=CONNECT_SECONDS).as_dict()
-
-
-def _raise_passing(response: httpx2.Response) -> None:
-    # The client would sleep through a rate limit of any length, and repeat one 409 for ever.
-    if _ours.get() and response.is_error:
-        response.read()
-        if _is_passing(response):
-            _http.hf_raise_for_status(response)
-
-
-def _is_passing(response: httpx2.Response) -> bool:
+def _is_transient(response: httpx.Response) -> bool:
     status = response.status_code
     busy = status == 409 and "conflicting operation" in response.text
     return status in (408, 429) or status >= 500 or busy
 
 
-def _asked_pause(response: httpx2.Response) -> float | None:
+def _asked_pause(response: httpx.Response) -> float | None:
     if (text := response.headers.get("Retry-After", "").strip()).isdecimal():
         return float(text)
-    limit = _http.parse_ratelimit_headers(response.headers)
+    limit = parse_ratelimit_headers(response.headers)
     return float(limit.reset_in_seconds) if limit and not limit.remaining else None
 
 
-def _reason(response: httpx2.Response) -> str:
+def _reason(response: httpx.Response) -> str:
     if message := response.headers.get("X-Error-Message"):
         return message
     try:
         body = response.json()
         return str(body.get("error") or "; ".join(item["message"] for item in body["errors"]))
-    except (ValueError, LookupError, TypeError, AttributeError, httpx2.StreamError):
+    except (ValueError, LookupError, TypeError, AttributeError, httpx.StreamError):
         return response.reason_phrase
 
 
-def _xet_response(error: BaseException) -> httpx2.Response | None:
+def _xet_response(error: BaseException) -> httpx.Response | None:
     """xet's native code gives the status of a refusal only as words in a ConnectionError."""
     found = re.search(r"HTTP status client error \((401|403|429)\b", str(error))
     # A download's 401 or 403 from the store is a signed URL that ran out, which a retry renews.
     renewable = "xet_get" in _origin(error) and "xet-read-token" not in str(error)
     if not found or (renewable and found[1] != "429"):
         return None
-    return httpx2.Response(int(found[1]))
+    return httpx.Response(int(found[1]))
 
 
 def _origin(error: BaseException) -> str:
-    """The name of the function that raised it."""
+    """The name of the function that raised the error."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return frames[-1].f_code.co_name if frames else ""
 
 
 def _hub_cause(error: BaseException | None) -> BaseException | None:
     """The client wraps what went wrong in RuntimeError, ValueError and FileNotFoundError."""
-    network = (httpx2.HTTPError, ConnectionError, TimeoutError, BadReply, json.JSONDecodeError)
+    network = (httpx.HTTPError, ConnectionError, TimeoutError, BadReply, json.JSONDecodeError)
     while error is not None:
         # xet's native code raises built-in errors, so only their origin tells them apart.
         from_xet = "xet" in _origin(error)

@@ -28,8 +28,16 @@ def matches(expected: str, size: int, chunks: Iterable[bytes | memoryview]) -> b
     return hasher.hexdigest() == expected
 
 
+def git_blob_id(data: bytes, digits: int) -> str:
+    """A repo's ids are SHA-1 or SHA-256, which their length tells apart."""
+    algorithm = "sha256" if digits == _SHA256_DIGITS else "sha1"
+    return hashlib.new(
+        algorithm, b"blob %d\0" % len(data) + data, usedforsecurity=False
+    ).hexdigest()
+
+
 def file_matches(expected: str, path: Path, notes: Path | None = None) -> bool:
-    """A note in the folder `notes` spares an unchanged file its next hashing."""
+    """Matches are recorded in the folder `notes`, so an unchanged file is hashed only once."""
     status = path.stat()
     state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
     with suppress(OSError):

@@ -2,14 +2,24 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import RepoFile, constants
 
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
 from bitkiln.storage.disk import files_under, is_inner_name
+from bitkiln.storage.hub.account import check_access
 from bitkiln.storage.hub.address import endpoint
-from bitkiln.storage.hub.calls import TOKENS_PAGE, Refused, call, client, new_token
+from bitkiln.storage.hub.calls import (
+    TOKENS_PAGE,
+    Refused,
+    call,
+    client,
+    new_token,
+    request,
+    silence_seconds,
+)
 from bitkiln.storage.hub.hashes import listed_hash
 
 _MOST_FILES = 200_000
@@ -25,7 +35,7 @@ class Listing:
 
 
 def list_source(repo_id: str, kind: str, revision: str | None, access: Access) -> Listing:
-    """Asks the Hub every time, since its answer is the proof of access."""
+    """Never cached, since the Hub's answer proves that this token has access."""
     if constants.HF_HUB_OFFLINE and not access.hosted:
         return _list_cached(repo_id, kind, revision)
     try:
@@ -41,14 +51,17 @@ def list_source(repo_id: str, kind: str, revision: str | None, access: Access) -
 
 
 def list_files(repo_id: str, kind: str, commit: str, token: str | None) -> dict[str, RepoFile]:
-    files = {}
-    tree = client(token).list_repo_tree(repo_id, recursive=True, revision=commit, repo_type=kind)
-    for count, entry in enumerate(tree):
-        if count >= _MOST_FILES:
+    """The client's `list_repo_tree` takes no time-out."""
+    entries: list[dict[str, Any]] = []
+    page = {"url": f"{endpoint()}/api/{kind}s/{repo_id}/tree/{commit}?recursive=true"}
+    while page:
+        response = request("GET", page["url"], token)
+        entries += response.json()
+        page = response.links.get("next", {})
+        if len(entries) > _MOST_FILES:
             raise BitkilnError(f"{repo_id} has over {_MOST_FILES:,} files. Give a smaller repo.")
-        if isinstance(entry, RepoFile) and is_inner_name(entry.path):
-            files[entry.path] = entry
-    return files
+    files = (RepoFile(**entry) for entry in entries if entry["type"] == "file")  # type: ignore[no-untyped-call]
+    return {file.path: file for file in files if is_inner_name(file.path)}
 
 
 def cache_folder(repo_id: str, kind: str) -> Path:
@@ -60,13 +73,14 @@ def page_of(repo_id: str, kind: str) -> str:
 
 
 def _list_online(repo_id: str, kind: str, revision: str | None, token: str | None) -> Listing:
-    api = client(token)
-    info = api.repo_info(repo_id, repo_type=kind, revision=revision)
+    info = client(token).repo_info(
+        repo_id, repo_type=kind, revision=revision, timeout=silence_seconds()
+    )
     if getattr(info, "disabled", False):
         raise _disabled(info.id)
     # A gated repo shows its details and its file names to everyone.
     if restricted := bool(info.private or info.gated):
-        api.auth_check(info.id, repo_type=kind)
+        check_access(info.id, kind, token)
     if not info.sha:
         raise BitkilnError(f"{info.id} is empty. Give a repo that holds a {kind}.")
     files = list_files(info.id, kind, info.sha, token)

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import httpx2
 from huggingface_hub import get_session, hf_raise_for_status
 from huggingface_hub.utils.tqdm import tqdm
 
+from bitkiln.compat.huggingface_hub import httpx
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import Span
 from bitkiln.storage.disk import find_whole
-from bitkiln.storage.hub.calls import Attempts, BadReply, call, client, guarded, headers
+from bitkiln.storage.hub.calls import Attempts, BadReply, call, client, headers, timeout
 from bitkiln.storage.hub.hashes import file_matches, matches, mismatch
 from bitkiln.storage.hub.listing import cache_folder, list_source, page_of
 from bitkiln.storage.repo import Repo, read_exactly
@@ -30,7 +30,7 @@ _WORTH_RESUMING = 1 << 16
 
 
 class HubRepo(Repo):
-    """Belongs to one request: it holds that token, and bytes that were read with it."""
+    """Never share one between requests: it holds a token, and bytes that were read with it."""
 
     ignores_ranges = False
     """Set once the server has answered a range request with the whole file."""
@@ -57,7 +57,7 @@ class HubRepo(Repo):
         return find_whole(self.snapshots, file, self.files[file])
 
     def checked(self, file: str) -> Path | None:
-        """The cached file, if it has the Hub's hash. One that has not is deleted."""
+        """The cached file if it matches the Hub's hash. A file that does not match is deleted."""
         while (path := self.cached(file)) and path not in self._checked and file in self.hashes:
             snapshot = next(folder for folder in self.snapshots if folder / file == path)
             if file_matches(self.hashes[file], path, snapshot.parents[1] / ".bitkiln-checked"):
@@ -152,16 +152,15 @@ class HubRepo(Repo):
                 "Point HF_HOME at a folder that you can write to."
             ) from None
 
-    def _request(self, file: str, start: int, end: int) -> httpx2.Response:
+    def _request(self, file: str, start: int, end: int) -> httpx.Response:
         url = f"{page_of(self.name, self._kind)}/resolve/{self.commit}/{quote(file)}"
-        with guarded():
-            part = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-            session = get_session()
-            # The session drops Authorization when a redirect leaves the Hub's origin.
-            request = session.build_request("GET", url, headers=headers(self._access.token) | part)
-            return session.send(request, stream=True, follow_redirects=True)
+        part = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        session, sent = get_session(), headers(self._access.token) | part
+        request = session.build_request("GET", url, headers=sent, timeout=timeout())
+        # The session drops Authorization when a redirect leaves the Hub's origin.
+        return session.send(request, stream=True, follow_redirects=True)
 
-    def _body(self, response: httpx2.Response, file: str, start: int, end: int) -> Iterator[bytes]:
+    def _body(self, response: httpx.Response, file: str, start: int, end: int) -> Iterator[bytes]:
         if response.is_error:
             response.read()
             hf_raise_for_status(response)
@@ -173,14 +172,14 @@ class HubRepo(Repo):
         for chunk in response.iter_bytes():
             yield chunk[max(start - at, 0) : max(min(end, last) - at, 0)]
             at += len(chunk)
-            # Reading a fitting body to its end keeps the connection for the next request.
+            # Only an oversized body is cut off. Reading to the end keeps the connection open.
             if at >= end and last > end:
                 return
         if min(at, last) < end:
             raise BadReply("the reply ended early")
 
     @staticmethod
-    def _extent(response: httpx2.Response, size: int) -> tuple[int, int]:
+    def _extent(response: httpx.Response, size: int) -> tuple[int, int]:
         """Which bytes of the file the body holds."""
         said = response.headers
         found = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", said.get("Content-Range", ""))
@@ -189,10 +188,10 @@ class HubRepo(Repo):
         elif response.status_code == 200 and not found:
             first, last = 0, size
         else:
-            raise BadReply("the reply does not fit the file")
+            raise BadReply("the reply does not match the file")
         length = said.get("Content-Length")
         if "Content-Encoding" not in said and length not in (None, str(last - first)):
-            raise BadReply("the reply does not fit the file")
+            raise BadReply("the reply does not match the file")
         return first, last
 
 

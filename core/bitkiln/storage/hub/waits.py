@@ -48,7 +48,7 @@ def waits_shown(emit: Emit) -> Iterator[None]:
 
 
 def shows_waits(command: Callable[P, T]) -> Callable[P, T]:
-    """The same around a whole command that takes `emit` by keyword."""
+    """`waits_shown` as a decorator, for a command that takes `emit` by keyword."""
 
     @wraps(command)
     def shown(*arguments: P.args, **options: P.kwargs) -> T:
@@ -63,6 +63,6 @@ def are_shown() -> bool:
 
 
 def show(seconds: float, what: str) -> None:
-    """`what` follows "to"."""
+    """`what` completes "Waiting 5 min to ..."."""
     if seconds >= _WORTH_SHOWING and (notices := _notices.get()):
         notices.show(seconds, what)

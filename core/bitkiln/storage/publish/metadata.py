@@ -1,14 +1,13 @@
-"""Card metadata that the Hub accepts. Its own validator is the judge, as its lists change."""
+"""Repairing card metadata until the Hub's own validator accepts it."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import yaml
-from huggingface_hub import get_session, hf_raise_for_status
 
 from bitkiln.storage.hub.address import endpoint
-from bitkiln.storage.hub.calls import Refused, call, headers
+from bitkiln.storage.hub.calls import Refused, call, request
 
 Metadata = dict[str, Any]
 
@@ -40,14 +39,14 @@ class CardCheck:
         return {key: kept[key] for key in {**metadata, **kept} if key in kept}, notes
 
     def repair_card(self, card: str) -> tuple[str, list[str]]:
-        """The same for a whole card of ours."""
+        """Repair the metadata at the top of a card."""
         found = _HEADER.match(card)
         assert found
         metadata, notes = self.repair(yaml.safe_load(found[1]))
         return (_header(metadata) + card[found.end() :] if notes else card), notes
 
     def _repairs(self, kept: Metadata, key: str, value: Any) -> Iterator[Metadata]:
-        """Best first."""
+        """Candidates for a field, the closest to its value first."""
         yield {key: value}
         items = [str(item) for item in (value if isinstance(value, list) else [value])]
         if key == "language":
@@ -79,8 +78,7 @@ class CardCheck:
 
         def ask() -> None:
             body = {"content": content, "repoType": "model"}
-            url = f"{endpoint()}/api/validate-yaml"
-            hf_raise_for_status(get_session().post(url, json=body, headers=headers(self._token)))
+            request("POST", f"{endpoint()}/api/validate-yaml", self._token, json=body)
 
         if content not in self._verdicts:
             try:
