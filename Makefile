@@ -25,7 +25,7 @@ install: .venv/.installed-dev
 	touch $@
 
 .venv/.installed: pyproject.toml .venv/.torch
-	$(BIN)/pip install --quiet --editable ".[diffusers]"
+	$(BIN)/pip install --quiet --editable ".[all]"
 	touch $@
 
 .venv/.installed-dev: pyproject.toml .venv/.torch

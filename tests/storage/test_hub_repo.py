@@ -108,13 +108,14 @@ def test_retry_after_is_honoured_within_a_bound(hub, alice, monkeypatch):
     assert pauses == [7]
 
 
-def test_a_silent_server_is_given_up_on(hub, alice, monkeypatch):
+@pytest.mark.parametrize("call", ["/tiny$", "/auth-check", "/tree/", "/resolve/"])
+def test_a_silent_server_is_given_up_on(hub, alice, monkeypatch, call):
     monkeypatch.setattr(calls, "SILENCE_SECONDS", 0.05)
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0)
     over = threading.Event()
-    hub.fail("GET", "/tiny$", call=lambda request: over.wait(30), times=None)
+    hub.fail("GET", call, call=lambda request: over.wait(30), times=None)
     with pytest.raises(Interrupted, match="timed out"):
-        open_repo("alice/tiny", alice)
+        open_repo("alice/tiny", alice).read(WEIGHTS)
     over.set()
 
 
@@ -166,3 +167,10 @@ def test_offline_uses_the_cached_snapshot(hub, alice, repo, monkeypatch, by_comm
     for source, access in (("alice/other", Access()), ("alice/tiny", Access(hosted=True))):
         with pytest.raises(BitkilnError, match="HF_HUB_OFFLINE"):
             open_repo(source, access)
+
+
+def test_the_clients_own_retries_count_as_ours(hub, repo):
+    fault = hub.fail("GET", "^/lfs/", 500, times=None)
+    with pytest.raises(Interrupted, match="error 500"):
+        repo.local_path(WEIGHTS)
+    assert len(calls.PAUSES) < fault.hits <= 2 * (len(calls.PAUSES) + 1)

@@ -8,7 +8,6 @@ from huggingface_hub import CommitOperationAdd, HfApi, RepoFile
 
 from bitkiln.compat.huggingface_hub import is_ignored, is_large, is_xet_available, uploaded_addition
 from bitkiln.records.errors import Interrupted
-from bitkiln.storage.disk import files_under
 from bitkiln.storage.hub.calls import request
 from bitkiln.storage.hub.hashes import git_blob_id
 
@@ -18,10 +17,6 @@ class Uploaded:
     name: str
     sha256: str
     size: int
-
-
-def additions(staging: Path, uploaded: Sequence[Uploaded]) -> list[CommitOperationAdd]:
-    return additions_of({name: staging / name for name in files_under(staging)}, uploaded)
 
 
 def additions_of(
