@@ -1,4 +1,4 @@
-"""A job's folder: what a worker without network or token needs, and what it has finished."""
+"""A job's plan, inputs and finished work on disk. A worker needs no network to open it."""
 
 import shutil
 import time
@@ -67,7 +67,7 @@ class Workspace:
 
     @classmethod
     def reopen(cls, root: Path) -> list["Workspace"]:
-        """One for each of the job's types."""
+        """Open the workspace of each of the job's types."""
         workspaces: list[Workspace] = []
         for folder in sorted(root.glob(f"{_VARIANTS}/*")) or [root]:
             if not (stored := read_record(folder / "job.json")):
@@ -105,16 +105,16 @@ class Workspace:
 
     @property
     def transformers_source(self) -> Source:
-        """For work that the plan only gives to such a model."""
+        """The source, in stages that are never planned for a diffusion model."""
         assert isinstance(self.source, Source)
         return self.source
 
     def decoded_folder(self, name: str) -> Path:
-        """For the job's `SOURCE`, or the output of one of its types."""
+        """Where decoded weights go. `name` is `SOURCE` or a type's name."""
         return self.root / _DECODED / name
 
     def to_run(self, source: Source, name: str = SOURCE) -> Source:
-        """For a walk: with whatever of its weights was decoded ahead."""
+        """The source for a forward pass, using any weights that were decoded in advance."""
         return replace(source, tensors=Decoded(unsplit(source.tensors), self.decoded_folder(name)))
 
     def drop_decoded(self) -> None:
@@ -131,11 +131,11 @@ class Workspace:
     def mark_done(
         self, name: str, record: Any = None, files: Iterable[Path] = (), *, synced: bool = False
     ) -> None:
-        """Store a dataclass as the mark that the work called `name` has finished these files."""
+        """Mark the step `name` as finished, with its result (a dataclass) and its files."""
         self.marks.add(name, asdict(record) if record else {}, files, synced)
 
     def save_state(self, name: str, file: str, state: Any, record: Any = None) -> None:
-        """Tensors and plain data to resume from, in place of what the mark had."""
+        """Save a checkpoint to resume from, replacing the step's previous one."""
         partial = self.folder / f"{file}.partial"
         # Through a Python file, so that a full disk is an OSError.
         with partial.open("wb") as stream:

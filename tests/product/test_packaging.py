@@ -160,7 +160,8 @@ def test_a_base_install_quantizes_and_names_its_extras(package, tiny_folder, tmp
     source = with_only_a_tokenizer_model(tmp_path / "source")
     run(command, "quantize", source, "--type", "nf4", "--measure", "--out", "out", **elsewhere)
     card = (tmp_path / "out/README.md").read_text()
-    assert "Mean KL" in card and ".png" not in card and str(tmp_path) not in card
+    assert "Mean KL" in card and ".png" not in card
+    assert str(tmp_path) not in card + (tmp_path / "out/bitkiln-report.json").read_text()
     assert stock.load(tmp_path / "out").is_loaded_in_4bit
     assert list(site.glob("bitkiln/numerics/__pycache__/*.nbi"))
     assert len(list(site.glob("bitkiln/media/pictures/*.jpg"))) == 16

@@ -46,6 +46,8 @@ SAVE_TINY = "from support import tiny; import sys; tiny.save(sys.argv[1])"
 
 def run(*words, cwd=ROOT):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    # bitsandbytes would spend minutes on compiling kernels for the tiny models.
+    env["TORCHDYNAMO_DISABLE"] = "1"
     subprocess.run([str(word) for word in words], cwd=cwd, env=env, check=True)
 
 
@@ -63,4 +65,4 @@ def test_a_base_install_quantizes_and_the_core_tests_pass(resolution, tmp_path):
     run(python, "-c", BASE_JOBS, "tiny", cwd=tmp_path)
     run(*declared, *(f"--extra={name}" for name in ("audio", "diffusers", "parquet", "plots")))
     run(*install, "pytest")
-    run(python, "-m", "pytest", "-q", *(f"tests/{name}" for name in CORE))
+    run(python, "-m", "pytest", "-q", "--tb=short", *(f"tests/{name}" for name in CORE))

@@ -1,4 +1,4 @@
-"""Questions about the local filesystem that work folders and targets share."""
+"""Filesystem helpers for work folders and output folders."""
 
 import errno
 import os
@@ -35,7 +35,7 @@ def is_writable(folder: Path) -> bool:
 
 
 def is_inner_name(name: str) -> bool:
-    """Whether a name that others chose stays inside the folder that it is joined to."""
+    """Whether an untrusted relative path stays inside the folder that it is joined to."""
     path = PurePosixPath(name)
     outside = path.is_absolute() or ".." in path.parts or PureWindowsPath(name).drive
     return bool(path.parts) and str(path) == name and not outside and not {"\\", "\0"} & set(name)
@@ -56,7 +56,7 @@ def find_whole(folders: Iterable[Path], file: str, size: int) -> Path | None:
 
 
 def link_or_move(old: Path, new: Path) -> None:
-    """Give a file a second name, or else a new one. Neither takes any room."""
+    """Hard-link the file, or move it where links are unsupported. Neither copies it."""
     try:
         os.link(old, new)
     except OSError:

@@ -49,7 +49,7 @@ def work_root() -> Path:
 
 @contextmanager
 def claim(identity: str, settings: Mapping[str, str], near: Path | None = None) -> Iterator[Claim]:
-    """The folder of the job called `identity`, with what an equal earlier run left in it."""
+    """Lock the job's folder. An earlier run's work stays in it if its settings were the same."""
     path, owner = place_of(identity, near), os.getpid()
     with full_disk_interrupts(), _locked(path, _LOCK_WAIT_SECONDS) as held:
         if not held:
@@ -66,7 +66,7 @@ def claim(identity: str, settings: Mapping[str, str], near: Path | None = None) 
         finally:
             if not keep and os.getpid() == owner:
                 _remove(path)
-            # For a folder that is kept. Its age counts from the end of the last try.
+            # A kept folder's age counts from now. For a removed one, this fails and does nothing.
             with suppress(OSError):
                 os.utime(path)
                 _limit_kept_work(newest=path)
@@ -83,8 +83,7 @@ def discard(path: Path) -> bool:
 
 
 def sweep(max_age_seconds: float) -> None:
-    """Remove the folders under `work_root` that no job has used for that long, or that exceed
-    the limit on kept work."""
+    """Remove the folders that no job has used for that long, then apply the limit on kept work."""
     root = work_root()
     for name in {path.name.removesuffix(".lock") for path in root.iterdir()}:
         with suppress(OSError):
@@ -153,10 +152,10 @@ def bytes_in(folder: Path) -> int:
 
 
 def disk_budget(path: Path | None = None, held: int = 0) -> int:
-    """How many bytes a job may have on the disk of `path`, where it already has `held`."""
+    """The bytes that a job may use on the disk of `path`, including the `held` that it has."""
     free = shutil.disk_usage(nearest_existing(path or work_root())).free + held
     budget = free - min(free // 10, 2 * GB)
-    # A Space sees its host's free space, and is evicted long before it has used that.
+    # A Space sees its host's free space, but is evicted at a much lower limit.
     cap = limits().max_disk_gb or (_SPACE_DISK_GB if os.environ.get("SPACE_ID") else 0)
     return min(budget, round(cap * GB)) if cap else budget
 
@@ -191,7 +190,7 @@ def _locked(path: Path, wait: float = 0) -> Iterator[bool]:
         yield True
     finally:
         if os.getpid() == owner:
-            # Removed while held: afterwards, the file might be the next owner's.
+            # Unlink before releasing, or it might remove the next owner's lock.
             with suppress(OSError):
                 _lock_file(path).unlink()
             lock.release()

@@ -1,4 +1,4 @@
-"""A line of jobs in which visitors take turns."""
+"""A queue of jobs in which visitors take turns."""
 
 import heapq
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class Lane:
         return not self.waiting and len(self.running) < self.at_once
 
     def add(self, job: Job) -> None:
-        """A first job is refused only if that many other visitors are waiting."""
+        """A visitor's first job is refused only if `most_waiting` other visitors wait."""
         own = [other.turn[0] for other in self.jobs if other.visitor == job.visitor]
         ahead = self.waiting if own else {other.visitor for other in self.waiting}
         if len(ahead) >= self.most_waiting:

@@ -38,9 +38,9 @@ def _duration(folder: Path, duration: int, seconds: float) -> int:
 def gpu_slice(
     folder: Path, duration: int, seconds: float
 ) -> Generator[Event | SliceEnded, None, None]:
-    """Asks for `duration`, and counts on `seconds` being granted for it.
+    """Ask the scheduler for `duration`, which it scales to the `seconds` that it grants.
 
-    Errors leave as values, because an exception would lose its message on the way out.
+    Errors are yielded, because `spaces` drops the message of an exception.
     """
     try:
         import torch

@@ -40,7 +40,7 @@ def is_repo_id(text: str) -> bool:
 
 
 def parse_address(text: str) -> Address:
-    """Splits the text. Whether `repo_id` is valid is for the caller to ask."""
+    """Split an id or a URL. The caller checks `repo_id` with `is_repo_id`."""
     url = is_url(text) or bool(_HOST_FIRST.match(text))
     path = _path_of(text) if url else re.split("[?#]", text)[0]
     parts = [part for raw in path.split("/") if (part := unquote(raw).strip())]

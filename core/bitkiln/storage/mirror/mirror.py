@@ -1,4 +1,4 @@
-"""A job's private view of its source, which a worker without network or token can reopen."""
+"""A job's local copy of its source, which a worker without network or token can reopen."""
 
 import hashlib
 import shutil
@@ -25,7 +25,7 @@ _STORES = ("fetched", "read", "whole")
 # Planning samples a few bytes of some tensors, and does so again when a job resumes.
 _NEVER_DROPPED = 1 << 16
 _CHUNK = 1 << 23
-# The share of a file that is downloaded only so that the whole can be compared with its hash.
+# Up to this share of a file is downloaded only to check the whole file's hash.
 _WORTH_COMPLETING = 0.1
 
 
@@ -44,7 +44,7 @@ class _Record:
 
 
 class Mirror(Repo):
-    """Fetched spans and plain reads are stored apart, so that dropping spans spares headers."""
+    """Fetched spans and plain reads are stored apart, so dropping spans keeps the headers."""
 
     def __init__(self, folder: Path, upstream: Repo, *, use_cache: bool) -> None:
         hub = _as_hub(upstream)
@@ -68,7 +68,7 @@ class Mirror(Repo):
 
     @classmethod
     def reopen(cls, folder: Path) -> "Mirror":
-        """Also sees what the mirror that has the upstream fetches later."""
+        """Open it without network. It also sees what the original mirror fetches later."""
         if (record := _read_record(folder)) is None:
             raise Interrupted("The record of the job's downloads is damaged. Run it again.")
         mirror = cls.__new__(cls)
@@ -142,9 +142,9 @@ class Mirror(Repo):
     def fetch_checked(
         self, spans: Sequence[Span], progress: Callable[[int], None], *, complete: bool = True
     ) -> None:
-        """Fetch, and compare each file that is then here in full with the Hub's hash.
+        """Fetch, and compare each complete file with the Hub's hash.
 
-        `complete` also fetches the small rest of a file that is nearly here.
+        `complete` also fetches the rest of a file that is nearly complete.
         """
         files, hub = list(_by_file(spans)), self._hub
         run_together([partial(self._check_cached, file) for file in files], progress)
@@ -157,7 +157,7 @@ class Mirror(Repo):
                 self._check_pieces(whole, hub.hashes[file], lambda count: progress(0))
 
     def drop(self, spans: Sequence[Span]) -> None:
-        """Never touches the user's folder or cache."""
+        """Delete the downloaded spans. The user's folder and cache are never touched."""
         for file, extents in _by_file(spans).items():
             unwanted = merge(extents)
             self._store("fetched", file).cut(unwanted)
@@ -171,7 +171,7 @@ class Mirror(Repo):
         return sum(gap.size for gaps in self._missing(spans).values() for gap in gaps)
 
     def copied_bytes(self, spans: Iterable[Span]) -> int:
-        """The room that the spans take in this folder once they are fetched."""
+        """The bytes that the spans take in this folder once they are fetched."""
         copied = (parts for file, parts in _by_file(spans).items() if not self._whole(file))
         return sum(extent.size for parts in copied for extent in merge(parts))
 
@@ -251,7 +251,7 @@ class Mirror(Repo):
         return pieces
 
     def _tidy(self, old: _Record | None) -> None:
-        """Clear away another source's bytes, and what is unfinished or damaged."""
+        """Delete another source's bytes, and what is unfinished or damaged."""
         if not old or (old.name, old.commit) != (self.name, self.commit):
             for kind in _STORES:
                 if (self._root / kind).exists():

@@ -1,7 +1,7 @@
-"""Parts of one remote file, each a file on disk named for its bytes and their digest.
+"""Parts of one remote file, each stored under its byte range and its digest.
 
-A piece never changes once it has its name, so the names are the whole state: a killed process
-leaves nothing half true, and other processes may read while one adds and removes.
+A piece never changes once it is named, so the names are the whole state. A killed process leaves
+it consistent, and other processes may read while one adds and removes pieces.
 """
 
 import os
@@ -67,7 +67,7 @@ class Pieces:
         self.rescan()
 
     def rescan(self) -> None:
-        """Take in what other processes have added and removed."""
+        """Pick up what other processes have added and removed."""
         with self._lock:
             self._names, self._extents = {}, []
             with suppress(FileNotFoundError), os.scandir(self._folder) as entries:
@@ -78,7 +78,7 @@ class Pieces:
                     self._extents.append(extent)
 
     def tidy(self) -> None:
-        """Remove all but sound pieces. No other process may be adding any."""
+        """Remove damaged and unfinished pieces. No other process may be adding any."""
         for path in self._folder.glob("*"):
             if not (_NAME.fullmatch(path.name) and self._is_sound(path)):
                 path.unlink()
@@ -89,7 +89,7 @@ class Pieces:
             return subtract(wanted, self._extents)
 
     def read_into(self, wanted: Extent, start: int, buffer: memoryview) -> list[Extent]:
-        """Copy what is here of `wanted` into a buffer that begins at `start`; returns the rest."""
+        """Copy the stored parts of `wanted` to a buffer that begins at `start`. Returns the gaps."""
         with self._lock:
             pieces = list(overlapping(self._extents, wanted))
         served = []
@@ -154,7 +154,7 @@ class Pieces:
             partial.unlink(missing_ok=True)
 
     def _open(self, piece: Extent) -> BufferedReader:
-        """A damaged piece is removed, and so is not found."""
+        """A damaged piece is removed first, so opening it raises FileNotFoundError."""
         if not self._is_sound(path := self._path(piece)):
             self._remove(piece)
         return path.open("rb")
