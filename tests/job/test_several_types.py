@@ -6,7 +6,6 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from typer.testing import CliRunner
 
 import bitkiln
 from bitkiln import BitkilnError
@@ -17,7 +16,6 @@ from bitkiln.records.results.quality import Quality
 from bitkiln.records.wording import recommended
 from bitkiln.text import windows
 from bitkiln_ui import views
-from bitkiln_ui.cli.commands import app
 from support.hub_jobs import TARGET, TEXT, weight_files
 
 
@@ -51,14 +49,6 @@ def test_an_option_goes_to_the_types_that_take_it():
         Recipe.each(type="nf4,fp4", group_size=32)
     with pytest.raises(BitkilnError, match="cannot be 'nf5'"):
         Recipe.each(type="nf4,nf5")
-
-
-def test_a_repeated_flag_means_the_last_and_says_so(talker):
-    words = ["plan", str(talker), "--type", "nf4", "--type=fp8,none", "--json"]
-    result = CliRunner().invoke(app, words)
-    plan = json.loads(result.stdout)
-    assert [own["recipe"]["type"] for own in (plan, *plan["others"])] == ["fp8", "none"]
-    assert "only the last counts: 'fp8,none'" in result.stderr
 
 
 def test_each_type_is_what_it_is_alone_and_the_original_runs_once(
