@@ -89,7 +89,7 @@ class Pieces:
             return subtract(wanted, self._extents)
 
     def read_into(self, wanted: Extent, start: int, buffer: memoryview) -> list[Extent]:
-        """Copy the stored parts of `wanted` to a buffer that begins at `start`. Returns the gaps."""
+        """Copy what is stored of `wanted` to a buffer that begins at `start`. Returns the gaps."""
         with self._lock:
             pieces = list(overlapping(self._extents, wanted))
         served = []
