@@ -22,7 +22,7 @@ from bitkiln.model import experts
 from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.model.walk.backward import Backward, Gradients
 from bitkiln.model.walk.replay import BatchState, first_tensor
-from bitkiln.numerics.solver.harm import Harm
+from bitkiln.numerics.solver.kl import Harm
 from bitkiln.planning.mix import Mixer, label
 from bitkiln.planning.weights import decide
 from bitkiln.records.events import Event

@@ -13,8 +13,8 @@ from bitkiln.numerics.levels import Integers, midpoints, table_of
 from bitkiln.numerics.two_level import TwoLevelGrid
 
 if TYPE_CHECKING:
+    from bitkiln.numerics.feedback.groups import Turn
     from bitkiln.numerics.solver.refit import Fit
-    from bitkiln.numerics.solver.steps import Turn
 
 PANEL = 128
 REFIT_GROUPS = (16, 32, 64, 128)

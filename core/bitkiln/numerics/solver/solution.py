@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from bitkiln.numerics import rounding
+from bitkiln.numerics.feedback.groups import Turn, round_group
 from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal
 from bitkiln.numerics.jit import in_slices
 from bitkiln.numerics.levels import table_of
 from bitkiln.numerics.matmul import add_product
 from bitkiln.numerics.solver import gpu, kernels
 from bitkiln.numerics.solver.scale_search import candidates
-from bitkiln.numerics.solver.steps import Turn, round_group
 from bitkiln.numerics.two_level import TwoLevelGrid
 
 _TURN = 64

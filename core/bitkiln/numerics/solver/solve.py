@@ -23,11 +23,11 @@ from torch import Tensor
 
 from bitkiln.numerics.grid import Grid, Rounded
 from bitkiln.numerics.matmul import add_product
+from bitkiln.numerics.solver.directions import cancel_errors, find_sensitivity, per_step
 from bitkiln.numerics.solver.heads import find_heads, round_in_stages
 from bitkiln.numerics.solver.problem import Problem, UnusableStatistics, build_problem, join
 from bitkiln.numerics.solver.refit import refit_scales
 from bitkiln.numerics.solver.scale_search import search_scales, search_units
-from bitkiln.numerics.solver.sensitivity import cancel_errors, find_sensitivity, per_step
 from bitkiln.numerics.solver.solution import Solution, panel_size
 from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.numerics.two_level import TwoLevelGrid
