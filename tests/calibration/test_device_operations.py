@@ -55,7 +55,7 @@ def operations(name, codec, monkeypatch):
 
     monkeypatch.setattr(matrices, "solve_batch", at_full_width)
     monkeypatch.setattr(matrices, "solve", lambda *a: at_full_width([solve.Layer(*a[:3])], a[3])[0])
-    monkeypatch.setattr(solve, "find_sensitivity", lambda *arguments: None)
+    monkeypatch.setattr(solve, "find_directions", lambda *arguments: None)
     monkeypatch.setattr(solve, "find_heads", heads_that_gain)
     monkeypatch.setattr(rounding, "fused", lambda tensor: False)
     monkeypatch.setattr(matmul, "_ONEDNN", False)

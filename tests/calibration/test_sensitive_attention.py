@@ -81,7 +81,7 @@ def test_bf16_is_used_in_the_blocks_that_it_does_not_harm(make, decisions, tmp_p
 def test_errors_in_the_keys_cancel_along_the_queries(name, kind, make, monkeypatch, tmp_path):
     source = sensitive(tmp_path / "source", name)
     outs = [make(source, type=kind, method="calibrated")]
-    monkeypatch.setattr(solve, "find_sensitivity", lambda *arguments: None)
+    monkeypatch.setattr(solve, "find_directions", lambda *arguments: None)
     outs.append(make(source, type=kind, method="calibrated"))
     original = stock.load_fp32(source)
     ours, row_by_row = (

@@ -22,7 +22,7 @@ from bitkiln.model import experts
 from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.model.walk.backward import Backward, Gradients
 from bitkiln.model.walk.replay import BatchState, first_tensor
-from bitkiln.numerics.solver.kl import Harm
+from bitkiln.numerics.solver.kl import KlEstimator
 from bitkiln.planning.mix import Mixer, label
 from bitkiln.planning.weights import decide
 from bitkiln.records.events import Event
@@ -144,7 +144,7 @@ class _Walk:
     ) -> Iterator[None]:
         """Through one block, or with nothing `above` through the head. Fills `below`."""
         replay, states = self._replay, self._states(place)
-        harms: dict[str, Harm] = {}
+        estimators: dict[str, KlEstimator] = {}
         with replay.loaded(place) if above else nullcontext():
             named = replay.skeleton.module.named_parameters(remove_duplicate=False)
             held = {path: own for path, own in named if path in self._codecs and not own.is_meta}
@@ -157,15 +157,15 @@ class _Walk:
                         probe = partial(_probe, self._workspace.plan.measures_text, number)
                         below.append(replay.through_head(state, probe, parameters))
                 if (number + 1) % every == 0 or state is states[-1]:
-                    self._collect(place, held, harms)
+                    self._collect(place, held, estimators)
                 yield
             tokens = sum(_tokens(state.inputs) for state in states)
-            for path in list(harms):
-                self._add_costs(place, path, harms.pop(path), tokens, held[path].numel())
+            for path in list(estimators):
+                self._add_costs(place, path, estimators.pop(path), tokens, held[path].numel())
                 yield
 
     def _collect(
-        self, place: int, held: Mapping[str, nn.Parameter], harms: dict[str, Harm]
+        self, place: int, held: Mapping[str, nn.Parameter], estimators: dict[str, KlEstimator]
     ) -> None:
         for path, parameter in held.items():
             if (gradient := parameter.grad) is None:
@@ -173,12 +173,16 @@ class _Walk:
             parameter.grad = None
             if not gradient.sum().isfinite():
                 raise _NoGradient(f"the gradient of {path} is not finite")
-            if path not in harms:
-                harms[path] = Harm(self._matrix(path, parameter.data), self._solved(place, path))
-            harms[path].add(self._matrix(path, gradient))
+            if path not in estimators:
+                estimators[path] = KlEstimator(
+                    self._matrix(path, parameter.data), self._solved(place, path)
+                )
+            estimators[path].add(self._matrix(path, gradient))
 
-    def _add_costs(self, place: int, path: str, harm: Harm, tokens: int, count: int) -> None:
-        estimate = harm.estimator(tokens, searched=self._calibrated)
+    def _add_costs(
+        self, place: int, path: str, estimator: KlEstimator, tokens: int, count: int
+    ) -> None:
+        estimate = estimator.finish(tokens, searched=self._calibrated)
         left = _LEFT_BY_CALIBRATION if self._solved(place, path) else 1
         costs = self.costs.setdefault(path, {})
         for name, codec in self._codecs[path].items():

@@ -3,20 +3,26 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bitkiln.numerics import rounding
+from bitkiln.numerics.feedback.columns import round_columns
+from bitkiln.numerics.feedback.panel import Fit, Panel
+from bitkiln.numerics.levels import GridSpec
+from bitkiln.numerics.rounding import reciprocal
 
 ANCHORS = (0, 0.5, 1)
-"""A grid with offsets that shrinks keeps its lowest, its middle or its highest value in place."""
+"""Where a group's range stays fixed as its scale shrinks: at its bottom, middle or top."""
+_CANDIDATES, _QUICK_CANDIDATES = 16, 5
 
 HALF_STEP = 2.0**-24
 """The smallest fp16 number, and the distance between its subnormal ones."""
 COARSE_SCALE = 16 * HALF_STEP
 """Below this, fp16 has under five significant bits."""
 ROUND_UP = 15 / 32 * HALF_STEP
-"""Adding this before rounding to nearest rounds up, unless a refit has barely moved the scale."""
+"""Adding this before rounding to nearest rounds up, except within 1/32 of a step."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,16 @@ class Grid:
     """A quick search counts a weight w as 1 + emphasis x |w| / RMS."""
     caps_offsets = False
     """Whether the file cannot store an offset above zero."""
+    steps = range(1)
+    """The multiples of its unit that a scale may be, on a grid that has `units`."""
+    adjacent: tuple[int, ...] = ()
+    """The sizes of the runs of columns that a panel must hold whole and side by side."""
+    scales_with_feedback = False
+    """Whether `round_panel` chooses the scales too, when the panel lets it."""
+    stores_by_row = False
+    """Whether `store` treats each row alone, so that several weights' scales may be joined."""
+    sweeps = 2
+    """How often the solver refits the scales and revisits the codes."""
 
     def __init__(
         self,
@@ -81,9 +97,43 @@ class Grid:
         self.max_level = max(self.levels[::-1], key=abs) if signed else self.levels[-1]
         """The level that plain rounding gives to a group's largest magnitude."""
 
+    @property
+    def spec(self) -> GridSpec:
+        """Weights whose grids have the same one are solved together."""
+        return GridSpec(*(getattr(self, name) for name in GridSpec._fields))
+
     def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:
         """Round ideal scales and offsets [rows, groups] to what the file can hold."""
         return store_as(self.dtype, cast_scales(scales, self.dtype), offsets)
+
+    def store_again(self, earlier: Scales, scales: Tensor, offsets: Tensor | None) -> Scales:
+        """As `store`, keeping the `units` of `earlier`."""
+        return self.store(scales, offsets)
+
+    def units(self, scales: Scales) -> list[Tensor]:
+        """If scales are stored in steps, what one adds to each scale, and to each offset if any."""
+        return []
+
+    def neighbours(self, scales: Scales, quick: bool) -> tuple[Tensor, Tensor] | None:
+        """Storable scales and offsets [candidates, rows, groups] near these, to try as well."""
+        return None
+
+    def candidates(self, quick: bool) -> np.ndarray:
+        """For a search: multiples of the plain scale, each with the offset's move in scales."""
+        low, high = self.levels[0], self.levels[-1]
+        if not self.has_offsets:
+            # With the other sign, the peak falls on the other end of the levels.
+            lopsided = self.signed and low < 0 < high != -low
+            signs = (1, min(low / high, high / low)) if lopsided else (1,)
+            count = 2 * _QUICK_CANDIDATES if quick else _CANDIDATES
+            ratios = np.linspace(*self.ratios, count, dtype=np.float32)
+            return np.array([(sign * r, 0) for sign in signs for r in ratios], dtype=np.float32)
+        ratios = np.linspace(*self.ratios, _QUICK_CANDIDATES if quick else _CANDIDATES, dtype="f")
+        if quick and self.quick_ratios:
+            ratios = np.array(self.quick_ratios, dtype=np.float32)
+        anchors = self.quick_anchors if quick else ANCHORS
+        pairs = [(r, (1 - r) * (low + (high - low) * place)) for r in ratios for place in anchors]
+        return np.array(pairs, dtype=np.float32)
 
     def plain_scales(self, weight: Tensor) -> Scales:
         """Ideal scales that just span each group."""
@@ -106,6 +156,17 @@ class Grid:
         factors = reciprocal(scales.values).reshape(-1)
         codes = rounding.codes(weight.reshape(-1, self.group), factors, self.levels, offsets)
         return Rounded(codes.view(weight.shape), scales)
+
+    def round_panel(self, panel: Panel) -> None:
+        """Round with error feedback. Here each weight takes its nearest level."""
+        round_columns(self.levels, panel)
+
+    def storable_move(
+        self, fit: Fit, group: int, step: Tensor, shift: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """What a refit may take of a group's best step and shift."""
+        least = -0.5 * fit.scales[:, group].abs()
+        return step if self.signed else torch.maximum(step, least), shift
 
     def values(self, rounded: Rounded) -> Tensor:
         """The dense fp32 weight that a loader will compute with."""
@@ -131,11 +192,6 @@ def store_as(dtype: torch.dtype, scales: Tensor, offsets: Tensor | None) -> Scal
         stored["offsets"] = offsets.to(dtype)
         offsets = stored["offsets"].float()
     return Scales(stored["scales"].float(), stored, offsets)
-
-
-def reciprocal(scales: Tensor) -> Tensor:
-    """Zero for a zero scale, so that an empty group rounds to zeros and not to NaN."""
-    return scales.reciprocal().nan_to_num_(0, 0, 0)
 
 
 def _divide(values: Tensor, number: float) -> Tensor:

@@ -17,6 +17,18 @@ from bitkiln.numerics.simd import floats, rint, where
 _CODES = tuple(np.float32(code) for code in range(16))
 
 
+class GridSpec(NamedTuple):
+    """A grid's numbers, for kernels. `Grid` describes them."""
+
+    levels: tuple[float, ...]
+    group: int
+    signed: bool
+    has_offsets: bool
+    caps_offsets: bool
+    max_level: float
+    steps: range
+
+
 class Integers(NamedTuple):
     """Consecutive whole numbers, which arithmetic finds."""
 

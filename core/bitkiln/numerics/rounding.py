@@ -1,6 +1,6 @@
 """Rounding groups of weights: by fused kernels on a CPU, and in plain torch on any device.
 
-Every function takes weights as [groups, group size].
+Weights come as [groups, group size].
 """
 
 from collections.abc import Sequence
@@ -62,6 +62,15 @@ def nearest_codes(values: Tensor, levels: tuple[float, ...]) -> Tensor:
     if isinstance(table_of(levels), Integers):
         return values.round().clamp_(levels[0], levels[-1]).sub_(levels[0]).int()
     return torch.bucketize(values, values.new_tensor(midpoints(levels)), out_int32=True)
+
+
+def nearest_steps(values: Tensor, unit: Tensor, steps: range) -> Tensor:
+    return (values * reciprocal(unit)).round_().clamp_(steps[0], steps[-1])
+
+
+def reciprocal(scales: Tensor) -> Tensor:
+    """Zero for a zero scale, so that an empty group rounds to zeros and not to NaN."""
+    return scales.reciprocal().nan_to_num_(0, 0, 0)
 
 
 def e4m3_codes(groups: Tensor, factors: Tensor) -> Tensor:

@@ -147,5 +147,5 @@ def test_choosing_steps_in_turn_beats_choosing_them_first(name, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(rounding, "fused", lambda tensor: False)
         assert error() == pytest.approx(in_turn, rel=0.03)
-    monkeypatch.setattr(solver, "TwoLevelGrid", type(None))
+    monkeypatch.setattr(grid, "scales_with_feedback", False)
     assert in_turn < error()

@@ -22,7 +22,7 @@ def rounded(kind, weights, gradients=()):
     statistics.add_gram(inputs)
     results = solve(weights, [grid] * len(weights), statistics, gradients)
     for result in results:
-        again = grid.store_in(result.scales, result.scales.values, result.scales.offsets)
+        again = grid.store_again(result.scales, result.scales.values, result.scales.offsets)
         torch.testing.assert_close(again.stored, result.scales.stored, rtol=0, atol=0)
     return list(map(grid.values, results))
 

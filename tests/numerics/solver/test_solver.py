@@ -139,7 +139,7 @@ def test_refitting_scales_recovers_those_of_a_weight_that_lies_on_the_grid():
         losses.append((inputs @ error()).square().sum(0))
         state.rescale(*refit_scales(state, error().contiguous(), hessian[None]))
         # The last group has just taken its best step, given all the moves before it.
-        slope = (state.levels(slice(128, None)) * (hessian @ error())[128:]).sum(0)
+        slope = (state.levels()[128:] * (hessian @ error())[128:]).sum(0)
         assert slope.abs().max() < 1e-3 * losses[0].max()
     assert (losses[-1] < 0.01 * losses[0]).all()
 
@@ -163,6 +163,35 @@ def test_levels_that_cannot_be_searched_are_refused(levels):
     weight, inputs = layer(0)
     with pytest.raises(ValueError, match="2 to 256 ascending"):
         solved(weight, Grid(levels, 32, torch.float32), seen(inputs))
+
+
+class EvenPairs(Grid):
+    """A toy codebook: two neighbouring weights take integers whose sum is even."""
+
+    adjacent = (2,)
+
+    def __init__(self):
+        super().__init__(range(-8, 8), 32, torch.float32)
+        pairs = torch.cartesian_prod(*[torch.tensor(self.levels)] * 2)
+        self.book = pairs[pairs.sum(1) % 2 == 0]
+
+    def round_panel(self, panel):
+        for start in range(0, panel.aims.shape[1], 2):
+            run = slice(start, start + 2)
+            aims = panel.aims[:, run] + panel.coupling[:, run, :start] @ panel.residuals[:, :start]
+            scales = panel.scales.values[panel.groups[:, run]]
+            levels = self.book[torch.cdist((aims / scales).mT, self.book).argmin(-1)].mT
+            panel.codes[:, run] = levels + 8
+            panel.residuals[:, run] -= levels * scales
+
+
+def test_a_grid_that_rounds_runs_of_columns_needs_no_change_to_the_solver():
+    (weight, inputs), grid = layer(0), EvenPairs()
+    (rounded,) = solve([weight], [grid], seen(inputs))
+    assert not (rounded.codes.view(-1, 2).sum(1) % 2).any()
+    # Rounding each weight to its nearest integer has twice as many values to choose from.
+    ours, plain = (grid.values(one) - weight for one in (rounded, grid.nearest(weight)))
+    assert (ours @ inputs.T).norm() < (plain @ inputs.T).norm()
 
 
 def test_weights_of_one_group_are_each_solved_on_their_own_grid():

@@ -11,7 +11,8 @@ from torch import Tensor
 from bitkiln.formats.base import Codec
 from bitkiln.formats.reading.bits import E2M1
 from bitkiln.numerics import rounding
-from bitkiln.numerics.grid import Grid, Rounded, Scales, cast_scales, reciprocal
+from bitkiln.numerics.grid import Grid, Rounded, Scales, cast_scales
+from bitkiln.numerics.rounding import reciprocal
 from bitkiln.records.tensors import TensorInfo
 
 _E4M3_MAX = 448.0

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from bitkiln.formats.gguf import kernels
 from bitkiln.numerics import rounding
-from bitkiln.numerics.grid import Grid, Rounded, Scales, reciprocal, store_as
+from bitkiln.numerics.grid import Grid, Rounded, Scales, store_as
+from bitkiln.numerics.rounding import reciprocal
 from bitkiln.numerics.solver.scale_search import round_with_search
 from bitkiln.numerics.two_level import TwoLevelGrid
 

@@ -10,7 +10,8 @@ from bitkiln.formats.base import Codec
 from bitkiln.formats.mlx import kernels
 from bitkiln.numerics import rounding
 from bitkiln.numerics.dtypes import TORCH_DTYPES
-from bitkiln.numerics.grid import COARSE_SCALE, Grid, Rounded, Scales, reciprocal
+from bitkiln.numerics.grid import COARSE_SCALE, Grid, Rounded, Scales
+from bitkiln.numerics.rounding import reciprocal
 from bitkiln.numerics.solver.scale_search import best_scales, round_with_search
 from bitkiln.records.tensors import TensorInfo
 

@@ -1,66 +1,88 @@
-"""Choosing a two-level grid's scale and offset for a group when its turn comes.
+"""Rounding a panel one group at a time, and choosing each group's scale and offset as it comes.
 
-Small groups gain much from a scale that happens to suit their values. Feedback moves those values,
-so a scale chosen beforehand has lost that luck. Here each candidate rounds the group as it then
-stands, feedback included, and the best one stays.
+Small groups gain much from a scale that suits their values, but error feedback invalidates scales
+chosen beforehand. So each candidate rounds the group with feedback, and the best one stays.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bitkiln.numerics import rounding
-from bitkiln.numerics.grid import reciprocal
+from bitkiln.numerics.feedback.panel import Panel
 from bitkiln.numerics.jit import in_slices, summing_kernel, wide_vectors
-from bitkiln.numerics.levels import nearest, table_of
+from bitkiln.numerics.levels import GridSpec, nearest, table_of
+from bitkiln.numerics.matmul import add_product
+from bitkiln.numerics.rounding import nearest_steps, reciprocal
 from bitkiln.numerics.solver import gpu
-from bitkiln.numerics.two_level import TwoLevelGrid
 
 _TILE = 128
 
 
-class Turn(NamedTuple):
-    """One group of each layer. Its first dimension is the layers, and its last the outputs."""
-
-    aims: Tensor
-    live: Tensor
-    """False where a weight must stay zero."""
-    shortfalls: Tensor
-    """The values to fall short of, and afterwards by how much."""
-    codes: Tensor
-    units: Tensor
-    """[layers, 2, outputs]: of the scale and of the offset, which is zero if there is none."""
-    chosen: Tensor
-    """Like `units`: the scale and the offset."""
-
-
-def round_group(
-    grid: TwoLevelGrid, candidates: Tensor, coupling: Tensor, importance: Tensor, turn: Turn
-) -> None:
-    """Fill `turn`. A candidate multiplies the plain scale, and moves the offset by some scales."""
-    if gpu.takes(turn.aims):
-        gpu.round_group(grid, candidates, coupling, importance, turn)
-        return
-    if not rounding.fused(turn.aims):
-        _round_in_torch(grid, candidates, coupling, importance, turn)
-        return
-    limits = (grid.levels[0], grid.levels[-1], grid.max_level, grid.steps[0], grid.steps[-1])
-    fixed = table_of(grid.levels), np.array(limits, np.float32), candidates.numpy()
-    for layer in zip(coupling.contiguous(), importance.contiguous(), *turn, strict=True):
-        arrays = [tensor.numpy() for tensor in layer]
-        in_slices(turn.aims.shape[2], 8 * _TILE, partial(_run, grid.has_offsets, *fixed, *arrays))
+def round_groups(grid: GridSpec, candidates: Tensor, panel: Panel) -> None:
+    """For scales in steps, and offsets of at most zero. `candidates` are the grid's."""
+    aims, residuals, coupling, scales = panel.aims, panel.residuals, panel.coupling, panel.scales
+    assert scales.units is not None and panel.importance is not None
+    groups = panel.groups[:, :: grid.group]
+    chosen = torch.empty_like(units := scales.units[groups])
+    round_one = (
+        gpu.round_group if gpu.takes(aims) else _on_cpu if rounding.fused(aims) else _in_torch
+    )
+    for group, start in enumerate(range(0, aims.shape[1], grid.group)):
+        run = slice(start, start + grid.group)
+        add_product(aims[:, run], coupling[:, run, :start], residuals[:, :start])
+        parts = (p[:, run] for p in (panel.importance, aims, panel.live, residuals, panel.codes))
+        round_one(
+            grid, candidates, coupling[:, run, run], *parts, units[:, group], chosen[:, group]
+        )
+    scales.values[groups] = chosen[:, :, 0]
+    if scales.offsets is not None:
+        scales.offsets[groups] = chosen[:, :, 1]
 
 
-def _run(*arguments: Any) -> None:
-    *given, outputs = arguments
-    _round(outputs.start, min(outputs.stop, given[-1].shape[1]), *given)
+def _in_torch(grid: GridSpec, candidates: Tensor, coupling: Tensor, *parts: Tensor) -> None:
+    """Tensors here are [layers, candidates, outputs], with the group's columns after the layers."""
+    importance, aims, live, residuals, codes, units, chosen = parts
+    (low, high), (unit, offset_unit) = (aims * live).aminmax(dim=1, keepdim=True), units.split(1, 1)
+    (ratios, moves), low, lowest = candidates.T[..., None], low.clamp(max=0), grid.levels[0]
+    if grid.has_offsets:
+        plain = (high - low) / (grid.levels[-1] - lowest)
+    else:
+        plain = torch.where(high > -low, high, low) / grid.max_level
+    scales = nearest_steps(plain * ratios, unit, grid.steps) * unit
+    offsets = nearest_steps(low + plain * (moves - lowest), offset_unit, grid.steps) * offset_unit
+    inverses, levels, costs = reciprocal(scales), scales.new_tensor(grid.levels), 0 * scales
+    errors = residuals[:, :, None] - offsets[:, None]
+    tried = torch.empty_like(errors, dtype=torch.uint8)
+    for row in range(grid.group):
+        feedback = coupling[:, row, None, :row] @ errors[:, :row].flatten(2)
+        aim = aims[:, row, None] - offsets + feedback.view(scales.shape)
+        picked = rounding.nearest_codes(aim * inverses * live[:, row, None], grid.levels)
+        tried[:, row], values = picked, levels[picked] * scales
+        errors[:, row] -= values
+        costs += importance[:, row, None, None] * (aim - values).square()
+    best, pairs = costs.min(1, keepdim=True).indices[:, None], torch.stack([scales, offsets], 1)
+    for out, found in ((residuals, errors), (codes, tried), (chosen, pairs)):
+        out.copy_(found.take_along_dim(best, 2)[:, :, 0])
+
+
+def _on_cpu(grid: GridSpec, candidates: Tensor, coupling: Tensor, *parts: Tensor) -> None:
+    limits = grid.levels[0], grid.levels[-1], grid.max_level, grid.steps[0], grid.steps[-1]
+    fixed = grid.has_offsets, table_of(grid.levels), np.array(limits, "f"), candidates.numpy()
+    width = parts[-1].shape[2]
+
+    def run(arrays: list[Any], outputs: slice) -> None:
+        _kernel(outputs.start, min(outputs.stop, width), *fixed, *arrays)
+
+    for layer in zip(coupling.contiguous(), parts[0].contiguous(), *parts[1:], strict=True):
+        in_slices(width, 8 * _TILE, partial(run, [tensor.numpy() for tensor in layer]))
 
 
 @summing_kernel
-def _round(
+def _kernel(
     first: int,
     last: int,
     has_offsets: bool,
@@ -71,7 +93,7 @@ def _round(
     importance: Any,
     aims: Any,
     live: Any,
-    shortfalls: Any,
+    residuals: Any,
     codes: Any,
     units: Any,
     chosen: Any,
@@ -80,7 +102,7 @@ def _round(
     lowest, highest, peak_level, fewest, most = limits
     size, zero, one = len(aims), np.float32(0), np.float32(1)
     x = np.zeros((size, _TILE), np.float32)
-    base, mask, short = np.zeros_like(x), np.zeros_like(x), np.zeros_like(x)
+    base, mask, error = np.zeros_like(x), np.zeros_like(x), np.zeros_like(x)
     aim = np.zeros(_TILE, np.float32)
     low, high, plain = np.zeros_like(aim), np.zeros_like(aim), np.zeros_like(aim)
     unit, offset_unit, factor = np.zeros_like(aim), np.zeros_like(aim), np.zeros_like(aim)
@@ -96,7 +118,7 @@ def _round(
             # No offset is above zero, so the levels must reach down to it.
             low[t], high[t], best[t] = 0, -np.inf, np.inf
         for i in range(size):
-            given, kept, old = aims[i, span], live[i, span], shortfalls[i, span]
+            given, kept, old = aims[i, span], live[i, span], residuals[i, span]
             for t in range(count):
                 x[i, t], mask[i, t], base[i, t] = given[t], kept[t], old[t]
             for t in range(_TILE):
@@ -105,7 +127,7 @@ def _round(
         for t in range(_TILE):
             peak = high[t] if high[t] > -low[t] else low[t]
             plain[t] = (high[t] - low[t]) / (highest - lowest) if has_offsets else peak / peak_level
-        # The last round is the best candidate's again, to leave its codes and shortfalls.
+        # The last round is the best candidate's again, to leave its codes and residuals.
         for number in range(len(candidates) + 1):
             final = number == len(candidates)
             ratio, moves = candidates[number % len(candidates)]
@@ -127,22 +149,22 @@ def _round(
                     a, b = coupling[i, j], coupling[i, j + 1]
                     c, d = coupling[i, j + 2], coupling[i, j + 3]
                     for t in range(_TILE):
-                        pair = a * short[j, t] + b * short[j + 1, t]
-                        aim[t] += pair + c * short[j + 2, t] + d * short[j + 3, t]
+                        pair = a * error[j, t] + b * error[j + 1, t]
+                        aim[t] += pair + c * error[j + 2, t] + d * error[j + 3, t]
                 for j in range(i - i % 4, i):
                     a = coupling[i, j]
                     for t in range(_TILE):
-                        aim[t] += a * short[j, t]
+                        aim[t] += a * error[j, t]
                 weigh = importance[i]
                 for t in range(_TILE):
                     level, numbers[t] = nearest(aim[t] * factor[t] * mask[i, t], table)
                     value = level * scale[t]
                     cost[t] += weigh * (aim[t] - value) * (aim[t] - value)
-                    short[i, t] = base[i, t] - offset[t] - value
+                    error[i, t] = base[i, t] - offset[t] - value
                 if final:
-                    left, found = shortfalls[i, span], codes[i, span]
+                    left, found = residuals[i, span], codes[i, span]
                     for t in range(count):
-                        left[t], found[t] = short[i, t], np.uint8(np.int32(numbers[t]))
+                        left[t], found[t] = error[i, t], np.uint8(np.int32(numbers[t]))
             for t in range(_TILE):
                 better = cost[t] < best[t]
                 best[t] = cost[t] if better else best[t]
@@ -150,31 +172,3 @@ def _round(
                 best_offset[t] = offset[t] if better else best_offset[t]
         for t in range(count):
             chosen[0, start + t], chosen[1, start + t] = scale[t], offset[t]
-
-
-def _round_in_torch(
-    grid: TwoLevelGrid, candidates: Tensor, coupling: Tensor, importance: Tensor, turn: Turn
-) -> None:
-    """Tensors here are [layers, candidates, outputs], with the group's rows after the layers."""
-    plain = grid.plain_scales((turn.aims * turn.live).mT.flatten(0, 1))
-    shape, (unit, offset_unit) = turn.aims[:, :1].shape, turn.units.split(1, 1)
-    ratios, moves = candidates.T[..., None]
-    scales = grid.nearest_steps(plain.values.view(shape) * ratios, unit) * unit
-    offsets = torch.zeros_like(scales)
-    if plain.offsets is not None:
-        ideal = plain.offsets.view(shape) + plain.values.view(shape) * moves
-        offsets = grid.nearest_steps(ideal, offset_unit) * offset_unit
-    factors, levels = reciprocal(scales), scales.new_tensor(grid.levels)
-    shortfalls, costs = turn.shortfalls[:, :, None] - offsets[:, None], torch.zeros_like(scales)
-    codes = torch.empty_like(shortfalls, dtype=torch.uint8)
-    for row in range(grid.group):
-        owed = coupling[:, row, None, :row] @ shortfalls[:, :row].flatten(2)
-        aim = turn.aims[:, row, None] - offsets + owed.view(scales.shape)
-        picked = rounding.nearest_codes(aim * factors * turn.live[:, row, None], grid.levels)
-        codes[:, row], values = picked, levels[picked] * scales
-        shortfalls[:, row] -= values
-        costs += importance[:, row, None, None] * (aim - values).square()
-    best = costs.min(1, keepdim=True).indices[:, None]
-    tried = shortfalls, codes, torch.stack([scales, offsets], 1)
-    for out, found in zip((turn.shortfalls, turn.codes, turn.chosen), tried, strict=True):
-        out.copy_(found.take_along_dim(best, 2)[:, :, 0])

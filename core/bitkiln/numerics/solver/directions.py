@@ -24,16 +24,16 @@ _LAST_STAGE = 8
 
 
 @dataclass(frozen=True)
-class Sensitivity:
-    """An error e in the outputs costs |e @ directions|² + e² @ rest."""
+class Directions:
+    """An error e in the outputs costs |e @ vectors|² + e² @ rest."""
 
-    directions: Tensor
+    vectors: Tensor
     """[outputs, directions]."""
     rest: Tensor
 
     def cost(self, errors: Tensor, hessian: Tensor) -> Tensor:
         """Of errors [inputs, outputs] in the weight."""
-        errors = torch.cat([errors @ self.directions, errors * self.rest.sqrt()], 1)
+        errors = torch.cat([errors @ self.vectors, errors * self.rest.sqrt()], 1)
         return (linear(hessian, errors.T) * errors).sum()
 
 
@@ -50,7 +50,7 @@ def per_step(gradients: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     return samples, torch.where(steps > 0, steps, steps.max())
 
 
-def find_sensitivity(samples: Tensor, steps: Tensor) -> Sensitivity | None:
+def find_directions(samples: Tensor, steps: Tensor) -> Directions | None:
     """None unless a few directions dominate what `per_step` gives."""
     count = min(len(steps) // _OUTPUTS_PER_DIRECTION, _MOST_DIRECTIONS, len(samples) // 8)
     if not (count and samples.isfinite().all()):
@@ -63,41 +63,41 @@ def find_sensitivity(samples: Tensor, steps: Tensor) -> Sensitivity | None:
     basis = _leading(samples, count)
     directions, energy = basis * (samples @ basis).norm(dim=0), samples.square().sum(0)
     rest = (energy - directions.square().sum(1)).clamp(min=0) + _DAMPING * energy.mean()
-    return Sensitivity(directions / steps[:, None], rest / steps.square())
+    return Directions(directions / steps[:, None], rest / steps.square())
 
 
 def cancel_errors(
     solution: Solution,
     target: Tensor,
     hessian: Tensor,
-    sensitivity: Sensitivity,
+    dominant: Directions,
     round_rows: Callable[[Solution, Tensor], None],
 ) -> None:
     """Choose half of the rows' codes anew, under the same scales, and keep them if they cost less.
 
     Each stage takes half of the rows left, in a shuffled order so that every head has some in each.
     """
-    directions, errors = sensitivity.directions, solution.errors(target)
-    before, codes = sensitivity.cost(errors, hessian), solution.codes.clone()
+    directions, errors = dominant.vectors, solution.errors(target)
+    before, codes = dominant.cost(errors, hessian), solution.codes.clone()
     seeded = torch.Generator().manual_seed(0)
     shuffled = torch.randperm(len(directions), generator=seeded, device="cpu").to(target.device)
     kept, left = shuffled.chunk(2)
-    owed = errors[:, kept] @ directions[kept]
+    passed_on = errors[:, kept] @ directions[kept]
     del errors
     while len(left):
         size = len(left) if len(left) <= _LAST_STAGE else len(left) // 2
-        # The least costly shifts of the rows left that make up for `owed`, by Woodbury's identity.
+        # The cheapest shifts of the remaining rows that cancel `passed_on`, by Woodbury's identity.
         along = directions[left].double()
-        weighted = along / sensitivity.rest[left, None]
+        weighted = along / dominant.rest[left, None]
         system = along.T @ weighted
         system.diagonal().add_(1)
         shares = torch.linalg.solve(system, weighted[:size].T).float()
         rows, left = left[:size], left[size:]
         part = solution.of_outputs(rows)
-        round_rows(part, target[:, rows] + owed @ shares)
+        round_rows(part, target[:, rows] + passed_on @ shares)
         solution.put_outputs(rows, part)
-        owed += (target[:, rows] - part.values()) @ directions[rows]
-    if not sensitivity.cost(solution.errors(target), hessian) < before:
+        passed_on += (target[:, rows] - part.values()) @ directions[rows]
+    if not dominant.cost(solution.errors(target), hessian) < before:
         solution.codes = codes
 
 

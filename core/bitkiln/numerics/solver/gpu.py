@@ -1,20 +1,15 @@
-"""Launching the solver's Triton kernels. Where they cannot run, callers use their torch twins."""
+"""Launching the Triton kernels. Where they cannot run, callers do the same in torch."""
 
 import importlib
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from bitkiln.numerics.grid import Grid, Scales
-from bitkiln.numerics.levels import Integers, midpoints, table_of
-from bitkiln.numerics.two_level import TwoLevelGrid
-
-if TYPE_CHECKING:
-    from bitkiln.numerics.feedback.groups import Turn
-    from bitkiln.numerics.solver.refit import Fit
+from bitkiln.numerics.feedback.panel import Fit
+from bitkiln.numerics.levels import GridSpec, Integers, midpoints, table_of
 
 PANEL = 128
 REFIT_GROUPS = (16, 32, 64, 128)
@@ -45,7 +40,7 @@ def launch(name: str, programs: tuple[int, ...], *arguments: Any, **constants: A
 
 @cache
 def level_table(levels: tuple[float, ...], device: torch.device) -> tuple[Tensor, int]:
-    """The ends of whole numbers; or the levels, each one's lower bound, and a search's depth."""
+    """The levels with their lower bounds, and the search's depth. For integers, the ends and 0."""
     if isinstance(table_of(levels), Integers):
         return torch.tensor([levels[0], levels[-1]], dtype=torch.float32, device=device), 0
     depth = (len(levels) - 1).bit_length()
@@ -54,37 +49,27 @@ def level_table(levels: tuple[float, ...], device: torch.device) -> tuple[Tensor
     return torch.tensor(rows, dtype=torch.float32, device=device), depth
 
 
-def round_in_turn(
-    levels: tuple[float, ...],
-    coupling: Tensor,
-    aims: Tensor,
-    scales: Tensor,
-    factors: Tensor,
-    shortfalls: Tensor,
-    codes: Tensor,
-) -> None:
-    """For a panel [layers, rows, outputs]. Uses up `aims`."""
+def round_in_turn(levels: tuple[float, ...], coupling: Tensor, *parts: Tensor) -> None:
+    aims, _, _, residuals, _ = parts
     (layers, height, width), tile = aims.shape, _VALUES_PER_PROGRAM // PANEL
     table, depth = level_table(levels, aims.device)
-    panels = aims, scales, factors, shortfalls, codes
-    assert height <= PANEL and all(panel.is_contiguous() for panel in panels)
-    arguments = *panels, *_strided(coupling), table, height, width
+    assert height <= PANEL and all(part.is_contiguous() for part in parts)
+    arguments = *parts, *_strided(coupling), table, height, width
     programs = _tiles(width, tile), layers
     launch("round_in_turn", programs, *arguments, DEPTH=depth, ROWS=PANEL, TILE=tile)
-    shortfalls.copy_(aims)
+    residuals.copy_(aims)
 
 
-def round_group(
-    grid: TwoLevelGrid, candidates: Tensor, coupling: Tensor, importance: Tensor, turn: "Turn"
-) -> None:
-    (layers, _, width), tried = turn.aims.shape, _power_of_two(len(candidates))
+def round_group(grid: GridSpec, candidates: Tensor, coupling: Tensor, *parts: Tensor) -> None:
+    importance, aims, live, residuals, codes, units, chosen = parts
+    (layers, _, width), tried = aims.shape, _power_of_two(len(candidates))
     table, depth = level_table(grid.levels, candidates.device)
     tile = max(_VALUES_PER_PROGRAM // (grid.group * tried), 1)
     launch(
         "round_group",
         (_tiles(width, tile), layers),
-        *(turn.aims, turn.live.view(torch.uint8), turn.shortfalls, turn.codes, turn.aims.stride(0)),
-        *(turn.units, turn.chosen, turn.units.stride(0), *_strided(coupling)),
+        *(aims, live.view(torch.uint8), residuals, codes, aims.stride(0)),
+        *(units, chosen, units.stride(0), *_strided(coupling)),
         *(*_strided(importance), candidates, len(candidates), table, width),
         *(grid.levels[0], grid.levels[-1], float(grid.max_level), *_step_range(grid)),
         DEPTH=depth,
@@ -95,7 +80,7 @@ def round_group(
     )
 
 
-def refit_panel(grid: Grid, fit: "Fit", start: int, slopes: Tensor, hessian: Tensor) -> None:
+def refit_panel(grid: GridSpec, fit: Fit, start: int, slopes: Tensor, hessian: Tensor) -> None:
     (layers, height, width), tile = slopes.shape, _VALUES_PER_PROGRAM // PANEL
     # A kernel needs an address even for what it does not read.
     offsets, units = fit.scales if fit.offsets is None else fit.offsets, fit.units or [fit.scales]
@@ -115,36 +100,42 @@ def refit_panel(grid: Grid, fit: "Fit", start: int, slopes: Tensor, hessian: Ten
 
 
 def search_groups(
-    grid: Grid, weight: Tensor, importance: Tensor, emphasis: float, start: Scales, tried: Tensor
-) -> Scales:
-    size, count = _power_of_two(grid.group), start.values.numel()
+    grid: GridSpec,
+    weight: Tensor,
+    importance: Tensor,
+    emphasis: float,
+    starts: Tensor,
+    origins: Tensor | None,
+    candidates: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """The best scales and offsets, from the plain ones in `starts` and `origins`."""
+    size, count, tried = _power_of_two(grid.group), starts.numel(), starts.new_tensor(candidates)
     table, depth = level_table(grid.levels, weight.device)
     tile = max(_VALUES_PER_PROGRAM // size, 1)
-    origins = start.values if start.offsets is None else start.offsets
-    scales, offsets = weight.new_empty(2, *start.values.shape)
+    origins = starts if origins is None else origins
+    scales, offsets = weight.new_empty(2, *starts.shape)
     launch(
         "search_groups",
         (_tiles(count, tile),),
-        *(weight, importance, start.values.contiguous(), origins.contiguous(), scales, offsets),
-        *(tried, len(tried), table, float(emphasis), count, grid.group, start.values.shape[1]),
+        *(weight, importance, starts.contiguous(), origins.contiguous(), scales, offsets),
+        *(tried, len(tried), table, float(emphasis), count, grid.group, starts.shape[1]),
         DEPTH=depth,
         OFFSETS=grid.has_offsets,
         CAPPED=grid.caps_offsets,
         SIZE=size,
         TILE=tile,
     )
-    return Scales(scales, offsets=offsets if grid.has_offsets else None)
+    return scales, offsets if grid.has_offsets else None
 
 
 def _strided(tensor: Tensor) -> Sequence[Any]:
-    """With its strides but the last, which is made one."""
+    """The tensor with a last stride of one, and its other strides."""
     tensor = tensor if tensor.stride(-1) == 1 else tensor.contiguous()
     return tensor, *tensor.stride()[:-1]
 
 
-def _step_range(grid: Grid) -> tuple[float, float]:
-    steps = grid.steps if isinstance(grid, TwoLevelGrid) else range(1)
-    return float(steps[0]), float(steps[-1])
+def _step_range(grid: GridSpec) -> tuple[float, float]:
+    return float(grid.steps[0]), float(grid.steps[-1])
 
 
 def _tiles(count: int, tile: int) -> int:

@@ -1,4 +1,4 @@
-"""The solver's loops in Triton. Each does what its torch twin does, and `gpu` launches them.
+"""The solver's loops in Triton. Each has a torch version, and `gpu` launches them.
 
 A program takes a tile of outputs of one layer. A name in capitals is fixed when a kernel compiles,
 and one that ends in `_by` is a stride.
@@ -10,7 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def _nearest(x, table, DEPTH: tl.constexpr):
-    """A level and its code. `table` is `gpu.level_table`'s, and no depth means whole numbers."""
+    """A level and its code. `table` is `gpu.level_table`'s, and a depth of 0 means integers."""
     if DEPTH == 0:
         level = tl.minimum(tl.maximum(tl.floor(x + 0.5), tl.load(table)), tl.load(table + 1))
         code = (level - tl.load(table)).to(tl.int32)
@@ -36,7 +36,7 @@ def _on_steps(values, unit, fewest, most):
 
 @triton.jit
 def round_in_turn(
-    aims, scales, factors, shortfalls, codes, coupling, layer_by, row_by, table, height, width,
+    aims, scales, factors, residuals, codes, coupling, layer_by, row_by, table, height, width,
     DEPTH: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     layer, rows = tl.program_id(1).to(tl.int64), tl.arange(0, ROWS)
@@ -48,17 +48,17 @@ def round_in_turn(
     for row in range(height):
         aim = tl.sum(tl.where(rows[:, None] == row, moved, 0.0), 0)
         level, code = _nearest(aim * tl.load(factors + at, inside, 0.0), table, DEPTH)
-        short = tl.load(shortfalls + at, inside, 0.0) - level * tl.load(scales + at, inside, 0.0)
-        # The result goes to `aims`, since other threads may still have to read the shortfall.
-        tl.store(aims + at, short, inside)
+        error = tl.load(residuals + at, inside, 0.0) - level * tl.load(scales + at, inside, 0.0)
+        # The result goes to `aims`, since other threads may still have to read the residual.
+        tl.store(aims + at, error, inside)
         tl.store(codes + at, code.to(tl.uint8), inside)
-        moved += tl.load(shares + row, rows < height, 0.0)[:, None] * short[None, :]
+        moved += tl.load(shares + row, rows < height, 0.0)[:, None] * error[None, :]
         at += width
 
 
 @triton.jit
 def round_group(
-    aims, live, shortfalls, codes, layer_by, units, chosen, units_by, coupling, coupling_by, row_by,
+    aims, live, residuals, codes, layer_by, units, chosen, units_by, coupling, coupling_by, row_by,
     importance, importance_by, candidates, count, table, width, lowest, highest, peak, fewest, most,
     DEPTH: tl.constexpr, OFFSETS: tl.constexpr, GROUP: tl.constexpr, TRIED: tl.constexpr,
     TILE: tl.constexpr,
@@ -82,7 +82,7 @@ def round_group(
     offset = _on_steps(ideal, unit, fewest, most)
     shares = coupling + layer * coupling_by + rows * row_by
     first = tried[None, :] == 0
-    # The second round is the best candidate's again, to leave its codes and shortfalls.
+    # The second round is the best candidate's again, to leave its codes and residuals.
     for final in tl.static_range(2):
         moved, factor = given[:, :, None] - offset[None, :, :], _reciprocal(scale)
         cost = tl.zeros((TILE, TRIED), tl.float32)
@@ -94,11 +94,11 @@ def round_group(
             )
             miss = aim - level * scale
             cost += tl.load(importance + layer * importance_by + row) * miss * miss
-            short = tl.load(shortfalls + at, inside, 0.0)[:, None] - offset - level * scale
-            moved += tl.load(shares + row)[:, None, None] * short[None, :, :]
+            error = tl.load(residuals + at, inside, 0.0)[:, None] - offset - level * scale
+            moved += tl.load(shares + row)[:, None, None] * error[None, :, :]
             if final:
                 tl.debug_barrier()
-                tl.store(shortfalls + at, tl.sum(tl.where(first, short, 0.0), 1), inside)
+                tl.store(residuals + at, tl.sum(tl.where(first, error, 0.0), 1), inside)
                 tl.store(codes + at, tl.max(code, 1).to(tl.uint8), inside)
         best = tried[None, :] == tl.argmin(cost, 1)[:, None]
         scale = tl.sum(tl.where(best, scale, 0.0), 1)[:, None] + 0 * scale

@@ -53,12 +53,12 @@ def round_in_stages(
     for start in range(size, size * _STAGES, size):
         stage = slice(start, start + size)
         rows = heads.order[:, stage].flatten()
-        owed = heads.feedback[:, stage, :start] @ errors[:, :start]
+        passed_on = heads.feedback[:, stage, :start] @ errors[:, :start]
         part, exact = solution.of_outputs(rows), target[:, rows]
-        round_rows(part, exact + owed.flatten(0, 1).T)
+        round_rows(part, exact + passed_on.flatten(0, 1).T)
         solution.put_outputs(rows, part)
-        errors[:, stage] = part.errors(exact).T.reshape(owed.shape)
-    solution.rescale(solution.scales, solution.offsets)
+        errors[:, stage] = part.errors(exact).T.reshape(passed_on.shape)
+    solution.rescale(solution.scales.values, solution.scales.offsets)
 
 
 def _by_head(samples: Tensor, size: int) -> Tensor:

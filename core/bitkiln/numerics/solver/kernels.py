@@ -1,16 +1,15 @@
-"""The solver's CPU loops. Each has a torch twin beside its caller."""
+"""The scale search's CPU loops. `scale_search` has the same in torch."""
 
 from typing import Any
 
 import numpy as np
 
-from bitkiln.numerics.jit import inlined, kernel, summing_kernel, wide_vectors
+from bitkiln.numerics.jit import inlined, summing_kernel
 from bitkiln.numerics.kernels import side_by_side
 from bitkiln.numerics.levels import nearest
 from bitkiln.numerics.simd import LANES, load, load_run, sqrt, store, store_run, where, zeros
 
 Array = Any
-_TILE = 256
 _TINY, _WORST = np.float32(1e-30), np.float32(-np.inf)
 
 
@@ -113,33 +112,3 @@ def rounding_errors(
                 value = value - nearest(value * factor, table)[0] * scale
                 error += load_run(w, i) * value * value
             store(errors, number, first, error)
-
-
-@kernel
-def round_in_turn(
-    first: int,
-    last: int,
-    aims: Array,
-    coupling: Array,
-    scales: Array,
-    factors: Array,
-    table: Any,
-    shortfalls: Array,
-    codes: Array,
-) -> None:
-    """`Solution.round_in_turn` for the outputs from `first` to `last`, a tile at a time."""
-    wide_vectors()
-    for start in range(first, last, _TILE):
-        stop = min(start + _TILE, last)
-        for row in range(len(aims)):
-            aim = aims[row, start:stop]
-            for earlier in range(row):
-                share, owed = coupling[row, earlier], shortfalls[earlier, start:stop]
-                for i in range(len(aim)):
-                    aim[i] += share * owed[i]
-            scale, factor = scales[row, start:stop], factors[row, start:stop]
-            short, code = shortfalls[row, start:stop], codes[row, start:stop]
-            for i in range(len(aim)):
-                level, number = nearest(aim[i] * factor[i], table)
-                short[i] -= level * scale[i]
-                code[i] = np.uint8(np.int32(number))

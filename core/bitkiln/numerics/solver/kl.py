@@ -21,7 +21,7 @@ _SAMPLED_WEIGHTS = 1 << 17
 _FEWEST_ROWS = 32
 
 
-class Harm:
+class KlEstimator:
     """For one matrix [outputs, inputs]. With `feedback`, columns make up for each other's error."""
 
     def __init__(self, weight: Tensor, feedback: bool) -> None:
@@ -35,7 +35,7 @@ class Harm:
         if self._statistics:
             self._statistics.add_gram(gradient)
 
-    def estimator(self, tokens: int, searched: bool) -> Callable[[GridFor], float]:
+    def finish(self, tokens: int, searched: bool) -> Callable[[GridFor], float]:
         """Gives the KL that a codec adds. The gradients were of so many `tokens`.
 
         It rounds a sample of the rows, each picked as often as it is likely to matter.

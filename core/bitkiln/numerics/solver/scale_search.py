@@ -1,46 +1,42 @@
 """Choosing each group's scale and offset for the least weighted error."""
 
 from collections.abc import Sequence
-from itertools import product
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bitkiln.numerics import rounding
-from bitkiln.numerics.grid import ANCHORS, Grid, Rounded, Scales, reciprocal
+from bitkiln.numerics.grid import Grid, Rounded, Scales
 from bitkiln.numerics.jit import Kernel, in_slices
 from bitkiln.numerics.levels import table_of
+from bitkiln.numerics.rounding import reciprocal
 from bitkiln.numerics.simd import LANES
 from bitkiln.numerics.solver import gpu, kernels
-from bitkiln.numerics.two_level import TwoLevelGrid
 
-_CANDIDATES = 16
-_QUICK_CANDIDATES = 5
 _SLICE = 1 << 21
 
 
-def search_scales(weight: Tensor, importance: Tensor, grid: Grid, quick: bool = False) -> Scales:
+def search_scales(
+    weight: Tensor, importance: Tensor, grid: Grid, quick: bool = False, final: bool = True
+) -> Scales:
     """Stored scales for a weight. `importance` weighs its columns.
 
-    A `quick` search stands in for plain rounding: it tries less, and has the grid's emphasis.
+    A `quick` search replaces plain rounding: it tries less, and has the grid's emphasis. Unless the
+    scales are `final`, their `neighbours` are not tried.
     """
     search = _Search(weight, importance, grid, grid.emphasis * quick)
-    found = search.ideal(candidates(grid, quick))
+    found = search.ideal(grid.candidates(quick))
     stored = grid.store(found.values, found.offsets)
-    if isinstance(grid, TwoLevelGrid) and (not quick or grid.has_offsets or len(grid.steps) <= 16):
-        return search.best_steps(grid, stored)
-    return stored
-
-
-def search_units(weight: Tensor, importance: Tensor, grid: Grid) -> Scales:
-    """Quickly, for a two-level grid whose steps will be chosen again."""
-    found = _Search(weight, importance, grid, grid.emphasis).ideal(candidates(grid, quick=True))
-    return grid.store(found.values, found.offsets)
+    # The nearest storable scale is not always the best, since the codes change with it.
+    if not final or not (neighbours := grid.neighbours(stored, quick)):
+        return stored
+    scales, offsets = search.best_of(*neighbours)
+    return grid.store_again(stored, scales, offsets if grid.has_offsets else None)
 
 
 def round_with_search(weight: Tensor, grid: Grid, quick: bool = False) -> Rounded:
-    """The best that can be done without statistics."""
+    """For a weight without statistics."""
     scales = search_scales(
         weight, weight.new_ones(weight.shape[1], dtype=torch.float32), grid, quick
     )
@@ -56,25 +52,6 @@ def best_scales(weight: Tensor, grid: Grid, tried: Sequence[Scales]) -> Scales:
     return grid.store(scales, offsets if grid.has_offsets else None)
 
 
-def candidates(grid: Grid, quick: bool) -> np.ndarray:
-    """Multiples of the plain scale, each with how many plain scales the offset moves."""
-    count = _QUICK_CANDIDATES if quick else _CANDIDATES
-    ratios = np.linspace(*grid.ratios, count, dtype=np.float32)
-    if quick and grid.quick_ratios:
-        ratios = np.array(grid.quick_ratios, dtype=np.float32)
-    low, high = grid.levels[0], grid.levels[-1]
-    if grid.has_offsets:
-        anchors = grid.quick_anchors if quick else ANCHORS
-        pairs = [(r, (1 - r) * (low + (high - low) * place)) for r in ratios for place in anchors]
-    else:
-        # With the other sign, the peak falls on the other end of the levels.
-        lopsided = grid.signed and low < 0 < high != -low
-        signs = (1, min(low / high, high / low)) if lopsided else (1,)
-        ratios = np.linspace(*grid.ratios, max(count, 2 * _QUICK_CANDIDATES), dtype=np.float32)
-        pairs = [(sign * ratio, 0) for sign in signs for ratio in ratios]
-    return np.array(pairs, dtype=np.float32)
-
-
 class _Search:
     def __init__(self, weight: Tensor, importance: Tensor, grid: Grid, emphasis: float) -> None:
         weight = weight if rounding.fused(weight) else weight.float()
@@ -85,8 +62,9 @@ class _Search:
     def ideal(self, tried: np.ndarray) -> Scales:
         found = self._grid.plain_scales(self._weight)
         if gpu.takes(self._weight) and self._grid.group <= gpu.LARGEST_SEARCHED_GROUP:
-            given = self._weight, self._importance, self._emphasis
-            return gpu.search_groups(self._grid, *given, found, found.values.new_tensor(tried))
+            given = self._weight, self._importance, self._emphasis, found.values, found.offsets
+            scales, offsets = gpu.search_groups(self._grid.spec, *given, tried)
+            return Scales(scales, offsets=offsets)
         if not rounding.fused(self._weight):
             return self._ideal_in_torch(found, tried.tolist())
         offsets = None if found.offsets is None else found.offsets[None]
@@ -95,30 +73,15 @@ class _Search:
         )
         return found
 
-    def best_steps(self, grid: TwoLevelGrid, stored: Scales) -> Scales:
-        """The nearest step is not always the best, since the codes change with it."""
-        unit, offset_unit = grid.units(stored)
-        pairs = product((0, -1, 1), (0, -1, 1)[: 1 + 2 * grid.has_offsets])
-        moves, bounds = (
-            unit.new_tensor(list(pairs)).T[..., None, None],
-            (grid.steps[0], grid.steps[-1]),
-        )
-        scales = (stored.stored["steps"] + moves[0]).clamp_(*bounds).mul_(unit)
-        offsets = torch.zeros_like(scales)
-        if offset_unit is not None:
-            offsets.add_(stored.stored["offset_steps"]).add_(moves[1])
-            offsets.clamp_(*bounds).mul_(offset_unit)
-        scales, offsets = self.best_of(scales, offsets)
-        return grid.store_in(stored, scales, offsets if grid.has_offsets else None)
-
     def best_of(self, scales: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         errors, grid = torch.empty_like(scales), self._grid
         if rounding.fused(scales):
             self._run(kernels.rounding_errors, scales, offsets, errors)
-        for number in range(0 if rounding.fused(scales) else len(errors)):
-            tried = Scales(scales[number], offsets=offsets[number])
-            values = grid.values(grid.round_on(self._weight, tried)).view(self._groups.shape)
-            errors[number] = (self._weighing() * (values - self._groups).square()).sum(-1)
+        else:
+            for error, scale, offset in zip(errors, scales, offsets, strict=True):
+                values = grid.values(grid.round_on(self._weight, Scales(scale, offsets=offset)))
+                missed = values.view(self._groups.shape) - self._groups
+                error.copy_((self._weighing() * missed.square()).sum(-1))
         best = errors.min(0, keepdim=True).indices
         return scales.gather(0, best)[0], offsets.gather(0, best)[0]
 

@@ -5,10 +5,10 @@ With H the inputs' Gram matrix, it minimises tr((W - Q) H (W - Q)ᵀ) over the g
 1. Refit W toward the original's output, which cancels earlier layers' error (as QEP and GPTAQ do).
 2. Search each group's scale and offset, and round them to what the file stores.
 3. Round column by column, feeding each column's error to those still to come (GPTQ).
-   On a two-level grid, each group chooses its scale and offset anew when its turn comes.
-4. In turn, refit the scales to the codes and revisit every code.
-5. If a few directions of the output do most of the harm, cancel the error along them.
-   If not, on a two-level grid, an attention head's rows pass their error on to each other.
+   The grid does that itself, and may choose each group's scale and offset again on the way.
+4. Alternately refit the scales to the codes and revisit every code.
+5. If a few directions of the output dominate the loss, cancel the error along them.
+   If not, and the grid chooses scales in step 3, feed errors between a head's rows.
 
 Inside, matrices are [inputs, outputs], so that one column of the weight is one contiguous row.
 """
@@ -23,14 +23,13 @@ from torch import Tensor
 
 from bitkiln.numerics.grid import Grid, Rounded
 from bitkiln.numerics.matmul import add_product
-from bitkiln.numerics.solver.directions import cancel_errors, find_sensitivity, per_step
+from bitkiln.numerics.solver.directions import cancel_errors, find_directions, per_step
 from bitkiln.numerics.solver.heads import find_heads, round_in_stages
 from bitkiln.numerics.solver.problem import Problem, UnusableStatistics, build_problem, join
 from bitkiln.numerics.solver.refit import refit_scales
-from bitkiln.numerics.solver.scale_search import search_scales, search_units
+from bitkiln.numerics.solver.scale_search import search_scales
 from bitkiln.numerics.solver.solution import Solution, panel_size
 from bitkiln.numerics.solver.statistics import Statistics
-from bitkiln.numerics.two_level import TwoLevelGrid
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,9 @@ def solve(
     statistics: Statistics,
     gradients: Sequence[Tensor | None] = (),
 ) -> list[Rounded]:
-    """Solve one `Layer`. Uses up `statistics`. Exact zeros stay zeros on a grid that has a zero.
+    """Solve one `Layer`. Overwrites `statistics`. Exact zeros stay zeros on a grid that has a zero.
 
-    `gradients` are samples [tokens, outputs] of what each weight's outputs do further on.
+    `gradients` are samples [tokens, outputs] of the loss's gradient at each weight's outputs.
     """
     layer = Layer(weights, grids, statistics)
     return _solve([layer], _problem_of(layer), gradients)[0]
@@ -62,7 +61,7 @@ def solve_batch(layers: Sequence[Layer]) -> list[list[Rounded]]:
 
 
 def _problem_of(layer: Layer) -> Problem:
-    groups = {grid.group for grid in layer.grids if isinstance(grid, TwoLevelGrid)}
+    groups = {size for grid in layer.grids for size in grid.adjacent}
     return build_problem(torch.cat(list(layer.weights)), layer.statistics, groups)
 
 
@@ -71,19 +70,21 @@ def _solve(
 ) -> list[list[Rounded]]:
     results: list[list[Rounded]] = [[] for _ in layers]
     sizes = [len(weight) for weight in layers[0].weights]
-    kinds = [(_kind(grid), g is None) for grid, g in zip_longest(layers[0].grids, gradients)]
+    kinds = [
+        (grid.spec, grid.adjacent, g is None) for grid, g in zip_longest(layers[0].grids, gradients)
+    ]
     for _, run in groupby(range(len(sizes)), kinds.__getitem__):
         numbers = list(run)
         alike = slice(numbers[0], numbers[-1] + 1)
         outputs = slice(sum(sizes[: alike.start]), sum(sizes[: alike.stop]))
         problem = replace(whole, target=whole.target[:, outputs].contiguous())
         solution = _first_solution(layers, alike, problem)
-        for _ in range(_sweeps(solution.grid)):
+        for _ in range(solution.grid.sweeps):
             errors = solution.errors(problem.target)
             solution.rescale(*refit_scales(solution, errors, problem.hessian))
             del errors
             _revisit_codes(problem, solution, problem.target)
-        if not solution.scales.isfinite().all():
+        if not solution.scales.values.isfinite().all():
             raise UnusableStatistics
         if known := [sample for sample in gradients[alike] if sample is not None]:
             _pass_between_rows(problem, solution, torch.cat(known, 1))
@@ -94,25 +95,13 @@ def _solve(
 
 
 def _pass_between_rows(problem: Problem, solution: Solution, gradients: Tensor) -> None:
-    samples, steps = per_step(gradients, solution.scales)
-    if sensitivity := find_sensitivity(samples, steps):
+    samples, steps = per_step(gradients, solution.scales.values)
+    if directions := find_directions(samples, steps):
         again = partial(_round_again, problem)
-        cancel_errors(solution, problem.target, problem.hessian[0], sensitivity, again)
-    elif isinstance(solution.grid, TwoLevelGrid) and (heads := find_heads(samples, steps)):
-        again = partial(_round_with_feedback, problem, choose_steps=True)
+        cancel_errors(solution, problem.target, problem.hessian[0], directions, again)
+    elif solution.grid.scales_with_feedback and (heads := find_heads(samples, steps)):
+        again = partial(_round_with_feedback, problem, rescale=True)
         round_in_stages(solution, problem.target, heads, again)
-
-
-def _sweeps(grid: Grid) -> int:
-    """Steps that were chosen in turn leave a second sweep little to gain, except at 2 bits."""
-    if not isinstance(grid, TwoLevelGrid):
-        return 2
-    return 1 if len(grid.levels) > 4 else 3
-
-
-def _kind(grid: Grid) -> tuple[object, ...]:
-    steps = grid.steps if isinstance(grid, TwoLevelGrid) else None
-    return grid.levels, grid.group, grid.signed, grid.has_offsets, steps
 
 
 def _first_solution(layers: Sequence[Layer], alike: slice, problem: Problem) -> Solution:
@@ -124,17 +113,16 @@ def _first_solution(layers: Sequence[Layer], alike: slice, problem: Problem) -> 
         pruned.mT.copy_(torch.cat([weight == 0 for weight in weights]).view(pruned.mT.shape))
     pieces = target.masked_fill(pruned, 0).mT.flatten(0, 1).split([len(w) for w in weights])
     importances = problem.importance.repeat_interleave(len(grids) // len(layers), 0)
-    in_turn = isinstance(grids[0], TwoLevelGrid)
-    search = search_units if in_turn else search_scales
+    rescale = grids[0].scales_with_feedback
     scales = [
-        search(piece.contiguous(), importance, grid)
+        search_scales(piece.contiguous(), importance, grid, quick=rescale, final=not rescale)
         for piece, importance, grid in zip(pieces, importances, grids, strict=True)
     ]
     del pieces
     solution = Solution(grids, scales, pruned.flatten(0, 1), len(layers))
-    _round_with_feedback(problem, solution, problem.target, choose_steps=in_turn)
-    if in_turn:
-        solution.rescale(solution.scales, solution.offsets)
+    _round_with_feedback(problem, solution, problem.target, rescale)
+    if rescale:
+        solution.rescale(solution.scales.values, solution.scales.offsets)
     return solution
 
 
@@ -144,20 +132,17 @@ def _round_again(problem: Problem, solution: Solution, target: Tensor) -> None:
 
 
 def _round_with_feedback(
-    problem: Problem, solution: Solution, target: Tensor, choose_steps: bool = False
+    problem: Problem, solution: Solution, target: Tensor, rescale: bool = False
 ) -> None:
-    """GPTQ's rounding, from the most used column down."""
+    """GPTQ's rounding, from the input with the most energy down."""
     errors, size = target.new_empty(*problem.order.shape, target.shape[1]), panel_size(target)
     for start in range(0, errors.shape[1], size):
         panel = slice(start, start + size)
         columns, feedback = problem.order[:, panel], problem.feedback[:, panel]
         exact = target[columns]
         aims = add_product(exact.clone(), feedback[..., :start], errors[:, :start])
-        given = columns, aims, exact, feedback[..., panel]
-        if choose_steps:
-            errors[:, panel] = solution.round_groups(*given, problem.importance.take(columns))
-        else:
-            errors[:, panel] = solution.round_in_turn(*given)
+        importance = problem.importance.take(columns) if rescale else None
+        errors[:, panel] = solution.round(columns, aims, exact, feedback[..., panel], importance)
 
 
 def _revisit_codes(problem: Problem, solution: Solution, target: Tensor) -> None:
@@ -172,4 +157,4 @@ def _revisit_codes(problem: Problem, solution: Solution, target: Tensor) -> None
         current = target[columns].sub_(before)
         aims = add_product(current.clone(), coupling, errors.view(layers, width, -1))
         inner = coupling.take_along_dim(own[:, None], 2)
-        errors[columns] = before.add_(solution.round_in_turn(columns, aims, current, inner))
+        errors[columns] = before.add_(solution.round(columns, aims, current, inner))

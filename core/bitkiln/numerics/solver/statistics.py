@@ -35,8 +35,8 @@ class Statistics:
     def add_inputs(self, inputs: Tensor, originals: Tensor) -> None:
         self.cross = self._add(inputs, originals - inputs, self.cross)
 
-    def add_outputs(self, inputs: Tensor, shortfall: Tensor) -> None:
-        self.output_cross = self._add(inputs, shortfall, self.output_cross)
+    def add_outputs(self, inputs: Tensor, residual: Tensor) -> None:
+        self.output_cross = self._add(inputs, residual, self.output_cross)
 
     def add_gram(self, inputs: Tensor) -> None:
         """The Gram matrix is inverted later, so it alone needs all of fp32."""
