@@ -58,9 +58,9 @@ def own_keys(file: Gguf) -> Unpacked:
 
 
 def _language_model(file: Gguf) -> DenseView:
-    from bitkiln.formats.gguf.llama_cpp import config as gguf_config
-    from bitkiln.formats.gguf.llama_cpp import tensors as gguf_tensors
-    from bitkiln.formats.gguf.llama_cpp import tokenizer as gguf_tokenizer
+    from bitkiln.formats.gguf.llama_cpp import read as gguf_tensors
+    from bitkiln.formats.gguf.llama_cpp import settings as gguf_config
+    from bitkiln.formats.gguf.llama_cpp.tokenizers import read as gguf_tokenizer
 
     dtype = _dtype(file)
     config = gguf_config.rebuild(file) | {"dtype": CONFIG_NAMES[dtype]}

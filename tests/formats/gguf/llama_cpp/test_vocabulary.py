@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers.tokenization_utils_base import generate_merges
 
 import bitkiln
-from bitkiln.formats.gguf.llama_cpp.splitting import LOOK_UP_WORDS, RULES
+from bitkiln.formats.gguf.llama_cpp.tokenizers.byte_level import LOOK_UP_WORDS, RULES
 from support import families, llama_cpp, tiny
 
 PIECES = [

@@ -19,7 +19,7 @@ from bitkiln.formats.gguf.llama_cpp import mixes, naming, rope
 from bitkiln.formats.gguf.llama_cpp.arrange import arranged, mxfp4_blocks, outputs_first
 from bitkiln.formats.gguf.llama_cpp.families import FAMILIES, family_of
 from bitkiln.formats.gguf.llama_cpp.families.base import EMBEDDING, HEAD, Family, Shape, Target
-from bitkiln.formats.gguf.llama_cpp.vocabulary import Vocabulary
+from bitkiln.formats.gguf.llama_cpp.tokenizers.write import Vocabulary
 from bitkiln.formats.gguf.read import dense_view
 from bitkiln.formats.gguf.write import GgufFile, kind_of, widened_note
 from bitkiln.formats.reading.packed import Unpacked

@@ -8,7 +8,7 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.integrations.gguf import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
 
-from bitkiln.formats.gguf.llama_cpp.splitting import LOOK_UP_WORDS, RULES
+from bitkiln.formats.gguf.llama_cpp.tokenizers.byte_level import LOOK_UP_WORDS, RULES
 from bitkiln.records.errors import BitkilnError
 from bitkiln.storage.tensors.gguf.read import Gguf
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from bitkiln.formats.gguf.llama_cpp import splitting
 from bitkiln.formats.gguf.llama_cpp.families.base import Family
-from bitkiln.formats.gguf.llama_cpp.splitting import SPACE, unsupported
+from bitkiln.formats.gguf.llama_cpp.tokenizers import byte_level as splitting
+from bitkiln.formats.gguf.llama_cpp.tokenizers.byte_level import SPACE, unsupported
 from bitkiln.formats.reading.source import SideFiles
 from bitkiln.records.errors import BitkilnError
 

@@ -1,0 +1,1 @@
+"""The tokenizer models of llama.cpp."""
