@@ -58,14 +58,13 @@ def own_keys(file: Gguf) -> Unpacked:
 
 
 def _language_model(file: Gguf) -> DenseView:
-    from bitkiln.formats.gguf.llama_cpp import read as gguf_tensors
-    from bitkiln.formats.gguf.llama_cpp import settings as gguf_config
-    from bitkiln.formats.gguf.llama_cpp.tokenizers import read as gguf_tokenizer
+    from bitkiln.formats.gguf.llama_cpp.read import read_config, read_tensors
+    from bitkiln.formats.gguf.llama_cpp.tokenizers.read import side_files
 
     dtype = _dtype(file)
-    config = gguf_config.rebuild(file) | {"dtype": CONFIG_NAMES[dtype]}
-    stored, tensors = gguf_tensors.rename(file, config, dtype)
-    return DenseView(config, tensors, stored, partial(gguf_tokenizer.side_files, file))
+    config = read_config(file) | {"dtype": CONFIG_NAMES[dtype]}
+    stored, tensors = read_tensors(file, config, dtype)
+    return DenseView(config, tensors, stored, partial(side_files, file))
 
 
 def _dtype(file: Gguf) -> str:

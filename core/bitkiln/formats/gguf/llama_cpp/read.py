@@ -1,4 +1,4 @@
-"""llama.cpp's tensors under transformers' names and in its layouts."""
+"""A file for llama.cpp as a transformers config, and as tensors with transformers' names."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,14 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from bitkiln.formats.gguf.llama_cpp import rope
-from bitkiln.formats.gguf.llama_cpp.families import family_of
-from bitkiln.formats.gguf.llama_cpp.families.base import Family, Shape, Target
+from bitkiln.formats.gguf.llama_cpp.families import FAMILIES, family_of
+from bitkiln.formats.gguf.llama_cpp.families.base import EMBEDDING, HEAD, Family, Shape, Target
+from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
+from bitkiln.formats.gguf.llama_cpp.tokenizers.read import token_id
 from bitkiln.formats.reading.layer import positive
 from bitkiln.formats.reading.packed import Packed, Unpacked, Unreadable
 from bitkiln.model.experts import holds_experts, stack_is_transposed
 from bitkiln.model.skeleton import Skeleton
+from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import limits
 from bitkiln.storage.tensors.gguf.read import Gguf, GgufTensor
 
@@ -25,7 +29,33 @@ _JOINED = {
 }
 
 
-def rename(file: Gguf, config: Mapping[str, Any], dtype: str) -> tuple[Gguf, Unpacked]:
+def read_config(file: Gguf) -> Config:
+    name, settings = file.architecture, FileSettings(file)
+    families = {family.architecture: family for family in FAMILIES}
+    if name not in families:
+        raise BitkilnError(
+            f"This GGUF file's architecture is {name}, which bitkiln cannot turn back into a "
+            f"transformers model. It can for {', '.join(families)}. Use the dense original."
+        )
+    try:
+        layers = settings["block_count"]
+        limits().check("max_layers", layers, f"The GGUF file claims {layers:,} layers")
+        config = families[name].read(settings) | {"vocab_size": file.tensors[EMBEDDING].shape[0]}
+    except KeyError as error:
+        raise Unreadable(f"This GGUF file has no {error.args[0]}") from None
+    except (TypeError, ValueError, ArithmeticError, LookupError, RuntimeError):
+        raise Unreadable(f"This GGUF file's settings do not describe a {name} model") from None
+    if unread := [key for key in settings if key not in settings.asked]:
+        raise Unreadable(f"This GGUF file sets {name}.{unread[0][:80]}, which transformers ignores")
+    for theirs, ours in (("bos", "bos"), ("eos", "eos"), ("padding", "pad")):
+        config[f"{ours}_token_id"] = token_id(file, theirs)
+    return config | {
+        "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]],
+        "tie_word_embeddings": HEAD not in file.tensors,
+    }
+
+
+def read_tensors(file: Gguf, config: Mapping[str, Any], dtype: str) -> tuple[Gguf, Unpacked]:
     """The stored tensors with stacked experts taken apart, and their dense view."""
     skeleton = Skeleton(config)
     family = family_of(skeleton)

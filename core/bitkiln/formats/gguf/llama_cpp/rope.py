@@ -1,4 +1,4 @@
-"""transformers' `rope_parameters` as llama.cpp's settings and tensors."""
+"""transformers' `rope_parameters` as llama.cpp's settings and tensors, and back."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
+from bitkiln.formats.reading.packed import Unreadable
+
 DIVISORS, LONG, SHORT = TENSORS = (
     "rope_freqs.weight",
     "rope_factors_long.weight",
@@ -14,7 +17,7 @@ DIVISORS, LONG, SHORT = TENSORS = (
 )
 """Settings that llama.cpp keeps as tensors."""
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-"""What the divisors of Llama 3 itself follow from."""
+"""Llama 3's own constants, assumed for a file that states none."""
 
 _YARN = {
     "beta_fast": 32,
@@ -70,7 +73,43 @@ def tables(rope: Mapping[str, Any], head_size: int) -> dict[str, Tensor]:
 
 
 def notes(rope: Mapping[str, Any]) -> dict[str, float]:
-    """Metadata for what `tables` leaves no trace of."""
+    """Metadata for the constants behind `tables`, so that they can be read back."""
     if rope.get("rope_type") != "llama3":
         return {}
     return {f"bitkiln.rope.{name}": float(rope[name]) for name in ("factor", *LLAMA3)}
+
+
+def read(settings: FileSettings, partial: bool) -> Config:
+    rope: Config = {"rope_type": "default", "rope_theta": settings.maybe("rope.freq_base", 1e4)}
+    if partial:
+        rope["partial_rotary_factor"] = settings.rotary_share()
+    elif settings.rotary_share() != 1:
+        raise Unreadable("This GGUF file rotates only a part of each head")
+    kind = settings.maybe("rope.scaling.type", "none")
+    if settings.has_tensor(DIVISORS) and kind == "none":
+        return rope | _read_llama3(settings, rope["rope_theta"])
+    if settings.has_tensor(LONG) and kind in ("none", "longrope"):
+        long, short = (settings.gguf.decode(key).tolist() for key in (LONG, SHORT))
+        return rope | {"rope_type": "longrope", "long_factor": long, "short_factor": short}
+    if kind not in ("none", "linear", "yarn") or any(map(settings.has_tensor, TENSORS)):
+        raise Unreadable(
+            f"This GGUF file scales its positions in an unknown way ({str(kind)[:40]})"
+        )
+    if kind != "none":
+        rope |= {"rope_type": kind, "factor": settings["rope.scaling.factor"]}
+    if kind == "yarn":
+        rope["original_max_position_embeddings"] = settings["rope.scaling.original_context_length"]
+    return rope
+
+
+def _read_llama3(settings: FileSettings, theta: float) -> Config:
+    """The file holds only each frequency's divisor, which the constants must reproduce."""
+    found, metadata = settings.gguf.decode(DIVISORS).float(), settings.gguf.metadata
+    usual = {"factor": found.max().item(), **LLAMA3}
+    rope: Config = {
+        name: type(v)(metadata.get(f"bitkiln.rope.{name}", v)) for name, v in usual.items()
+    }
+    rope |= {"rope_type": "llama3", "rope_theta": theta}
+    if not torch.allclose(found, tables(rope, 2 * len(found))[DIVISORS], rtol=1e-4):
+        raise Unreadable("This GGUF file's rope_freqs are not those of Llama 3")
+    return rope

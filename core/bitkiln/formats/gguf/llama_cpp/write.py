@@ -54,7 +54,9 @@ class LlamaCpp(GgufFile[Source]):
     def obstacle(cls, source: Source) -> str | None:
         skeleton = source.skeleton
         if not (family := family_of(skeleton)):
-            known = ", ".join(name.removesuffix("_text") for name in FAMILIES)
+            known = ", ".join(
+                sorted(t.removesuffix("_text") for f in FAMILIES for t in f.model_types)
+            )
             name = skeleton.architecture
             return f"bitkiln writes no GGUF for {name}, only for text generators of type {known}"
         if excess := family.excess():

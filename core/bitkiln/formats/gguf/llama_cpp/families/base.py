@@ -1,4 +1,4 @@
-"""How one family's config and tensors lie in llama.cpp's file. Writer and reader share it."""
+"""A family maps a model's config and tensors to llama.cpp's file, and back."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bitkiln.formats.gguf.llama_cpp import rope
+from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
 from bitkiln.model.experts import holds_experts
 from bitkiln.model.skeleton import Skeleton, within
 
@@ -24,14 +25,14 @@ _NUMBER = re.compile(r"\.(\d+)(?=\.)")
 
 @dataclass(frozen=True)
 class Target:
-    """What a parameter gives to one tensor of the file. Matrices count as [outputs, inputs]."""
+    """The part of a parameter in one tensor of the file. Matrices are [outputs, inputs]."""
 
     name: str
     shape: Shape
     slot: int | None = None
     """Its number in a tensor that stacks several parameters, such as one of each expert."""
     rows: Tensor | None = None
-    """Those that it takes, in order, along `axis`."""
+    """The parameter's rows that it takes, in order, along `axis`."""
     axis: int = 0
     columns: Tensor | None = None
     store: Callable[[Tensor], Tensor] | None = None
@@ -58,6 +59,11 @@ class Family:
     """The usual decoder. Subclasses say where theirs differs."""
 
     architecture: str
+    """llama.cpp's name for it."""
+    model_types: tuple[str, ...]
+    """transformers' names for its text model. A file is read back as the first."""
+    transformers_table = ""
+    """The family whose sizes transformers reads in its place, if it has no table for this one."""
     names: Mapping[str, str] = {
         "embed_tokens": "token_embd",
         "norm": "output_norm",
@@ -117,7 +123,7 @@ class Family:
         return None
 
     def obstacle(self) -> str | None:
-        """What llama.cpp would compute in another way than transformers."""
+        """What llama.cpp would compute differently from transformers."""
         for name, allowed in self.fixed().items():
             if (value := getattr(self.config, name, allowed[0])) not in allowed:
                 return f"its {name} is {str(value)[:80]}, and llama.cpp assumes {allowed[0]}"
@@ -208,6 +214,38 @@ class Family:
         """A parameter's key in the family's published checkpoints."""
         return path
 
+    @classmethod
+    def read(cls, file: FileSettings) -> Config:
+        """The config for a file: the inverse of `settings`."""
+        sizes = file.as_transformers_reads(cls.model_types[0], cls.transformers_table)
+        return sizes | cls.read_rest(file)
+
+    @classmethod
+    def read_rest(cls, file: FileSettings) -> Config:
+        """What transformers' own reading omits. Here, for attention with rotary positions."""
+        heads = file.maybe("attention.head_count_kv", file["attention.head_count"])
+        positions = rope.read(file, cls.partial_rope)
+        return {
+            "head_dim": file.head_size(),
+            "num_key_value_heads": heads,
+            "rope_parameters": positions,
+        }
+
+
+def read_local_experts(file: FileSettings) -> Config:
+    return {
+        "num_local_experts": file["expert_count"],
+        "num_experts_per_tok": file["expert_used_count"],
+    }
+
+
+def read_windows(file: FileSettings, usual_period: int) -> Config:
+    """Every nth block has full attention, unless the file marks each block."""
+    marks = file.maybe("attention.sliding_window_pattern", usual_period)
+    if not isinstance(marks, list):
+        marks = [(index + 1) % marks != 0 for index in range(file["block_count"])]
+    return {"layer_types": ["sliding_attention" if mark else "full_attention" for mark in marks]}
+
 
 def fused_experts(module: str) -> dict[str, str]:
     return {f"{module}.{part}_proj": f"ffn_{part}_exps.weight" for part in ("gate_up", "down")}
@@ -219,10 +257,10 @@ def expert_counts(count: int, used: int, width: int | None = None) -> Settings:
 
 
 def plus_one(target: Target) -> Target:
-    """For norms that transformers keeps as their distance from one."""
+    """For norms whose weights transformers stores minus one."""
     return replace(target, store=lambda values: values + 1, restore=lambda values: values - 1)
 
 
 def squeezed(target: Target) -> Target:
-    """Without the side of one before its last."""
+    """Without its second-to-last dimension, of size one."""
     return replace(target, shape=(*target.shape[:-2], target.shape[-1]))

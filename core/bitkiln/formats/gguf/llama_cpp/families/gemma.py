@@ -8,22 +8,22 @@ from torch import Tensor
 
 from bitkiln.formats.gguf.llama_cpp import rope
 from bitkiln.formats.gguf.llama_cpp.families.base import (
+    EMBEDDING,
     Family,
     Settings,
     Target,
     expert_counts,
     fused_experts,
     plus_one,
+    read_windows,
 )
+from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
+from bitkiln.formats.reading.packed import Unreadable
 
-NO_CAP = 2.0**20
+_NO_CAP = 2.0**20
 """llama.cpp always caps Gemma 2's logits. A cap this high changes nothing."""
-
-
-def query_scalar(architecture: str, layers: int, width: int, heads: int, head_size: int) -> int:
-    """The file lacks `query_pre_attn_scalar`. llama.cpp knows the 27B models by their depth."""
-    large = layers == {"gemma2": 46, "gemma3": 62}[architecture]
-    return width // heads if large else head_size
+_CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
+_PER_LAYER = ("feed_forward_length", "attention.head_count_kv")
 
 
 class _Gemma(Family):
@@ -62,8 +62,11 @@ class _Gemma(Family):
 
 class Gemma3(_Gemma):
     architecture = "gemma3"
+    model_types = ("gemma3_text",)
     ropes = ("linear",)
     usual_period = 6
+    depth_of_27b = 62
+    """Files lack `query_pre_attn_scalar`. llama.cpp assumes the head size, except at this depth."""
 
     def obstacle(self) -> str | None:
         even = self.period(self.usual_period)
@@ -73,8 +76,9 @@ class Gemma3(_Gemma):
         config, settings = self.config, super().settings()
         if (period := self.period(self.usual_period)) != self.usual_period:
             settings["attention.sliding_window_pattern"] = period
-        sizes = self.layers, config.hidden_size, config.num_attention_heads, self.head_size
-        if (ratio := query_scalar(self.architecture, *sizes) / config.query_pre_attn_scalar) != 1:
+        share = config.hidden_size // config.num_attention_heads
+        assumed = share if self.layers == self.depth_of_27b else self.head_size
+        if (ratio := assumed / config.query_pre_attn_scalar) != 1:
             # This factor multiplies both queries and keys.
             settings["rope.scaling.attn_factor"] = ratio**0.25
         return settings
@@ -82,9 +86,26 @@ class Gemma3(_Gemma):
     def arrange(self, target: Target) -> list[Target]:
         return [plus_one(target) if target.kind.endswith("_norm") else target]
 
+    @classmethod
+    def read(cls, file: FileSettings) -> Config:
+        config = super().read(file)
+        share = file["embedding_length"] // file["attention.head_count"]
+        scalar = share if file["block_count"] == cls.depth_of_27b else file.head_size()
+        config["query_pre_attn_scalar"] = round(
+            scalar / file.maybe("rope.scaling.attn_factor", 1) ** 4
+        )
+        for name in _CAPS:
+            config[name] = cap if (cap := file.maybe(name)) and cap < _NO_CAP else None
+        if cls is Gemma2:
+            return config | read_windows(file, cls.usual_period)
+        period = cls.usual_period if "attention.sliding_window" in file else 1
+        return config | read_windows(file, period) | _read_ropes(file, config["rope_parameters"])
+
 
 class Gemma2(Gemma3):
     architecture = "gemma2"
+    model_types = ("gemma2",)
+    depth_of_27b = 46
     usual_period = 2
     takes_head = False
 
@@ -92,12 +113,13 @@ class Gemma2(Gemma3):
         return super().fixed() | {"tie_word_embeddings": (True,)}
 
     def settings(self) -> Settings:
-        caps = ("attn_logit_softcapping", "final_logit_softcapping")
-        return super().settings() | {c: float(getattr(self.config, c) or NO_CAP) for c in caps}
+        return super().settings() | {c: float(getattr(self.config, c) or _NO_CAP) for c in _CAPS}
 
 
 class Gemma4(_Gemma):
     architecture = "gemma4"
+    model_types = ("gemma4_text",)
+    transformers_table = "llama"
     names: Mapping[str, str] = {
         **_Gemma.names,
         **fused_experts("experts"),
@@ -157,7 +179,7 @@ class Gemma4(_Gemma):
             "rope.dimension_count_swa": local,
             "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
         }
-        for key in ("feed_forward_length", "attention.head_count_kv"):
+        for key in _PER_LAYER:
             if len(set(settings[key])) == 1:
                 settings[key] = settings[key][0]
         if config.enable_moe_block:
@@ -174,3 +196,47 @@ class Gemma4(_Gemma):
 
     def arrange(self, target: Target) -> list[Target]:
         return [target]
+
+    @classmethod
+    def read_rest(cls, file: FileSettings) -> Config:
+        config, layers = read_windows(file, 6), file["block_count"]
+        widths, heads = (
+            value if isinstance(value := file[key], list) else [value] * layers
+            for key in _PER_LAYER
+        )
+        full = [n for n, kind in enumerate(config["layer_types"]) if kind == "full_attention"]
+        divisors, local = file.gguf.decode(rope.DIVISORS).float(), file["attention.key_length_swa"]
+        if file.rotary_share() != 1 or file.maybe("rope.dimension_count_swa", local) != local:
+            raise Unreadable("This GGUF file rotates only a part of each head")
+        turning = divisors[divisors < 1e20]
+        positions = {"rope_type": "proportional", "rope_theta": file["rope.freq_base"]}
+        positions["partial_rotary_factor"] = len(turning) / len(divisors)
+        if (factor := turning.unique().item()) != 1:
+            positions["factor"] = factor
+        file.maybe("attention.value_length_swa")
+        config |= _read_ropes(file, positions)
+        return config | {
+            "intermediate_size": widths[0],
+            "use_double_wide_mlp": widths[-1] != widths[0],
+            "head_dim": local,
+            "num_key_value_heads": heads[0],
+            "per_layer_config": {
+                str(n): {"head_dim": file.head_size(), "num_key_value_heads": heads[n]}
+                for n in full
+            },
+            "attention_k_eq_v": not file.has_tensor(f"blk.{full[0]}.attn_v.weight"),
+            "sliding_window": file["attention.sliding_window"],
+            "num_kv_shared_layers": file.maybe("attention.shared_kv_layers", 0),
+            "hidden_size_per_layer_input": file["embedding_length_per_layer_input"],
+            "vocab_size_per_layer_input": file.gguf.tensors[EMBEDDING].shape[0],
+            "final_logit_softcapping": file.maybe("final_logit_softcapping") or None,
+            "enable_moe_block": bool(file.maybe("expert_count")),
+            "num_experts": file.maybe("expert_count"),
+            "top_k_experts": file.maybe("expert_used_count"),
+            "moe_intermediate_size": file.maybe("expert_feed_forward_length"),
+        }
+
+
+def _read_ropes(file: FileSettings, full: Config) -> Config:
+    local = {"rope_type": "default", "rope_theta": file.maybe("rope.freq_base_swa", 1e4)}
+    return {"rope_parameters": {"full_attention": full, "sliding_attention": local}}

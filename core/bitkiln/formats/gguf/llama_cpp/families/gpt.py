@@ -11,11 +11,15 @@ from bitkiln.formats.gguf.llama_cpp.families.base import (
     expert_counts,
     fused_experts,
     indices,
+    read_local_experts,
+    read_windows,
 )
+from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
 
 
 class Gpt2(Family):
     architecture = "gpt2"
+    model_types = ("gpt2",)
     names: Mapping[str, str] = {
         "wte": "token_embd",
         "wpe": "position_embd",
@@ -43,9 +47,14 @@ class Gpt2(Family):
         config = self.config
         return self.sizes(config.n_positions, config.n_inner or 4 * config.n_embd) | self.epsilon()
 
+    @classmethod
+    def read_rest(cls, file: FileSettings) -> Config:
+        return {"n_positions": file["context_length"], "n_inner": file["feed_forward_length"]}
+
 
 class Bloom(Gpt2):
     architecture = "bloom"
+    model_types = ("bloom",)
     names: Mapping[str, str] = {
         "word_embeddings": "token_embd",
         "word_embeddings_layernorm": "token_embd_norm",
@@ -72,9 +81,16 @@ class Bloom(Gpt2):
         by_head = indices(self.config.n_head, 3, self.head_size)
         return [replace(target, rows=by_head.transpose(0, 1).flatten())]
 
+    @classmethod
+    def read_rest(cls, file: FileSettings) -> Config:
+        file.maybe("attention.head_count_kv")
+        return {}
+
 
 class GptOss(Family):
     architecture = "gpt-oss"
+    model_types = ("gpt_oss",)
+    transformers_table = "llama"
     names: Mapping[str, str] = {
         **Family.names,
         **fused_experts("mlp.experts"),
@@ -112,3 +128,13 @@ class GptOss(Family):
             return [target]
         gate, up = indices(target.shape[1] // 2, 2).T
         return [target.taking("ffn_gate_exps", gate), target.taking("ffn_up_exps", up)]
+
+    @classmethod
+    def read(cls, file: FileSettings) -> Config:
+        config = super().read(file) | read_local_experts(file) | read_windows(file, 2)
+        if config["rope_parameters"]["rope_type"] == "yarn":
+            config["rope_parameters"]["truncate"] = False
+        return config | {
+            "intermediate_size": file["expert_feed_forward_length"],
+            "sliding_window": file["attention.sliding_window"],
+        }

@@ -11,12 +11,17 @@ from bitkiln.formats.gguf.llama_cpp.families.base import (
     expert_counts,
     fused_experts,
     indices,
+    read_local_experts,
     squeezed,
 )
+from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
+from bitkiln.formats.reading.packed import Unreadable
 
 
 class Llama(Family):
     architecture = "llama"
+    model_types: tuple[str, ...] = ("llama", "mistral")
+    transformers_table = "llama"
     ropes: tuple[str, ...] = ("linear", "yarn", "llama3")
 
     def settings(self) -> Settings:
@@ -29,9 +34,17 @@ class Llama(Family):
         halves = indices(target.shape[0] // self.head_size, 2, self.head_size // 2)
         return [replace(target, rows=halves.mT.flatten())]
 
+    @classmethod
+    def read(cls, file: FileSettings) -> Config:
+        if cls is Llama and (file.maybe("expert_count") or file.maybe("expert_used_count")):
+            raise Unreadable("This GGUF file is a Mixtral, whose experts transformers does not map")
+        biases = {"attention_bias": "attn_q.bias", "mlp_bias": "ffn_up.bias"}
+        return super().read(file) | {name: file.has_tensor(key) for name, key in biases.items()}
+
 
 class SmolLm3(Llama):
     architecture = "smollm3"
+    model_types = ("smollm3",)
     ropes = Family.ropes
 
     def fixed(self) -> dict[str, tuple[Any, ...]]:
@@ -39,9 +52,14 @@ class SmolLm3(Llama):
         biases = {"attention_bias": (False,), "mlp_bias": (False,)}
         return super().fixed() | biases | {"no_rope_layers": (rotates,)}
 
+    @classmethod
+    def read(cls, file: FileSettings) -> Config:
+        return super().read(file) | {"no_rope_layer_interval": 4}
+
 
 class Granite(Llama):
     architecture = "granite"
+    model_types = ("granite",)
     scales = (
         ("attention.scale", "attention_multiplier"),
         ("embedding_scale", "embedding_multiplier"),
@@ -53,9 +71,16 @@ class Granite(Llama):
         scales = {key: float(getattr(self.config, name)) for key, name in self.scales}
         return super().settings() | scales
 
+    @classmethod
+    def read(cls, file: FileSettings) -> Config:
+        plain = {"attention.scale": file.head_size() ** -0.5}
+        scales = {name: file.maybe(key) or plain.get(key, 1.0) for key, name in cls.scales}
+        return super().read(file) | scales
+
 
 class GraniteMoe(Granite):
     architecture = "granitemoe"
+    model_types = ("granitemoe",)
     names: Mapping[str, str] = {
         **Family.names,
         **fused_experts("block_sparse_moe.experts"),
@@ -73,9 +98,14 @@ class GraniteMoe(Granite):
         path = path.replace("experts.down_proj", "output_linear.weight")
         return path.replace("router.weight", "router.layer.weight")
 
+    @classmethod
+    def read(cls, file: FileSettings) -> Config:
+        return super().read(file) | read_local_experts(file)
+
 
 class Phi3(Family):
     architecture = "phi3"
+    model_types = ("phi3",)
     names: Mapping[str, str] = {
         **Family.names,
         "self_attn.qkv_proj": "attn_qkv",
@@ -87,9 +117,19 @@ class Phi3(Family):
     def settings(self) -> Settings:
         return super().settings() | {"attention.sliding_window": self.config.sliding_window or 0}
 
+    @classmethod
+    def read(cls, file: FileSettings) -> Config:
+        config = super().read(file)
+        trained = file.maybe("rope.scaling.original_context_length", file["context_length"])
+        if factor := file.maybe("rope.scaling.attn_factor"):
+            config["rope_parameters"]["attention_factor"] = factor
+        window = file.maybe("attention.sliding_window") or None
+        return config | {"original_max_position_embeddings": trained, "sliding_window": window}
+
 
 class StableLm(Family):
     architecture = "stablelm"
+    model_types = ("stablelm",)
     names: Mapping[str, str] = {
         **Family.names,
         **{f"self_attn.{part}_layernorm.norms.*": f"attn_{part}_norm" for part in "qk"},
@@ -102,9 +142,20 @@ class StableLm(Family):
     def settings(self) -> Settings:
         return super().settings() | {"use_parallel_residual": self.config.use_parallel_residual}
 
+    @classmethod
+    def read(cls, file: FileSettings) -> Config:
+        # The converter sets this unless told otherwise, and llama.cpp goes by the tensors.
+        file.maybe("use_parallel_residual")
+        return super().read(file) | {
+            "use_qkv_bias": file.has_tensor("attn_q.bias"),
+            "qk_layernorm": file.has_tensor("attn_q_norm.weight"),
+            "use_parallel_residual": not file.has_tensor("ffn_norm.weight"),
+        }
+
 
 class Lfm2(Family):
     architecture = "lfm2"
+    model_types = ("lfm2",)
     names: Mapping[str, str] = {
         **Family.names,
         "embedding_norm": "token_embd_norm",
@@ -124,7 +175,7 @@ class Lfm2(Family):
         return {"conv_bias": (False,), "head_dim": (whole, None)}
 
     def feed_forward(self) -> int:
-        """The config's width is one that the model goes on to adjust."""
+        """The model adjusts the config's width, so the tensors give it."""
         return self.widths(".w1.weight")[0]
 
     def kv_heads(self) -> list[int]:
@@ -141,3 +192,9 @@ class Lfm2(Family):
 
     def arrange(self, target: Target) -> list[Target]:
         return [squeezed(target) if target.kind == "shortconv.conv" else target]
+
+    @classmethod
+    def read_rest(cls, file: FileSettings) -> Config:
+        """transformers reads all of it. The tensors' names repeat these two settings."""
+        file.asked |= {"attention.recurrent_layers", "nextn_predict_layers"}
+        return {}

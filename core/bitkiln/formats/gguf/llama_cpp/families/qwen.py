@@ -17,12 +17,14 @@ from bitkiln.formats.gguf.llama_cpp.families.base import (
     plus_one,
     squeezed,
 )
+from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
 
 _PARTS = ("gate", "up", "down")
 
 
 class Qwen2(Family):
     architecture = "qwen2"
+    model_types = ("qwen2",)
 
     def fixed(self) -> dict[str, tuple[Any, ...]]:
         whole = self.config.hidden_size // self.config.num_attention_heads
@@ -31,6 +33,7 @@ class Qwen2(Family):
 
 class Qwen3(Family):
     architecture = "qwen3"
+    model_types = ("qwen3",)
 
     def fixed(self) -> dict[str, tuple[Any, ...]]:
         return super().fixed() | {"attention_bias": (False,)}
@@ -69,19 +72,33 @@ class _Experts(Family):
     def arrange(self, target: Target) -> list[Target]:
         return super().arrange(squeezed(target) if target.kind == "ffn_gate_inp_shexp" else target)
 
+    @classmethod
+    def read(cls, file: FileSettings) -> Config:
+        config = super().read(file) | {"moe_intermediate_size": file["expert_feed_forward_length"]}
+        if shared := file.maybe("expert_shared_feed_forward_length"):
+            config["shared_expert_intermediate_size"] = shared
+        return config
+
 
 class Qwen2Moe(_Experts, Qwen2):
     architecture = "qwen2moe"
+    model_types = ("qwen2_moe",)
     needs_head = True
     normalizes = False
+
+    @classmethod
+    def read(cls, file: FileSettings) -> Config:
+        return super().read(file) | {"qkv_bias": file.has_tensor("attn_q.bias")}
 
 
 class Qwen3Moe(_Experts, Qwen3):
     architecture = "qwen3moe"
+    model_types = ("qwen3_moe",)
 
 
 class Qwen35(Qwen3):
     architecture = "qwen35"
+    model_types = ("qwen3_5_text",)
     names: Mapping[str, str] = {
         **Family.names,
         "post_attention_layernorm": "post_attention_norm",
@@ -144,7 +161,14 @@ class Qwen35(Qwen3):
         tiled = indices(keys, values // keys, size).transpose(0, 1).flatten()
         return torch.cat([indices(start), start + tiled])
 
+    @classmethod
+    def read_rest(cls, file: FileSettings) -> Config:
+        """transformers reads all of it. The tensors' names repeat these two settings."""
+        file.asked |= {"attention.recurrent_layers", "nextn_predict_layers"}
+        return {}
+
 
 class Qwen35Moe(_Experts, Qwen35):
     architecture = "qwen35moe"
+    model_types = ("qwen3_5_moe_text",)
     names: Mapping[str, str] = {**_Experts.names, **Qwen35.names}

@@ -1,16 +1,19 @@
-"""Which of llama.cpp's built-in rules cuts text as a tokenizer does, before any merges."""
+"""Byte-level BPE. llama.cpp first splits text by one of its built-in rules, which a file names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tokenizers import Regex, pre_tokenizers
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
-from bitkiln.records.errors import BitkilnError
+from bitkiln.formats.gguf.llama_cpp.tokenizers.base import (
+    Spec,
+    TokenizerModel,
+    described,
+    steps_of,
+    unsupported,
+)
 
-Spec = Mapping[str, Any]
-"""A tokenizer.json, or a part of one."""
-
-SPACE = "\u2581"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _WHOLE = {
     name: (GGUF_PRE_TOKENIZER_SPLITS[name],)
@@ -25,30 +28,44 @@ RULES: dict[str, tuple[str, ...]] = _WHOLE | {
     ),
 }
 """The patterns that each applies in turn."""
-APPROXIMATED = ("tekken", "gpt-4o")
+_APPROXIMATED = ("tekken", "gpt-4o")
 """llama.cpp's own patterns for these take combining marks for punctuation."""
 LOOK_UP_WORDS = ("llama-bpe", "tekken")
 """The rules that take a word from the vocabulary, if it is there, without any merges."""
 
 
-def unsupported(problem: str) -> BitkilnError:
-    return BitkilnError(
-        f"llama.cpp would not read text as this model's tokenizer does: {problem}. "
-        "Use a type that keeps the tokenizer's own files, such as w4a16 or nf4."
-    )
+class ByteLevelBpe(TokenizerModel):
+    name = "gpt2"
+
+    @classmethod
+    def fits(cls, spec: Spec, architecture: str) -> bool:
+        steps = steps_of(spec.get("pre_tokenizer"))
+        return super().fits(spec, architecture) and any(s["type"] == "ByteLevel" for s in steps)
+
+    def entries(self, tokens: Sequence[str]) -> dict[str, Any]:
+        if (rule := _rule(self.spec)) in _APPROXIMATED:
+            self.notes.append(
+                f"llama.cpp's {rule} rule cuts words at combining marks, such as Hindi's "
+                "vowel signs, so such text gets other tokens than from the tokenizer."
+            )
+        return {"pre": rule, "merges": list(map(" ".join, self.merges))}
+
+    @classmethod
+    def restore(cls, backend: Any, vocabulary: Mapping[str, Any], options: dict[str, Any]) -> None:
+        if patterns := RULES.get(rule := str(vocabulary.get("pre_tokenizer_type"))):
+            splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+            to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+            backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+            backend.model.ignore_merges = rule in LOOK_UP_WORDS
 
 
-def is_byte_level(spec: Spec) -> bool:
-    return any(step["type"] == "ByteLevel" for step in _steps(spec.get("pre_tokenizer")))
-
-
-def byte_level_rule(spec: Spec) -> str:
+def _rule(spec: Spec) -> str:
     """The value of `tokenizer.ggml.pre`."""
-    for step in _steps(spec.get("normalizer")):
+    for step in steps_of(spec.get("normalizer")):
         # llama.cpp composes no accents. Nearly all text arrives composed.
         if step["type"] != "NFC":
-            raise unsupported(f"it first changes the text ({_described(step)})")
-    steps = _steps(spec.get("pre_tokenizer"))
+            raise unsupported(f"it first changes the text ({described(step)})")
+    steps = steps_of(spec.get("pre_tokenizer"))
     if steps[-1]["type"] != "ByteLevel":
         raise unsupported("it splits text after turning it into bytes")
     patterns = tuple(pattern for step in steps for pattern in _patterns(step))
@@ -65,39 +82,6 @@ def byte_level_rule(spec: Spec) -> str:
     return names[0]
 
 
-def space_prefix(spec: Spec) -> str:
-    """Where a SentencePiece tokenizer puts a space before text: always, first or never."""
-    prefix, marked = "never", False
-    for step in _steps(spec.get("normalizer")) + _steps(spec.get("pre_tokenizer")):
-        kind, on_spaces = step["type"], step.get("pattern") == {"String": " "}
-        if kind == "Prepend" and step["prepend"] == SPACE:
-            prefix = "always"
-        elif kind == "Replace" and on_spaces and step["content"] == SPACE:
-            marked = True
-        elif kind == "Metaspace" and step["replacement"] == SPACE:
-            if step.get("split", True) and any(SPACE in t[1:] for t in spec["model"]["vocab"]):
-                raise unsupported("it cuts text at spaces, which its tokens span")
-            scheme = step.get("prepend_scheme", "always")
-            # Metaspace adds no space to text that starts with one, whatever its scheme.
-            adds = scheme != "never" and step.get("add_prefix_space", True)
-            prefix, marked = "first" if adds else prefix, True
-        # Once spaces are marked, there are none left to split at.
-        elif not (kind == "Split" and on_spaces and marked):
-            raise unsupported(f"it has no rule for the step {_described(step)}")
-    # Gemma spells one of the byte tokens as a tab.
-    bytes_known = sum(f"<0x{byte:02X}>" in spec["model"]["vocab"] for byte in range(256)) >= 255
-    if not (marked and bytes_known and spec["model"].get("byte_fallback")):
-        raise unsupported("it is neither byte-level BPE nor SentencePiece BPE with byte tokens")
-    return prefix
-
-
-def _steps(part: Spec | None) -> list[Spec]:
-    if part and part["type"] == "Sequence":
-        inner = part.get("pretokenizers") or part.get("normalizers") or []
-        return [step for item in inner for step in _steps(item)]
-    return [part] if part else []
-
-
 def _patterns(step: Spec) -> tuple[str, ...]:
     if step["type"] == "ByteLevel":
         if step.get("add_prefix_space"):
@@ -111,8 +95,4 @@ def _patterns(step: Spec) -> tuple[str, ...]:
         # Keeping only the matches loses nothing where the pattern matches all text.
         if how[0] == "Isolated" or (how == ("Removed", True) and found in _WHOLE.values()):
             return found
-    raise unsupported(f"it has no rule for the step {_described(step)}")
-
-
-def _described(step: Spec) -> str:
-    return " ".join(str(step[key]) for key in ("type", "behavior") if key in step)[:80]
+    raise unsupported(f"it has no rule for the step {described(step)}")

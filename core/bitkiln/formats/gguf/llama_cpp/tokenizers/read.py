@@ -4,11 +4,10 @@ import json
 import tempfile
 from pathlib import Path
 
-from tokenizers import Regex, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.integrations.gguf import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
 
-from bitkiln.formats.gguf.llama_cpp.tokenizers.byte_level import LOOK_UP_WORDS, RULES
+from bitkiln.formats.gguf.llama_cpp.tokenizers import MODELS
 from bitkiln.records.errors import BitkilnError
 from bitkiln.storage.tensors.gguf.read import Gguf
 
@@ -31,13 +30,13 @@ def side_files(file: Gguf) -> dict[str, bytes]:
     return saved | {"generation_config.json": json.dumps(_generation(file), indent=2).encode()}
 
 
-def _token_id(file: Gguf, role: str) -> int | None:
+def token_id(file: Gguf, role: str) -> int | None:
     token = file.metadata.get(f"tokenizer.ggml.{role}_token_id")
     return token if type(token) is int else None
 
 
 def _tokenizer(file: Gguf) -> PreTrainedTokenizerFast:
-    """What `gguf_file=` does, which takes nothing but a whole file on disk."""
+    """As transformers' `gguf_file=`, which needs the whole file on disk."""
     vocabulary, options = (
         {
             ours: file.metadata[f"tokenizer.{theirs}"]
@@ -46,25 +45,21 @@ def _tokenizer(file: Gguf) -> PreTrainedTokenizerFast:
         }
         for group in ("tokenizer", "tokenizer_config")
     )
-    if vocabulary["tokenizer_type"] == "llama":
-        options.setdefault("add_bos_token", True)
     for theirs, ours in _SPECIAL.items():
-        if (token := _token_id(file, theirs)) is not None:
+        if (token := token_id(file, theirs)) is not None:
             options[f"{ours}_token"] = vocabulary["tokens"][token]
     backend, _ = convert_gguf_tokenizer(file.architecture, vocabulary)
-    if patterns := RULES.get(str(vocabulary.get("pre_tokenizer_type"))):
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        backend.model.ignore_merges = vocabulary["pre_tokenizer_type"] in LOOK_UP_WORDS
+    for model in MODELS:
+        if model.name == vocabulary["tokenizer_type"]:
+            model.restore(backend, vocabulary, options)
     return PreTrainedTokenizerFast(tokenizer_object=backend, **options)
 
 
 def _generation(file: Gguf) -> dict[str, object]:
     """A chat model also stops at the end of its turn."""
-    ends = (_token_id(file, role) for role in ("eos", "eot", "eom"))
+    ends = (token_id(file, role) for role in ("eos", "eot", "eom"))
     return {
-        "bos_token_id": _token_id(file, "bos"),
+        "bos_token_id": token_id(file, "bos"),
         "eos_token_id": list(dict.fromkeys(end for end in ends if end is not None)) or None,
-        "pad_token_id": _token_id(file, "padding"),
+        "pad_token_id": token_id(file, "padding"),
     }

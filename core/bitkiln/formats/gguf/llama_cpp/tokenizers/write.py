@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from bitkiln.formats.gguf.llama_cpp.families.base import Family
-from bitkiln.formats.gguf.llama_cpp.tokenizers import byte_level as splitting
-from bitkiln.formats.gguf.llama_cpp.tokenizers.byte_level import SPACE, unsupported
+from bitkiln.formats.gguf.llama_cpp.tokenizers import MODELS
+from bitkiln.formats.gguf.llama_cpp.tokenizers.base import unsupported
 from bitkiln.formats.reading.source import SideFiles
 from bitkiln.records.errors import BitkilnError
 
@@ -23,9 +23,7 @@ _SHOWN = re.compile(
     r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>'
 )
 _CONTROL = re.compile("<[|\uff5c].+[|\uff5c]>")
-_BYTE = re.compile("<0x[0-9A-F]{2}>")
 _PHI3_TOKENS = ("<unk>", "<s>", "</s>", "<|endoftext|>")
-_MOST_MISSING_MERGES = 0.05
 
 
 class Vocabulary:
@@ -40,16 +38,16 @@ class Vocabulary:
         spec = beside.json("tokenizer.json") or json.loads(
             self._tokenizer.backend_tokenizer.to_str()
         )
-        model = spec["model"]
-        affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
-        if model.get("type", "BPE") != "BPE" or "merges" not in model or affixes:
-            raise unsupported(f"it is no plain BPE, but a {str(model.get('type'))[:40]} model")
-        self._vocab: Mapping[str, int] = model["vocab"]
-        self._merges = [m.split(" ", 1) if isinstance(m, str) else m for m in model["merges"]]
-        self._byte_level = splitting.is_byte_level(spec)
+        fitting = next((model for model in MODELS if model.fits(spec, family.architecture)), None)
+        if not fitting:
+            kind = str(spec["model"].get("type"))[:40]
+            raise unsupported(f"it is no plain BPE, but a {kind} model")
+        self._model = fitting(spec)
         self.tokens, self._types = self._listed()
         self.strips_like_phi3 = self._stripping()
-        entries = self._rule(spec) | self._special(beside.json("generation_config.json"))
+        entries = {"model": fitting.name} | self._model.entries(self.tokens)
+        self.notes += self._model.notes
+        entries |= self._special(beside.json("generation_config.json"))
         entries |= {"tokens": self.tokens, "token_type": [int(kind) for kind in self._types]}
         self.metadata = {f"tokenizer.ggml.{key}": value for key, value in entries.items()}
         self.metadata |= _templates(
@@ -61,18 +59,17 @@ class Vocabulary:
         from gguf import TokenType
 
         size = self._family.config.vocab_size
-        if (top := max(self._vocab.values(), default=0)) >= size:
+        if (top := max(self._model.vocab.values(), default=0)) >= size:
             raise _too_many(top, size)
         tokens, types = [f"[PAD{number}]" for number in range(size)], [TokenType.UNUSED] * size
-        for text, number in self._vocab.items():
-            is_byte = not self._byte_level and _BYTE.fullmatch(text)
+        for text, number in self._model.vocab.items():
+            is_byte = self._model.is_byte(text)
             tokens[number], types[number] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
         for number, added in self._tokenizer.added_tokens_decoder.items():
             text = added.content
             if number >= size:
                 self.notes.append(f"The token {text[:40]!r} has no embedding, and is left out.")
-            # Gemma lists its runs of spaces as added tokens, yet reaches them by merges.
-            elif self._byte_level or added.special or SPACE not in text or text not in self._vocab:
+            elif self._model.matches_whole(added):
                 control = (added.special or _CONTROL.fullmatch(text)) and not _SHOWN.fullmatch(text)
                 tokens[number] = text
                 types[number] = TokenType.CONTROL if control else TokenType.USER_DEFINED
@@ -94,39 +91,6 @@ class Vocabulary:
                 )
                 break
         return like_phi3
-
-    def _rule(self, spec: splitting.Spec) -> dict[str, Any]:
-        if self._byte_level:
-            if (rule := splitting.byte_level_rule(spec)) in splitting.APPROXIMATED:
-                self.notes.append(
-                    f"llama.cpp's {rule} rule cuts words at combining marks, such as Hindi's "
-                    "vowel signs, so such text gets other tokens than from the tokenizer."
-                )
-            return {"model": "gpt2", "pre": rule} | self._merge_list()
-        prefix = splitting.space_prefix(spec)
-        if prefix == "never" and self._family.architecture == "gemma4":
-            return {"model": "gemma4", "add_space_prefix": False} | self._merge_list()
-        if prefix == "first":
-            self.notes.append(
-                "llama.cpp puts a space before every run of text, as SentencePiece does. This "
-                "tokenizer leaves it out after a special token or before another space."
-            )
-        entries = {"model": "llama", "pre": "default", "add_space_prefix": prefix != "never"}
-        return entries | {"scores": self._scores()}
-
-    def _merge_list(self) -> dict[str, list[str]]:
-        return {"merges": [" ".join(pair) for pair in self._merges]}
-
-    def _scores(self) -> list[float]:
-        """llama.cpp joins any two neighbours that spell a token, that of the best score first."""
-        ranks: dict[str, int] = {}
-        for rank, pair in enumerate(self._merges):
-            ranks.setdefault("".join(pair), rank)
-        vocab = self._vocab
-        pairs = sum(t[:n] in vocab and t[n:] in vocab for t in ranks for n in range(1, len(t)))
-        if pairs > (1 + _MOST_MISSING_MERGES) * len(self._merges):
-            raise unsupported("it marks spaces as SentencePiece does, but merges by other rules")
-        return [-float(ranks.get(token, len(self._merges))) for token in self.tokens]
 
     def _special(self, generation: Mapping[str, Any]) -> dict[str, Any]:
         tokenizer, size = self._tokenizer, len(self.tokens)
