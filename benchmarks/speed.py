@@ -113,8 +113,9 @@ def mlx(scratch, options):
 
 
 def kernel(scratch, options):
+    from bitsandbytes import functional
+
     from bitkiln.formats.bitsandbytes.codecs import FourBitGrid, code_book
-    from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
     from bitkiln.numerics.rounding import pack_nibbles
 
     weight = (0.02 * torch.randn(8192, 2048)).bfloat16()
@@ -124,7 +125,7 @@ def kernel(scratch, options):
         return pack_nibbles(codes, code_book("nf4")[1], first_high=True)
 
     def stock():
-        return bitsandbytes_functions().quantize_4bit(weight, quant_type="nf4")[0].view(-1)
+        return functional.quantize_4bit(weight, quant_type="nf4")[0].view(-1)
 
     if not torch.equal(fused(), stock()):
         raise SystemExit("The codes differ.")

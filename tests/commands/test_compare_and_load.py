@@ -76,7 +76,7 @@ def test_load_supplies_a_pad_token(tiny_folder, tmp_path):
 
 @pytest.mark.parametrize("kind", ["nf4", "int8", "w4a16", "nvfp4"])
 def test_load_computes_in_fp32_on_a_cpu_that_is_slow_at_bf16(kind, tiny_folder, make, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     out = make(tiny_folder(), type=kind)
     model, _ = bitkiln.load(out, device="cpu")
     assert model.lm_head.weight.dtype == torch.float32

@@ -12,7 +12,6 @@ from bitkiln.model.adapter.adapter import Adapter
 from bitkiln.model.config import without_redirects
 from bitkiln.model.experts import has_experts
 from bitkiln.model.skeleton import CAUSAL, VISION_LANGUAGE
-from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
 from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.matmul import fast_at_bf16
 from bitkiln.planning.resources import choose_device
@@ -47,8 +46,6 @@ def load_temporary(
     tokenizer = _tokenizer(temporary) if has_tokenizer(temporary.side_files()) else None
     dtype = working_dtype(source.skeleton.dtype, recipe, on_cpu)
     options: dict[str, Any] = {"dtype": dtype, "device_map": "cpu" if on_cpu else "auto"}
-    if recipe.type != "none" or checkpoint.format == types.BITSANDBYTES:
-        bitsandbytes_functions()
     if recipe.type != "none":
         options["quantization_config"] = _bitsandbytes_config(recipe.type, dtype)
     temporary.fetch(emit)

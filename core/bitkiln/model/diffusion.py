@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from bitkiln.compat import extras
-from bitkiln.model import internals
+from bitkiln.compat.diffusers import fp32_modules, single_file_classes
+from bitkiln.compat.transformers import building_empty, method_sources
 from bitkiln.model.config import check_counts
-from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import FLOATS, TensorInfo
 
@@ -32,7 +32,7 @@ class DiffusionSkeleton:
         check_counts(config)
         model_class = _stock_class(config["_class_name"])
         try:
-            with internals.building_empty():
+            with building_empty():
                 self.module: Any = model_class.from_config(dict(config))
         except BitkilnError:
             raise
@@ -51,10 +51,8 @@ class DiffusionSkeleton:
 
     @property
     def loads_from_single_file(self) -> bool:
-        from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
-
         lineage = {base.__name__ for base in type(self.module).__mro__}
-        listed = not lineage.isdisjoint(SINGLE_FILE_LOADABLE_CLASSES)
+        listed = not lineage.isdisjoint(single_file_classes())
         return listed and hasattr(self.module, "from_single_file")
 
     def is_linear(self, key: str) -> bool:
@@ -62,8 +60,7 @@ class DiffusionSkeleton:
         return name == "weight" and isinstance(self._modules.get(module), nn.Linear)
 
     def stays_fp32(self, key: str) -> bool:
-        names = self.module._keep_in_fp32_modules or ()
-        return any(name in key.split(".") for name in ([names] if type(names) is str else names))
+        return any(name in key.split(".") for name in fp32_modules(self.module))
 
     def reason_to_keep(self, key: str) -> str | None:
         """Why this tensor cannot be quantized; None when it can."""
@@ -112,13 +109,12 @@ def _direct_reads(owner: type) -> frozenset[tuple[str, bool]]:
     bases = (base for base in ours if "Mixin" not in base.__name__)
     return frozenset(
         (re.sub(r"\[(\d+)\]", r".\1", child), what != "weight")
-        for source in internals.method_sources(bases, _NOT_INFERENCE)
+        for source in method_sources(bases, _NOT_INFERENCE)
         for child, what in _DIRECT_READ.findall(source)
     )
 
 
 def _stock_class(name: object) -> Any:
-    bitsandbytes_functions()
     extras.require("diffusers", "A diffusion model")
     import diffusers
     from diffusers import models

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitkiln.compat.transformers import gate
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.numerics.matmul import linear
 
@@ -110,11 +111,5 @@ def _layers(
 
 
 def _gated(experts: Any, inner: Tensor) -> Tensor:
-    if not hasattr(experts, GATE_UP):
-        activated: Tensor = experts.act_fn(inner)
-    elif hasattr(experts, "_apply_gate"):
-        activated = experts._apply_gate(inner)
-    else:
-        gate, up = inner.chunk(2, dim=-1)
-        activated = experts.act_fn(gate) * up
+    activated: Tensor = gate(experts, inner) if hasattr(experts, GATE_UP) else experts.act_fn(inner)
     return activated

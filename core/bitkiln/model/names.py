@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from bitkiln.model import experts, internals
+from bitkiln.compat.transformers import key_converter, may_be_missing
+from bitkiln.model import experts
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.tensors import FLOATS, TensorInfo
 
@@ -13,7 +14,7 @@ _EXPERT = re.compile(r"\.experts\.(\d+)\.(\w+)\.weight$")
 class Names:
     def __init__(self, skeleton: Skeleton, keys: Iterable[str]) -> None:
         self.skeleton = skeleton
-        self._stock = internals.key_converter(skeleton.module, skeleton.tensors)
+        self._stock = key_converter(skeleton.module, skeleton.tensors)
         self._stacks: dict[tuple[str, str], tuple[str, bool]] = {}
         self._experts: dict[str, tuple[int, str]] = {}
         self.paths: dict[str, str] = {}
@@ -137,7 +138,7 @@ def missing_paths(names: Names) -> list[str]:
         for path, _ in skeleton.module.named_parameters(remove_duplicate=False)
         if skeleton.ties.get(path, path) not in supplied
         and path.rsplit(".", 2)[0] not in split
-        and not internals.may_be_missing(skeleton.module, path)
+        and not may_be_missing(skeleton.module, path)
         # Encoders are often saved without these two, which inference does not use.
         and "pooler" not in path.split(".")
         and not path.endswith("masked_spec_embed")

@@ -5,7 +5,7 @@ from functools import cache
 
 from torch import nn
 
-from bitkiln.model import internals
+from bitkiln.compat.transformers import fp32_patterns, is_skipped, method_sources
 from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.records.plan import Role
 
@@ -24,7 +24,7 @@ _FRAGILE = {
 class Roles:
     def __init__(self, skeleton: Skeleton) -> None:
         self._skeleton = skeleton
-        self._fp32 = internals.fp32_patterns(skeleton.module)
+        self._fp32 = fp32_patterns(skeleton.module)
         self._tied = {*skeleton.ties, *skeleton.ties.values()}
         self._modules: dict[str, nn.Module] = dict(
             skeleton.module.named_modules(remove_duplicate=False)
@@ -78,7 +78,7 @@ class Roles:
         parent, _, name = module.rpartition(".")
         if not self._in_stack(module):
             return "linear layer outside the repeated blocks"
-        if internals.is_skipped(module, self._fp32):
+        if is_skipped(module, self._fp32):
             return "the model needs it in high precision"
         if f"{module}.weight" in self._tied:
             return "shares its weight with another layer"
@@ -96,7 +96,5 @@ def _read_directly(owner: type) -> frozenset[str]:
     """Children whose `.weight` the class computes with, as Mamba does. They cannot be packed."""
     bases = owner.__mro__[: owner.__mro__.index(nn.Module)]
     # Bloom slices its weights only in a tensor-parallel emulation that is off by default.
-    sources = (
-        s for s in internals.method_sources(bases, "init|reset") if "pretraining_tp" not in s
-    )
+    sources = (s for s in method_sources(bases, "init|reset") if "pretraining_tp" not in s)
     return frozenset(name for source in sources for name in _DIRECT_READ.findall(source))

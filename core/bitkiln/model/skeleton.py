@@ -12,7 +12,7 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
-from bitkiln.model import internals
+from bitkiln.compat.transformers import build_empty, tied_paths
 from bitkiln.model.classes import BARE, class_for, remote_auto_class
 from bitkiln.model.config import bad_config, check_tables, load_config
 from bitkiln.numerics.dtypes import TORCH_DTYPES
@@ -52,7 +52,7 @@ class Skeleton:
     ) -> None:
         self.config, model_class = load_config(config, code)
         try:
-            self.module: Any = internals.build_empty(model_class, self.config, TORCH_DTYPES[dtype])
+            self.module: Any = build_empty(model_class, self.config, TORCH_DTYPES[dtype])
         except BitkilnError:
             raise
         except Exception as error:
@@ -68,7 +68,7 @@ class Skeleton:
     @cached_property
     def ties(self) -> dict[str, str]:
         """Parameter paths that share another's values, each with that other path."""
-        return internals.tied_paths(self.module)
+        return tied_paths(self.module)
 
     @cached_property
     def linears(self) -> dict[str, nn.Module]:

@@ -8,7 +8,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from bitkiln.model import experts, internals
+from bitkiln.compat.transformers import saved_key
+from bitkiln.model import experts
 from bitkiln.model.names import Names
 from bitkiln.records.tensors import Span, TensorInfo
 from bitkiln.storage.tensors.source import TensorSource
@@ -130,7 +131,7 @@ class Stacked(_View):
             if matrices := _by_expert(
                 names, path, base, shape[0], shape[1:][:: -1 if transposed else 1]
             ):
-                key = internals.saved_key(names.skeleton.module, path)
+                key = saved_key(names.skeleton.module, path)
                 infos[key] = replace(infos[matrices[0][0]], shape=shape)
                 self._stacks[key] = (matrices, transposed)
                 for part in names.keys[path]:

@@ -3,16 +3,18 @@
 import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from bitkiln.compat.torch import onednn_linear
 
 # Torch's default, MKL, leaves AVX-512 unused on AMD processors, where oneDNN is 1.7 times faster.
 _ONEDNN = (
     torch.backends.mkldnn.is_available()
     and platform.machine() in ("x86_64", "AMD64")
     and "Intel" not in torch.cpu.get_capabilities().get("cpu_name", "")
-    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 _SMALL = 1 << 24
 
@@ -32,10 +34,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if suits and large and not tracked and not torch.is_autocast_enabled("cpu"):
         # It reads a weight by rows or by columns, so a transposed one needs no copy.
         weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(
-            inputs.contiguous(), weight, bias, "none", [], ""
-        )
-        return product
+        return onednn_linear(inputs.contiguous(), weight, bias)
     return torch.nn.functional.linear(inputs, weight, bias)
 
 
@@ -66,7 +65,7 @@ def fast_at_bf16(device: torch.device) -> bool:
     """Without instructions for them, bf16 products are about a hundred times slower than fp32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 @contextmanager
@@ -76,12 +75,16 @@ def full_precision() -> Iterator[None]:
         before = torch.get_float32_matmul_precision()
     except RuntimeError:
         # It was lowered through torch's newer settings.
-        before = "high"
+        before = "highest"
+    backends: Any = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    newer = [backend.fp32_precision for backend in backends]
     torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
         torch.set_float32_matmul_precision(before)
+        for backend, precision in zip(backends, newer, strict=True):
+            backend.fp32_precision = precision
 
 
 def bf16_autocast(device: torch.device, enabled: bool) -> AbstractContextManager[object]:

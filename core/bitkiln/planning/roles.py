@@ -3,10 +3,10 @@
 import re
 from dataclasses import replace
 
+from bitkiln.compat.transformers import fp32_patterns
 from bitkiln.formats import vllm
 from bitkiln.formats.base import changed
 from bitkiln.formats.reading.source import Component, Source
-from bitkiln.model import internals
 from bitkiln.model.experts import holds_experts, stack_is_transposed
 from bitkiln.model.names import natural_order
 from bitkiln.model.roles import Roles
@@ -34,7 +34,7 @@ class _Transformers:
         self._auto = recipe.dtype == "auto"
         self._roles = Roles(source.skeleton)
         dtype = TORCH_DTYPES[source.skeleton.dtype]
-        self._widened = internals.fp32_patterns(source.skeleton.module, dtype)
+        self._widened = fp32_patterns(source.skeleton.module, dtype)
         self._experts: dict[tuple[str, TensorInfo], Weight] = {}
 
     def weight(self, key: str) -> Weight:

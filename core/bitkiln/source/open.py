@@ -5,10 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from bitkiln.compat.transformers import method_sources
 from bitkiln.formats.reading.checkpoint import Checkpoint, open_checkpoint
 from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.formats.reading.source import Component, Source
-from bitkiln.model import classes, internals
+from bitkiln.model import classes
 from bitkiln.model.adapter.adapter import Adapter
 from bitkiln.model.adapter.settings import CONFIG
 from bitkiln.model.config import check_counts
@@ -135,7 +136,7 @@ def _build(
 
 
 def _built_in_notes(skeleton: Skeleton) -> list[str]:
-    methods = internals.method_sources([type(skeleton.module)], "__init__")
+    methods = method_sources([type(skeleton.module)], "__init__")
     if any("disable_adapters" in method for method in methods):
         raise BitkilnError(
             f"{skeleton.architecture} turns its adapter ({CONFIG}) on and off as it runs, so it "

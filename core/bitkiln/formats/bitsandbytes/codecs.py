@@ -11,7 +11,6 @@ from torch import Tensor
 
 from bitkiln.formats.base import ChunkedCodec, Codec
 from bitkiln.numerics import rounding
-from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
 from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.grid import Grid, Rounded, Scales
 from bitkiln.records.recipe import Recipe
@@ -26,7 +25,9 @@ _TYPICAL_STATE_BYTES = {False: 80, True: 170}
 @cache
 def code_book(kind: str) -> tuple[Tensor, tuple[int, ...]]:
     """The stored `quant_map`, and its indices from the lowest level to the highest."""
-    book: Tensor = bitsandbytes_functions().get_4bit_type(kind, device="cpu")
+    from bitsandbytes import functional
+
+    book: Tensor = functional.get_4bit_type(kind, device="cpu")
     return book, tuple(book.argsort().tolist())
 
 
@@ -54,9 +55,9 @@ class FourBitGrid(Grid):
 
 def _nested(scales: Tensor, offset: Tensor) -> dict[str, Tensor]:
     with torch.device(scales.device):
-        codes, state = bitsandbytes_functions().quantize_blockwise(
-            scales - offset, blocksize=NESTED_GROUP
-        )
+        from bitsandbytes import functional
+
+        codes, state = functional.quantize_blockwise(scales - offset, blocksize=NESTED_GROUP)
     return {
         "absmax": codes,
         "nested_absmax": state.absmax,

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
+from bitkiln.compat.transformers import fp32_patterns, is_skipped
 from bitkiln.formats import vllm
 from bitkiln.formats.base import Codec, kept
 from bitkiln.formats.bitsandbytes.codecs import STATE, FourBit, Int8
 from bitkiln.formats.hf_checkpoint import Quantization
 from bitkiln.formats.vllm.served import Served
-from bitkiln.model import internals
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
@@ -72,8 +72,8 @@ class Bitsandbytes(Served):
     def loaded_codec(
         self, quantization: Quantization, skeleton: Skeleton, module: str, weight: Weight | None
     ) -> Codec | None:
-        skips = quantization["llm_int8_skip_modules"] + internals.fp32_patterns(skeleton.module)
-        if not _convertible(skeleton, module) or internals.is_skipped(module, skips):
+        skips = quantization["llm_int8_skip_modules"] + fp32_patterns(skeleton.module)
+        if not _convertible(skeleton, module) or is_skipped(module, skips):
             return None
         described = Recipe(
             type="int8" if quantization["load_in_8bit"] else quantization["bnb_4bit_quant_type"],

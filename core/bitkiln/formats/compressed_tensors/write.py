@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from bitkiln.compat.transformers import initializes_without
 from bitkiln.formats import vllm
 from bitkiln.formats.base import Codec, changed, failed, kept
 from bitkiln.formats.compressed_tensors import GROUP_SIZES, interleaved
@@ -13,7 +14,6 @@ from bitkiln.formats.compressed_tensors.groups import matches
 from bitkiln.formats.compressed_tensors.targets import targets_by_codec
 from bitkiln.formats.hf_checkpoint import Quantization
 from bitkiln.formats.vllm.served import Served
-from bitkiln.model import internals
 from bitkiln.model.experts import is_interleaved
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.advice import Message, Use
@@ -78,7 +78,7 @@ class CompressedTensors(Served):
 
     def _check_loadable(self, weights: list[Weight], skeleton: Skeleton) -> None:
         packed = {skeleton.linears[w.module] for w in weights if w.group and not w.expert}
-        if packed and not internals.initializes_without(skeleton.module, packed):
+        if packed and not initializes_without(skeleton.module, packed):
             raise BitkilnError(
                 f"transformers cannot load {skeleton.architecture} with packed weights, as "
                 f"{self.recipe.type} has them. ",

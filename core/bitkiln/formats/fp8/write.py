@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitkiln.compat.transformers import is_skipped
 from bitkiln.formats import vllm
 from bitkiln.formats.base import Codec
 from bitkiln.formats.compressed_tensors.codecs import Fp8Grid
 from bitkiln.formats.hf_checkpoint import Quantization
 from bitkiln.formats.vllm.served import Served
-from bitkiln.model import internals
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.numerics.grid import Grid, Rounded, Scales
 from bitkiln.records.plan import Weight
@@ -71,5 +71,5 @@ class Fp8Block(Served):
     def loaded_codec(
         self, quantization: Quantization, skeleton: Skeleton, module: str, weight: Weight | None
     ) -> Codec | None:
-        skipped = internals.is_skipped(module, quantization["modules_to_not_convert"])
+        skipped = is_skipped(module, quantization["modules_to_not_convert"])
         return None if skipped else _Block()

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from bitkiln.compat.transformers import unstacks_when_quantized
 from bitkiln.formats.hf_checkpoint import HfCheckpoint
 from bitkiln.formats.reading.source import Source
 from bitkiln.formats.vllm import checked
-from bitkiln.model import experts, internals
+from bitkiln.model import experts
 from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Plan, Weight
@@ -42,7 +43,7 @@ class Served(HfCheckpoint):
     @cached_property
     def transformers_obstacle(self) -> str | None:
         """Why transformers cannot load the output, as a clause."""
-        if all(internals.unstacks_when_quantized(one, self.method) for one in self.experts):
+        if all(unstacks_when_quantized(one, self.method) for one in self.experts):
             return None
         if self.source.names.loose:
             return "it takes this family's experts only as one dense tensor"

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from bitkiln.compat.torch import tree_leaves, tree_map_only
 from bitkiln.model.walk.replay import BatchState, Replay
 
 Gradients = list[Tensor | None]

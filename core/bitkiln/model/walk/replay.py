@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitkiln.model import experts, internals
+from bitkiln.compat.torch import parameter_slots
+from bitkiln.compat.transformers import fill_buffers, load_into
+from bitkiln.model import experts
 from bitkiln.model.names import Names
 from bitkiln.model.roles import Roles
 from bitkiln.model.skeleton import Skeleton, within
@@ -66,7 +68,7 @@ class Replay:
         self._visited = 0
         self._tracking = False
         self._state = BatchState({})
-        internals.fill_buffers(self._model, device)
+        fill_buffers(self._model, device)
         for index, path in enumerate(self.blocks):
             block = self._model.get_submodule(path)
             block.forward = partial(self._visit, index, block.forward)
@@ -98,7 +100,7 @@ class Replay:
     def loaded(self, index: int) -> Iterator[nn.Module]:
         """Hold block `index` in memory, and make it the one that `step` runs."""
         block = self._model.get_submodule(self.blocks[index])
-        empty = [(module, dict(module._parameters)) for module in block.modules()]
+        empty = [(module, dict(parameter_slots(module))) for module in block.modules()]
         self._load(lambda path: within(path, self.blocks[index]))
         self._current = index
         try:
@@ -106,7 +108,7 @@ class Replay:
         finally:
             self._current = len(self.blocks)
             for module, parameters in empty:
-                module._parameters.update(parameters)
+                parameter_slots(module).update(parameters)
 
     def step(self, state: BatchState) -> BatchState:
         """Run the loaded block. If a hook raises `StopPass` first, `state` comes back as it was."""
@@ -184,7 +186,7 @@ class Replay:
                 tensors[key] = (
                     checked_cast(tensor, "F32", key) if tensor.is_floating_point() else tensor
                 )
-        internals.load_into(self._model, tensors, self.device)
+        load_into(self._model, tensors, self.device)
         self._model.requires_grad_(False)
         for pair in self.skeleton.ties.items():
             tied = sorted(pair, key=lambda path: self._model.get_parameter_or_buffer(path).is_meta)

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from bitkiln.compat.torch import tree_leaves
 from bitkiln.model.walk.capture import Captured, LayerGroup
 from bitkiln.model.walk.replay import BatchState, Replay
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitkiln.compat.transformers import build
 from bitkiln.formats.encoder import Encoder
 from bitkiln.formats.reading.source import Source
 from bitkiln.formats.registry import format_for
@@ -17,7 +18,6 @@ from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.stacks import unsplit
 from bitkiln.model.walk import supported
 from bitkiln.model.walk.replay import BatchState, Replay, first_tensor
-from bitkiln.numerics.bitsandbytes_import import bitsandbytes_functions
 from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.planning.weights import decide
@@ -45,7 +45,7 @@ class Inconclusive(Exception):
 def random_model(config: Mapping[str, Any], dtype: str) -> Any:
     skeleton = Skeleton(config, dtype)
     torch.default_generator.manual_seed(0)
-    model = type(skeleton.module)._from_config(skeleton.config, dtype=torch.float32)
+    model = build(type(skeleton.module), skeleton.config, dtype=torch.float32)
     for name, parameter in model.requires_grad_(False).named_parameters():
         # Some start as zeros, or so small that a wrong one would not show.
         if parameter.ndim > 1 and (not parameter.any() or "experts" in name):
@@ -100,8 +100,6 @@ class TinyModel:
         quantization = {"quantization_config": format.quantization_config(weights)}
         (out / "config.json").write_text(json.dumps(format.source.config | quantization))
         twin = self._holding(self._open(recipe.type, Recipe(type="none")), self._dtype)
-        if format.method == BITSANDBYTES:
-            bitsandbytes_functions()
         model, info = self._class.from_pretrained(out, device_map="cpu", output_loading_info=True)
         for fault, keys in (("finds no", "missing_keys"), ("has no place for", "unexpected_keys")):
             if info[keys]:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
-from bitkiln.model import internals
+from bitkiln.compat.transformers import quietly
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.planning.rehearsal.shrink import kinds_of_block, shrink
 from bitkiln.records.errors import BitkilnError
@@ -113,7 +113,7 @@ def _rehearse(
 ) -> Verdict:
     from bitkiln.planning.rehearsal.trials import Inconclusive, Mismatch, TinyModel
 
-    with tempfile.TemporaryDirectory(prefix="bitkiln-") as folder, internals.aside():
+    with tempfile.TemporaryDirectory(prefix="bitkiln-") as folder, quietly():
         try:
             if not _stands_for(config, skeleton):
                 raise Inconclusive

@@ -2,9 +2,12 @@
 
 from typing import Any
 
-from transformers.integrations.ggml import GGUF_CONFIG_DEFAULTS_MAPPING, GGUF_CONFIG_MAPPING
-from transformers.integrations.gguf import GGUF_CONFIG_ARCHS, get_gguf_config
-
+from bitkiln.compat.transformers import (
+    GGUF_CONFIG_ARCHS,
+    GGUF_CONFIG_DEFAULTS_MAPPING,
+    GGUF_CONFIG_MAPPING,
+    get_gguf_config,
+)
 from bitkiln.storage.tensors.gguf.read import Gguf
 
 Config = dict[str, Any]

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenizers import Regex, pre_tokenizers
-from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 from bitkiln.formats.gguf.llama_cpp.tokenizers.base import (
     Spec,
@@ -15,9 +14,21 @@ from bitkiln.formats.gguf.llama_cpp.tokenizers.base import (
 )
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_WHOLE = {
-    name: (GGUF_PRE_TOKENIZER_SPLITS[name],)
-    for name in ("llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o")
+_SUFFIX, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORDS = _SUFFIX, _LEAD + r"\p{L}+"
+_CASED = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
+_SIGNS, _PATHS = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+_WHOLE: dict[str, tuple[str, ...]] = {
+    name: ("|".join([*choices, r"\s*[\r\n]+|\s+(?!\S)|\s+"]),)
+    for name, choices in {
+        "llama-bpe": (*_WORDS, r"\p{N}{1,3}", _SIGNS),
+        "dbrx": (*_WORDS, r"\p{N}{1,3}", _SIGNS),
+        "qwen2": (*_WORDS, r"\p{N}", _SIGNS),
+        "qwen35": (_SUFFIX, _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),
+        "tekken": (*_CASED, r"\p{N}", _PATHS),
+        "gpt-4o": (*(f"{word}{_SUFFIX}?" for word in _CASED), r"\p{N}{1,3}", _PATHS),
+    }.items()
 } | {"gpt-2": (_GPT2,)}
 RULES: dict[str, tuple[str, ...]] = _WHOLE | {
     "smollm": (r"\p{N}", _GPT2),

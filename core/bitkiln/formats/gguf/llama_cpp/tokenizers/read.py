@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerFast
-from transformers.integrations.gguf import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
 
+from bitkiln.compat.transformers import gguf_tokenizer_tools
 from bitkiln.formats.gguf.llama_cpp.tokenizers import MODELS
 from bitkiln.records.errors import BitkilnError
 from bitkiln.storage.tensors.gguf.read import Gguf
@@ -37,10 +37,11 @@ def token_id(file: Gguf, role: str) -> int | None:
 
 def _tokenizer(file: Gguf) -> PreTrainedTokenizerFast:
     """As transformers' `gguf_file=`, which needs the whole file on disk."""
+    fields, convert = gguf_tokenizer_tools()
     vocabulary, options = (
         {
             ours: file.metadata[f"tokenizer.{theirs}"]
-            for theirs, ours in GGUF_TOKENIZER_MAPPING[group].items()
+            for theirs, ours in fields[group].items()
             if f"tokenizer.{theirs}" in file.metadata
         }
         for group in ("tokenizer", "tokenizer_config")
@@ -48,7 +49,7 @@ def _tokenizer(file: Gguf) -> PreTrainedTokenizerFast:
     for theirs, ours in _SPECIAL.items():
         if (token := token_id(file, theirs)) is not None:
             options[f"{ours}_token"] = vocabulary["tokens"][token]
-    backend, _ = convert_gguf_tokenizer(file.architecture, vocabulary)
+    backend, _ = convert(file.architecture, vocabulary)
     for model in MODELS:
         if model.name == vocabulary["tokenizer_type"]:
             model.restore(backend, vocabulary, options)
