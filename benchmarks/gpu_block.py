@@ -23,8 +23,8 @@ from bitkiln.formats.gguf.codecs import CODECS as GGML
 from bitkiln.formats.mlx.codecs import Affine
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.walk.replay import BatchState, Replay
+from bitkiln.numerics import gpu
 from bitkiln.numerics.matmul import full_precision
-from bitkiln.numerics.solver import gpu
 from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.records.plan import Weight
 from bitkiln.records.tensors import TensorInfo

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 import gpu_block
 from bitkiln.calibration import experts, matrices
 from bitkiln.formats.compressed_tensors.codecs import Integer
-from bitkiln.numerics import matmul, rounding
-from bitkiln.numerics.solver import gpu, heads, solve, statistics
+from bitkiln.numerics import gpu, matmul, rounding
+from bitkiln.numerics.solver import heads, solve, statistics
 
 NARROW = 32
 META = torch.device("meta")

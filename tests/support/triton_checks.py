@@ -13,9 +13,8 @@ import torch
 from bitkiln.formats.compressed_tensors.codecs import IntegerGrid, Nvfp4Grid
 from bitkiln.formats.gguf.codecs import CODECS
 from bitkiln.formats.mlx.codecs import AffineGrid
-from bitkiln.numerics import rounding
+from bitkiln.numerics import gpu, rounding
 from bitkiln.numerics.grid import Grid
-from bitkiln.numerics.solver import gpu
 from bitkiln.numerics.solver.solve import Layer, solve_batch
 from bitkiln.numerics.solver.statistics import Statistics
 
@@ -86,14 +85,14 @@ def compiled(names):
     from triton.compiler import ASTSource
     from triton.runtime.jit import mangle_type
 
-    from bitkiln.numerics.solver import gpu_kernels
+    from bitkiln.numerics.gpu import kernels
 
     found = {}
 
     def launch(name, programs, *arguments, **constants):
         for codes in (a for a in arguments if getattr(a, "dtype", None) == torch.uint8):
             codes.zero_()
-        kernel = getattr(gpu_kernels, name)
+        kernel = getattr(kernels, name)
         types = [*map(mangle_type, arguments), *["constexpr"] * len(constants)]
         source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants)
         for card in (90, 120):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bitkiln.numerics.solver import gpu
+from bitkiln.numerics import gpu
 from support import tools, triton_checks
 
 ROOT = Path(__file__).parents[3]

@@ -66,7 +66,7 @@ def _launch(site: Site, host: str, port: int | None, open_browser: bool) -> "Job
             importlib.import_module(module)
         importlib.import_module("bitkiln.numerics.bitsandbytes_import").bitsandbytes_functions()
         if importlib.util.find_spec("triton"):
-            importlib.import_module("bitkiln.numerics.solver.gpu_kernels")
+            importlib.import_module("bitkiln.numerics.gpu.kernels")
     from starlette.middleware import Middleware
 
     from bitkiln_ui.jobs.queue import JobQueue

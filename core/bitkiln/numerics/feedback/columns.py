@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from bitkiln.numerics import rounding
+from bitkiln.numerics import gpu, rounding
 from bitkiln.numerics.feedback.panel import Panel
 from bitkiln.numerics.jit import in_slices, kernel, wide_vectors
 from bitkiln.numerics.levels import nearest, table_of
 from bitkiln.numerics.matmul import add_product
-from bitkiln.numerics.solver import gpu
 
 _COLUMNS_ON_CPU = 64
 _TILE = 256

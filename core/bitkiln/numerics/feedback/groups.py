@@ -11,13 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitkiln.numerics import rounding
+from bitkiln.numerics import gpu, rounding
 from bitkiln.numerics.feedback.panel import Panel
 from bitkiln.numerics.jit import in_slices, summing_kernel, wide_vectors
 from bitkiln.numerics.levels import GridSpec, nearest, table_of
 from bitkiln.numerics.matmul import add_product
 from bitkiln.numerics.rounding import nearest_steps, reciprocal
-from bitkiln.numerics.solver import gpu
 
 _TILE = 128
 

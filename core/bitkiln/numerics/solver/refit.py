@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from bitkiln.numerics import gpu
 from bitkiln.numerics.feedback.panel import Fit
 from bitkiln.numerics.grid import Grid
 from bitkiln.numerics.matmul import add_product
 from bitkiln.numerics.rounding import reciprocal
-from bitkiln.numerics.solver import gpu
 from bitkiln.numerics.solver.solution import Solution, panel_size
 
 

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitkiln.numerics import rounding
+from bitkiln.numerics import gpu, rounding
 from bitkiln.numerics.grid import Grid, Rounded, Scales
 from bitkiln.numerics.jit import Kernel, in_slices
 from bitkiln.numerics.levels import table_of
 from bitkiln.numerics.rounding import reciprocal
 from bitkiln.numerics.simd import LANES
-from bitkiln.numerics.solver import gpu, kernels
+from bitkiln.numerics.solver import kernels
 
 _SLICE = 1 << 21
 

@@ -7,11 +7,10 @@ from itertools import accumulate, pairwise, starmap
 import torch
 from torch import Tensor
 
-from bitkiln.numerics import rounding
+from bitkiln.numerics import gpu, rounding
 from bitkiln.numerics.feedback.panel import GroupScales, Panel
 from bitkiln.numerics.grid import Grid, Rounded, Scales
 from bitkiln.numerics.rounding import reciprocal
-from bitkiln.numerics.solver import gpu
 
 
 def panel_size(like: Tensor) -> int:

@@ -33,7 +33,7 @@ def _works(device: torch.device) -> bool:
 
 
 def launch(name: str, programs: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    kernels = importlib.import_module("bitkiln.numerics.solver.gpu_kernels")
+    kernels = importlib.import_module("bitkiln.numerics.gpu.kernels")
     with torch.cuda.device_of(arguments[0]):
         getattr(kernels, name)[programs](*arguments, **constants)
 
