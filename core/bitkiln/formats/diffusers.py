@@ -8,6 +8,7 @@ from typing import Any
 
 from bitkiln.formats.base import Format, failed
 from bitkiln.formats.reading.source import Component
+from bitkiln.formats.snippets import repo_line
 from bitkiln.model.config import without_redirects
 from bitkiln.model.diffusion import DiffusionSkeleton
 from bitkiln.records.plan import Pipeline, Plan
@@ -45,7 +46,7 @@ class Diffusers(Format[Component]):
             f"from diffusers import {', '.join(names)}",
             *imports,
             "",
-            f"repo = {_text(location)}",
+            repo_line(location),
             f"dtype = torch.{CONFIG_NAMES[self.source.dtype]}",
             f"{pipeline.component} = {loading}",
         ]

@@ -1,6 +1,5 @@
 """Writing a model as mlx-lm saves one."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,6 +18,7 @@ from bitkiln.formats.mlx.families import CONVOLUTION, FAMILIES, PLUS_ONE, PROJEC
 from bitkiln.formats.mlx.read import dense_infos
 from bitkiln.formats.reading.source import Source
 from bitkiln.formats.shards import Shards
+from bitkiln.formats.snippets import repo_line
 from bitkiln.model import experts
 from bitkiln.model.names import Names, first_misfit
 from bitkiln.model.skeleton import Skeleton, within
@@ -34,7 +34,8 @@ _ROUTER_BITS = 8
 _SNIPPET = """\
 from mlx_lm import generate, load
 
-model, tokenizer = load({location})
+{repo}
+model, tokenizer = load(repo)
 prompt = "{prompt}"
 if tokenizer.chat_template:
     messages = [{{"role": "user", "content": prompt}}]
@@ -174,7 +175,7 @@ class Mlx(Shards[Source]):
         return []
 
     def snippet(self, plan: Plan, location: str) -> str:
-        return _SNIPPET.format(location=json.dumps(location, ensure_ascii=False), prompt=PROMPT)
+        return _SNIPPET.format(repo=repo_line(location), prompt=PROMPT)
 
     def _placed(self, weight: Weight) -> Weight:
         """With its place in mlx-lm's model, which refuses any tensor that has none."""

@@ -1,6 +1,5 @@
 """What the quantized checkpoints for vLLM and transformers share: which of the two loads one."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -10,6 +9,7 @@ from torch import nn
 from bitkiln.compat.transformers import unstacks_when_quantized
 from bitkiln.formats.hf_checkpoint import HfCheckpoint
 from bitkiln.formats.reading.source import Source
+from bitkiln.formats.snippets import repo_line
 from bitkiln.formats.vllm import checked
 from bitkiln.model import experts
 from bitkiln.records.advice import Message, Option, Use
@@ -169,6 +169,6 @@ class Served(HfCheckpoint):
             return super().snippet(plan, location)
         return (
             "from vllm import LLM\n\n"
-            f"model = LLM({json.dumps(location, ensure_ascii=False)})\n"
+            f"{repo_line(location)}\nmodel = LLM(repo)\n"
             'print(model.generate("The capital of France is")[0].outputs[0].text)'
         )
