@@ -24,12 +24,12 @@ _BATCH_VALUES = 1 << 22
 _MOST_WINDOWS = 8
 
 LastPass = dict[object, Captured]
-"""The original's latest pass, which the solvers of other types are about to ask for too."""
+"""The original model's latest pass, cached for the solvers of the other types."""
 
 
 @dataclass
 class Streams:
-    """Every batch, as it stands in the original and in the model quantized so far."""
+    """Every batch's state, in the original and in the model quantized so far."""
 
     original: list[BatchState]
     quantized: list[BatchState]
@@ -43,7 +43,7 @@ class Streams:
 
 
 def windows_per_batch(weights: Sequence[Weight], length: int, device: torch.device) -> int:
-    """A CPU is fastest with what its cache holds, and a GPU with few passes through experts."""
+    """A CPU is fastest on batches that fit its cache, and a GPU with few passes over experts."""
     if device.type != "cpu":
         return _MOST_WINDOWS * (3 if any(weight.expert for weight in weights) else 1)
     widest = max((max(weight.shape) for weight in weights if weight.linear), default=1)
@@ -51,7 +51,7 @@ def windows_per_batch(weights: Sequence[Weight], length: int, device: torch.devi
 
 
 class BlockSolver:
-    """For the block that `replay` has loaded. Moves both streams past it."""
+    """Solves the block that `replay` has loaded, and moves both streams past it."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class BlockSolver:
         self.solved = self._weights.solved
 
     def run(self) -> Iterator[None]:
-        """Yields after each batch, so that a caller can show life or stop."""
+        """Yields after each batch, so that the caller can report progress or stop."""
         replay, streams = self._replay, self._streams
         with self._precision():
             whole = watch_all(replay, self._index, streams.original[0], self._owners)
@@ -103,14 +103,14 @@ class BlockSolver:
             yield
 
     def _passes(self, group: LayerGroup, last: bool) -> Iterator[tuple[Captured, Captured]]:
-        """Each batch up to the group, in the quantized model and in the original."""
+        """Run each batch up to the group, in the quantized model and in the original."""
         layer, streams = group.layers[0], self._streams
         paths = [self._block, *group.stream, layer]
         stop = {"after" if group.stream else "before": layer}
         for batch, state in enumerate(streams.quantized):
             with self._quantized(batch, group.layers):
                 mine = watch(self._replay, state, paths, **stop)
-            # The last group's pass runs on, and so moves the original stream for free.
+            # The last group's pass runs to the end, which also advances the original stream.
             theirs = self._original(batch, paths, {} if last else stop)
             if last and theirs.state:
                 streams.original[batch] = theirs.state
@@ -132,15 +132,15 @@ class BlockSolver:
         layer = group.layers[0]
         width = weights[0].matrix[1]
         gradients: Sequence[Tensor | None] = ()
-        # Queries, keys and values together are wider than their input; what follows them is not.
+        # Queries, keys and values together have more outputs than inputs.
         if sum(weight.matrix[0] for weight in weights) > width and not group.stream:
             layers = [weight.module for weight in weights]
             gradients = attention_gradients(self._replay, self._streams.original[0], layers)
         statistics = Statistics.empty(self._weights.matrix(weights[0]), width, self._bf16)
         for mine, theirs in passes:
             if group.stream:
-                # Aim at the original's whole residual stream, so that this layer also takes out the
-                # error that came down it. Later norms divide by its size, so tokens count by that.
+                # Fit the original's whole residual stream, so that this layer also cancels earlier
+                # error. Later norms divide by the stream's size, so tokens are weighted by that.
                 goal = self._stream(theirs, group)
                 size = goal.norm(dim=1, keepdim=True).clamp(min=1e-12)
                 statistics.add_outputs(

@@ -13,7 +13,7 @@ from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.records.plan import Weight
 
 FEWEST_EXPERT_TOKENS = 128
-# Of all the Gram matrices of a batch. The solver needs about fifteen times as much.
+# The most values in a batch's Gram matrices. The solver needs about 15 times that.
 _BATCH_VALUES = 1 << 28
 
 
@@ -44,7 +44,7 @@ def solve_experts(
     for start in range(0, len(numbers), size):
         batch = {number: by_number[number] for number in numbers[start : start + size]}
         routed = {number: torch.where(routes == number) for number in batch}
-        # A token counts by the share that the router gives this expert.
+        # A token is weighted by the router's weight for this expert.
         seen = {
             number: (inputs[tokens], originals[tokens], shares[tokens, slots, None])
             for number, (tokens, slots) in routed.items()
@@ -61,7 +61,7 @@ def solve_experts(
 
 
 def _batch_size(inputs: Tensor, weights: Sequence[Weight]) -> int:
-    """A GPU is kept busy only by many experts at once. A CPU gains nothing, and so holds one."""
+    """How many experts to solve at once. A GPU needs many, and a CPU gains nothing."""
     if rounding.fused(inputs):
         return 1
     width = max(weight.matrix[1] for weight in weights)
@@ -75,7 +75,7 @@ def _solve(
     bf16: bool,
     down: bool,
 ) -> None:
-    """The experts' down projections, or their others."""
+    """Solve either the experts' down projections or their other ones."""
 
     def statistics(ours: Tensor, theirs: Tensor, share: Tensor) -> Statistics:
         found = Statistics.empty(ours, ours.shape[1], bf16)
@@ -94,7 +94,7 @@ def _solve(
 
 
 def _unrouted(ours: Tensor, theirs: Tensor, count: int) -> tuple[Tensor, ...]:
-    """Llama 4 gives each expert every token, times its share, which is mostly zero."""
+    """Llama 4 gives each expert every token, times a router weight that is mostly zero."""
     rows = ours.any(1).nonzero()[:, 0]
     routes = rows[:, None] // (len(ours) // count)
     ours, theirs = ours[rows], theirs[rows]

@@ -1,4 +1,4 @@
-"""Calibrating what lies outside the blocks. The output head is the walk's last layer."""
+"""Calibrating the weights outside the blocks: the output head and the embeddings."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +14,7 @@ from bitkiln.records.plan import Weight
 def solve_outside(
     replay: Replay, weights: Sequence[Weight], encoder: Encoder, streams: Streams, solved: Solved
 ) -> Iterator[None]:
-    """For streams that have passed every block. All but the head get a scale search alone."""
+    """The streams have passed every block. Only the head is solved; the rest get a scale search."""
     model = replay.skeleton.module
     head = model.get_output_embeddings()
     path = next((path for path, layer in replay.skeleton.linears.items() if layer is head), None)
@@ -24,7 +24,7 @@ def solve_outside(
         statistics = None
         if path and weight is by_module.get(path, by_module.get(tied)):
             for pair in zip(streams.quantized, streams.original, strict=True):
-                # A table that is the embedding too must stay as it is, so it is not refitted.
+                # A tied head is also the embedding, so it is not refitted to cancel earlier error.
                 states = pair if weight.module == path else pair[:1]
                 inputs = [watch(replay, state, [path], before=path).input(path) for state in states]
                 statistics = statistics or Statistics.empty(inputs[0], weight.matrix[1])

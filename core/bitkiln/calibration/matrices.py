@@ -18,7 +18,7 @@ from bitkiln.numerics.solver.solve import Layer, solve, solve_batch
 from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.records.plan import Weight
 
-# Of a head or an embedding, which may be far larger than any matrix of a block.
+# A head or an embedding may be far larger than a block's matrices, so it is rounded in pieces.
 _WEIGHTS_AT_ONCE = 1 << 23
 
 
@@ -27,7 +27,7 @@ Packed = tuple[dict[str, Tensor], Tensor]
 
 
 class Matrices(NamedTuple):
-    """They share an input."""
+    """Weights that share an input."""
 
     weights: Sequence[Weight]
     values: Sequence[Tensor]
@@ -60,7 +60,7 @@ def round_matrices(
 ) -> list[Packed]:
     """Round fp32 matrices that share an input.
 
-    Without `statistics` they get a scale search alone. `solved` is told of layers that fall back.
+    Without `statistics` they get only a scale search. `solved` records layers that fall back.
     """
     orders = [encoder.column_order(weight) for weight in weights]
     if any(order is not None for order in orders) and len(weights) > 1:
@@ -87,7 +87,7 @@ def round_matrices(
 
 
 def round_batch(encoder: Encoder, layers: Sequence[Matrices], solved: Solved) -> list[list[Packed]]:
-    """`round_matrices` for each of several layers of one shape, in the same steps where it can."""
+    """`round_matrices` for several layers of one shape, as one batch where possible."""
     seen = {
         number: Layer(matrices, _grids(encoder, weights, matrices)[1], deepcopy(statistics))
         for number, (weights, matrices, statistics) in enumerate(layers)
@@ -98,7 +98,7 @@ def round_batch(encoder: Encoder, layers: Sequence[Matrices], solved: Solved) ->
         and all(encoder.column_order(weight) is None for weight in weights)
     }
     results: dict[int, list[Rounded]] = {}
-    # One by one, the layer at fault is found and named.
+    # If the batch fails, solving one by one finds the layer at fault.
     with suppress(UnusableStatistics):
         results = dict(zip(seen, solve_batch(list(seen.values())) if seen else (), strict=True))
     return [
@@ -134,7 +134,7 @@ def _packed(
 def round_rows(
     encoder: Encoder, weight: Weight, statistics: Statistics | None, solved: Solved
 ) -> None:
-    """Round a weight as the source has it, a run of rows at a time where its codec allows."""
+    """Round a weight read from the source, some rows at a time if its codec allows."""
     values = encoder.read_matrix(weight)
     step = _WEIGHTS_AT_ONCE // values.shape[1] if encoder.codec(weight).block else len(values)
     for rows in values.split(max(step, 1)):

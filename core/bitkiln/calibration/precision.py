@@ -7,15 +7,14 @@ from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.numerics import matmul
 
 # The error allowed, as shares of a token's hidden state and of what the block adds to it.
-# docs/method.md has what models show.
 _OF_STATE = 0.01
 _OF_UPDATE = 0.03
 
 
 def bf16_suits(replay: Replay, index: int, state: BatchState) -> bool:
-    """Whether bf16 is fast here, and leaves the loaded block's output for `state` almost as it is.
+    """Whether bf16 is fast here, and barely changes the loaded block's output for `state`.
 
-    It reads only the block and its saved input, so a resumed job decides alike.
+    It reads only the block and its saved input, so a resumed job decides the same.
     """
     if not matmul.fast_at_bf16(replay.device):
         return False

@@ -27,7 +27,7 @@ _SAVE_EVERY_SECONDS = 20
 
 
 class _Walk:
-    """One type's way through the model."""
+    """The state of one type's calibration."""
 
     def __init__(self, workspace: Workspace, replay: Replay, start: int, streams: Streams) -> None:
         self.workspace = workspace
@@ -37,7 +37,7 @@ class _Walk:
         self.outside = [w for w in weights if not any(within(w.module, block) for block in blocks)]
 
     def weights_in(self, block: str) -> list[Weight]:
-        """Without those that will be stored dense, whose error later layers must not cancel."""
+        """Omits weights that will be stored dense, since they leave no error to cancel."""
         inside = (w for w in self.workspace.plan.quantized if within(w.module, block))
         return [weight for weight in inside if self.encoder.revised(weight).codec]
 
@@ -47,7 +47,7 @@ def calibrate(
 ) -> Iterator[Event]:
     """Stops between blocks when the deadline is near, having done at least one.
 
-    Several types go through each block in step, so that the original runs once for each text.
+    Several types go through each block together, so that the original runs once for each text.
     """
     source = workspaces[0].to_run(workspaces[0].transformers_source)
     replay = Replay(Skeleton(source.config, code=source.code), source.tensors, device)
@@ -97,7 +97,7 @@ def _solve_block(replay: Replay, index: int, walks: Sequence[_Walk]) -> Iterator
 
 
 def _shared_passes(walks: Sequence[_Walk]) -> list[LastPass | None]:
-    """One for the walks that have the same text. Formats, and releases, cut it differently."""
+    """Walks over the same tokens share a cache. Formats take different amounts of text."""
     firsts = [
         next(other for other in walks if other is walk or other.streams.same_inputs(walk.streams))
         for walk in walks

@@ -1,7 +1,7 @@
 """The stage that finds what each type of each tensor would add to the KL.
 
 The model runs forward, and each block's input is kept on disk. Gradients then go from the head
-down. Both ways hold one block, and save after each.
+down. Both passes hold one block at a time, and save after each.
 """
 
 import re
@@ -41,13 +41,13 @@ _LEFT_BY_CALIBRATION = 0.55
 class Sensitivities:
     costs: dict[str, dict[str, float]]
     problem: str = ""
-    """Why there are none."""
+    """Why `costs` is empty."""
 
 
 def find_sensitivities(
     workspaces: Sequence[Workspace], device: torch.device, deadline: Deadline
 ) -> Iterator[Event]:
-    """Once for sizes of one format and method. Stops between blocks when the deadline is near."""
+    """For sizes that share a format and method. Stops between blocks near the deadline."""
     walk, began = _Walk(workspaces, device), time.monotonic()
     try:
         for event in walk.run():
@@ -60,7 +60,7 @@ def find_sensitivities(
         found = Sensitivities(walk.costs)
     except _NoGradient as error:
         found = Sensitivities({}, str(error))
-    # The first holds the walk's files, and so is the last to be marked.
+    # The first workspace holds the saved states, so it is marked done last.
     for workspace in reversed(workspaces):
         workspace.mark_done(SENSITIVITY, found)
     walk.forget(GRADIENTS, *(n for n in workspaces[0].marks.names() if n.startswith(INPUT)))
@@ -97,7 +97,7 @@ class _Walk:
         self.costs: dict[str, dict[str, float]] = {}
 
     def run(self) -> Iterator[Event | None]:
-        """Gives None wherever it has saved."""
+        """Yields None after each save."""
         total, saved = len(self._replay.blocks), self._load(GRADIENTS)
         top, above = (saved["place"] - 1, saved["above"]) if saved else (total, None)
         self.costs = saved["costs"] if saved else {}
@@ -142,7 +142,7 @@ class _Walk:
     def _step_back(
         self, place: int, above: Sequence[Gradients] | None, below: list[Gradients]
     ) -> Iterator[None]:
-        """Through one block, or with nothing `above` through the head. Fills `below`."""
+        """Backpropagate through one block, or the head if `above` is None, into `below`."""
         replay, states = self._replay, self._states(place)
         estimators: dict[str, KlEstimator] = {}
         with replay.loaded(place) if above else nullcontext():
@@ -190,7 +190,7 @@ class _Walk:
             costs[name] = costs.get(name, 0) + left * added / count
 
     def _solved(self, place: int, path: str) -> bool:
-        """Of the weights outside the blocks, calibration solves only the head."""
+        """Whether calibration will solve this weight. Outside the blocks, only the head is."""
         blocks = self._replay.blocks
         return self._calibrated and (place == len(blocks) or within(path, blocks[place]))
 

@@ -1,4 +1,4 @@
-"""A loaded block's weights: as they were, and as far as they have been rounded."""
+"""A loaded block's original weights, and those rounded so far."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ class BlockWeights:
     def solve_experts(
         self, experts: Mapping[int, tuple[Sequence[Weight], Statistics | None]]
     ) -> None:
-        """The same for several experts, by number. Of a stack, each has its own share."""
+        """`solve` for several experts, by number."""
         layers = [
             Matrices(weights, [self.matrix(weight, number) for weight in weights], statistics)
             for number, (weights, statistics) in experts.items()
@@ -64,7 +64,7 @@ class BlockWeights:
 
     @contextmanager
     def quantized(self) -> Iterator[None]:
-        """Put the weights that have been rounded so far in the originals' place."""
+        """Swap the weights rounded so far for the originals."""
         originals = {parameter: parameter.data for parameter in self._rounded}
         for parameter, values in self._rounded.items():
             parameter.data = values
@@ -76,5 +76,5 @@ class BlockWeights:
 
 
 def owner_of(weight: Weight) -> str:
-    """The module that is called. One expert's matrix is part of the module that holds them all."""
+    """The module that is called: for an expert's matrix, the one that holds all experts."""
     return weight.module.rsplit(".", 2)[0] if weight.role == "expert" else weight.module

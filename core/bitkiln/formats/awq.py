@@ -11,7 +11,7 @@ from bitkiln.formats.reading.packed import Packed, Reader, Unreadable
 from bitkiln.records.tensors import FLOATS
 from bitkiln.storage.tensors.source import TensorSource
 
-# Where in its word each of eight neighbouring outputs lies.
+# The position of each of eight neighbouring outputs in its word.
 _NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 

@@ -27,17 +27,17 @@ Peak = Callable[[str], float]
 
 
 class Codec(ABC):
-    """One tensor type. Its tensors go by suffixes, which replace `weight` in a layer's key."""
+    """One tensor type. Its tensors are named by suffixes that replace `weight` in a key."""
 
     name: str
     group: int = 0
     """How many weights share a scale. Zero is a whole row."""
     block: int = 0
-    """If runs of this many weights are encoded independently, no tensor is ever held whole."""
+    """If not zero, runs of this many weights are encoded independently, so tensors can stream."""
     casts: bool = True
     """Whether weights take the output's dtype before they are rounded."""
     effort: float = 1
-    """The time that `nearest` takes, as a multiple of that of rounding with no search."""
+    """The time of `nearest`, relative to rounding without a search."""
 
     def misfit(self, rows: int, columns: int) -> str | None:
         """Why a matrix of this shape cannot take the type."""
@@ -54,25 +54,25 @@ class Codec(ABC):
 
     @abstractmethod
     def pack(self, rounded: Rounded) -> dict[str, Tensor]:
-        """The tensors of `shapes`."""
+        """The tensors that `shapes` lists, by suffix."""
 
     def nearest_packed(self, values: Tensor) -> dict[str, Tensor] | None:
-        """What `pack` gives for the grid's `nearest`, where there is a quicker way to it."""
+        """A faster route to `pack(grid.nearest(values))`, if the codec has one."""
         return None
 
 
 class ChunkedCodec(Codec):
-    """One with no `block` whose plain rounding still need not hold a matrix whole."""
+    """A codec with no `block` that can still round a matrix to nearest in chunks."""
 
     @abstractmethod
     def round_chunk(self, groups: Tensor) -> tuple[Tensor, ...]:
-        """What `join` needs of these groups."""
+        """Round some groups, for `join`."""
 
     @abstractmethod
     def join(
         self, chunks: Sequence[tuple[Tensor, ...]], rows: int, columns: int
     ) -> dict[str, Chunked]:
-        """The tensors of `shapes`."""
+        """The tensors that `shapes` lists, from all the rounded chunks."""
 
 
 class Format(ABC, Generic[S]):
@@ -82,13 +82,13 @@ class Format(ABC, Generic[S]):
     library: str
     """The card's `library_name`."""
     roles: tuple[Role, ...] = ("linear", "expert")
-    """Those of the weights that it quantizes."""
+    """The roles of the weights that it quantizes."""
     sharded = True
     standalone = False
     """Whether its weight file holds the config and the tokenizer too."""
     snippet_language = "python"
     calibration: Calibration | None = None
-    """Given before anything is written."""
+    """Set before anything is written."""
     more_text = False
     """Whether a large model is calibrated on as much text as a small one."""
     always_measures = False
@@ -126,7 +126,7 @@ class Format(ABC, Generic[S]):
         return []
 
     def codecs(self, weight: Weight) -> Sequence[Codec]:
-        """Those that a weight may take, the best first."""
+        """The codecs that a weight may take, the best first."""
         return ()
 
     def assign(self, weights: Sequence[Weight]) -> list[Weight]:
@@ -138,37 +138,37 @@ class Format(ABC, Generic[S]):
         return next(codec for codec in self.codecs(weight) if (codec.name, codec.group) == named)
 
     def mix_codecs(self, weight: Weight) -> Sequence[Codec]:
-        """Those of `codecs` that a size budget may give to a weight which has one."""
+        """The codecs that a size budget may choose among for a quantized weight."""
         return [self.codec(weight)]
 
     def mix_unit(self, weight: Weight) -> str:
-        """The same for weights that must share their codec."""
+        """A name that is equal for weights that must share their codec."""
         return weight.bundle or weight.key
 
     def left_dense(self, weight: Weight) -> Weight | None:
-        """The weight as a size budget may leave it. None if it has to be quantized."""
+        """The weight if a size budget leaves it dense. None if it must be quantized."""
         return kept(weight, "the size has room for it")
 
     def file_bytes(self, weight: Weight) -> int:
-        """At most what the weight adds to its file. Needed only by a type that `mixes`."""
+        """An upper bound on the bytes that a weight adds. Only types that `mixes` need it."""
         raise NotImplementedError
 
     def header_bytes(self, weights: Sequence[Weight]) -> int:
-        """Likewise, at most what the files take beside that."""
+        """An upper bound on header bytes. Only types that `mixes` need it."""
         raise NotImplementedError
 
     def column_order(self, weight: Weight) -> Tensor | None:
-        """The inputs in the file's order, where it differs. Weights are rounded in that order."""
+        """The file's order of the inputs, if it differs. Weights are rounded in that order."""
         return None
 
     def revised(self, weight: Weight, peak: Peak) -> Weight:
-        """The weight as it is written, where that depends on its values."""
+        """The weight with another type, if the planned one cannot hold its values."""
         return weight
 
     def outputs(self, weight: Weight, tensors: Mapping[str, Chunked]) -> Mapping[str, Chunked]:
-        """The tensors that a file holds for a weight's, renamed or rearranged; maybe none.
+        """A weight's tensors as the file holds them: renamed, rearranged or left out.
 
-        Plans call it without chunks, so it must read them lazily.
+        Plans call it with no chunks, so it must read them lazily.
         """
         return tensors
 
@@ -177,7 +177,7 @@ class Format(ABC, Generic[S]):
         return {name: tensor.info for name, tensor in self._planned(weight, codec).items()}
 
     def file_layout(self, weights: Sequence[Weight]) -> dict[str, TensorInfo]:
-        """What a file holds for these weights. Those with slots share one stack."""
+        """The names and shapes of a file's tensors. Tensors with slots share one stack."""
         return {name: t.stacked for w in weights for name, t in self._planned(w, None).items()}
 
     def _planned(self, weight: Weight, codec: Codec | None) -> Mapping[str, Chunked]:
@@ -232,7 +232,7 @@ def kept(weight: Weight, reason: str) -> Weight:
 
 
 def changed(weight: Weight, **fields: object) -> Weight:
-    """`dataclasses.replace`, which takes seconds for a large mixture's 50,000 weights."""
+    """A fast `dataclasses.replace`, which would take seconds for 50,000 experts' weights."""
     copy = object.__new__(Weight)
     vars(copy).update(vars(weight), **fields)
     return copy

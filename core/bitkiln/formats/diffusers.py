@@ -36,7 +36,7 @@ class Diffusers(Format[Component]):
         return [], [], f"{plan.loader}.from_pretrained(repo, dtype=dtype)"
 
     def snippet(self, plan: Plan, location: str) -> str:
-        """Only an absolute `location` brings other paths in."""
+        """Local paths appear only if `location` is absolute, which a card's never is."""
         pipeline, absolute = pipeline_of(self.source), Path(location).is_absolute()
         on_hub = not absolute and not location.startswith("./")
         classes, imports, loading = self.loading_lines(plan, on_hub)

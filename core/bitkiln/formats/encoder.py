@@ -23,10 +23,10 @@ from bitkiln.storage.tensors.source import Chunked
 
 T = TypeVar("T")
 CHUNK = 1 << 21
-"""How many weights are rounded at once. They stay in the cache, and their memory is used again."""
-# More would only wait for the one that reads.
+"""How many weights are rounded at once: few enough to stay in the processor's cache."""
+# More threads would only wait for the one that reads.
 _MOST_THREADS = 8
-# Under one global scale, fp8 scales span 2^18, of which the lowest are coarse.
+# Under one global scale, fp8 scales span a factor of 2^18.
 _SHARED_RANGE = 2.0**-17
 
 
@@ -51,12 +51,12 @@ class Encoder:
         return None if order is None else order.to(self._device)
 
     def read_matrix(self, weight: Weight) -> Tensor:
-        """As [outputs, inputs], on the device."""
+        """The weight as [outputs, inputs], on the device."""
         values = self.cast(weight, self._tensors.read(weight.key).to(self._device))
         return (values.mT if weight.transposed else values).reshape(weight.matrix)
 
     def read(self, weight: Weight) -> Tensor:
-        """The same, with the inputs in the file's order."""
+        """`read_matrix`, with the inputs in the file's order."""
         values, order = self.read_matrix(weight), self.column_order(weight)
         return values.contiguous() if order is None else values[:, order]
 
@@ -92,7 +92,7 @@ class Encoder:
         return isinstance(tensors, Merged) and tensors.has_factors(weight.key)
 
     def sample(self, weight: Weight, values: Tensor) -> dict[str, Tensor]:
-        """Of an adapted weight's rounded rows, what shows how much of the adapter is left."""
+        """Some columns of an adapted weight's rounded values, to measure the adapter's survival."""
         if not self.is_adapted(weight):
             return {}
         columns = sampled_columns(values.shape[1]).to(values.device)
@@ -101,7 +101,7 @@ class Encoder:
     def nearest(
         self, weight: Weight, sparsity: SparsityTally, threads: int = 1
     ) -> dict[str, Chunked]:
-        """The packed tensors of plain rounding, with a `sample`."""
+        """The packed tensors of rounding to nearest, with a `sample`."""
         codec, places = self._format.codec(weight), self._sampled_places(weight)
         sample = torch.empty(places.shape, dtype=torch.float32, device=self._device)
         spread = partial(in_order, threads=min(threads, weight.numel // CHUNK, _MOST_THREADS))
@@ -132,7 +132,7 @@ class Encoder:
     def _runs(
         self, weight: Weight, size: int, sparsity: SparsityTally
     ) -> Iterator[tuple[Tensor, int]]:
-        """What `read` gives, in chunks [runs, `size`], each with the place where it starts."""
+        """The values of `read` in chunks [runs, `size`], each with its flat start index."""
         chunks: Iterable[Tensor]
         if weight.transposed or self._format.column_order(weight) is not None:
             chunks = self.read(weight).view(-1).split(CHUNK)
@@ -145,7 +145,7 @@ class Encoder:
             start += len(chunk)
 
     def _sampled_places(self, weight: Weight) -> Tensor:
-        """Where the sample lies in the flattened matrix, whose inputs are in the file's order."""
+        """The sample's indices in the flattened matrix, whose inputs are in the file's order."""
         if not self.is_adapted(weight):
             return torch.empty(0, device=self._device)
         rows, width = weight.matrix
@@ -170,7 +170,7 @@ class Encoder:
 
 
 def sample_key(weight: Weight) -> str:
-    """It goes with the packed tensors as far as the writer, and into no output."""
+    """The sample's key among the packed tensors. The writer takes it out."""
     return f"{weight.key} sample"
 
 

@@ -12,7 +12,7 @@ from bitkiln.formats.reading.packed import Packed, Reader, Unreadable
 from bitkiln.records.tensors import FLOATS
 from bitkiln.storage.tensors.source import TensorSource
 
-# What each layout took off its zero points before it stored them.
+# What each layout subtracts from its zero points before it stores them.
 _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")
 
@@ -70,7 +70,7 @@ def _decode(layer: Layer, bits: int, size: int, offset: int) -> torch.Tensor:
 def _zeros(words: torch.Tensor, bits: int, count: int, offset: int) -> torch.Tensor:
     if bits == 3:
         return (unpack_stream(words, bits, count) + offset) & 7
-    # The offset was taken off whole words, so a zero point of 0 temporary from its neighbour.
+    # The offset was subtracted from whole words, so a zero point of 0 borrowed from the next.
     return unpack_stream(words + offset * ((2**32 - 1) // (2**bits - 1)), bits, count)
 
 

@@ -25,11 +25,11 @@ Quantization = Mapping[str, Any]
 class HfCheckpoint(Shards[Source]):
     source_type = Source
     text_tensor = "\0"
-    """A part of the names of tensors that hold JSON text, whose length varies."""
+    """A substring of the names of tensors that hold JSON text, whose length varies."""
 
     @cached_property
     def library(self) -> str:  # type: ignore[override]
-        """The source's, where that is known to load the output."""
+        """The source's library, if that is known to load the output."""
         task, beside = self.source.task, self.source.beside
         if task not in (tasks.EMBEDDING, tasks.RANKING, tasks.ENTAILMENT):
             return "transformers"
@@ -44,9 +44,9 @@ class HfCheckpoint(Shards[Source]):
     def loaded_codec(
         self, quantization: Quantization, skeleton: Skeleton, module: str, weight: Weight | None
     ) -> Codec | None:
-        """What a loader expects of a layer, given the written config; None if it expects it dense.
+        """The codec that a loader expects of a layer under the written config. None for dense.
 
-        A tied layer has no `weight`. By default the plan is taken at its word.
+        A tied layer has no `weight`. By default it is the plan's codec.
         """
         return self.codec(weight) if weight and weight.codec else None
 

@@ -64,7 +64,7 @@ def types_for(source: "Source | Component") -> tuple[str, ...]:
 
 
 def format_for(recipe: Recipe, source: "Source | Component") -> "Format[Any]":
-    """The source decides between formats that share a type. It may be open for another type."""
+    """The source decides between formats that share a type. It may have been opened for any."""
     from bitkiln.formats.reading.source import Source
 
     if isinstance(source, Source):

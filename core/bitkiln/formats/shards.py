@@ -11,7 +11,7 @@ from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.safetensors import header_room, read_header, write_shard
 from bitkiln.storage.tensors.source import Chunked
 
-# For a tensor that holds text, or that a stack gives one more side.
+# Spare bytes for a tensor that holds text, or that gains a dimension in a stack.
 _SLACK_BYTES = 32
 _FILE_BYTES, _SMALLEST_SHARD_BYTES = 128, 10**8
 

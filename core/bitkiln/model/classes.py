@@ -49,7 +49,7 @@ def declared(config: Mapping[str, Any]) -> list[str]:
 
 
 def stock_class(names: Iterable[str], model_type: str) -> str | None:
-    """The first that is a class for this type, in any letter case or behind a wrapper's prefix."""
+    """The first of `names` that is a class for this type, ignoring case and a wrapper's prefix."""
     if model_type not in CONFIG_MAPPING_NAMES:
         return None
     config_class = transformers.CONFIG_MAPPING[model_type]

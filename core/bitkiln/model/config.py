@@ -65,7 +65,7 @@ def bad_config(error: Exception) -> BitkilnError:
 
 
 def check_counts(config: Mapping[str, Any]) -> None:
-    """Config classes build lists as long as these counts, so they are bounded beforehand."""
+    """Refuse huge counts, since config classes build lists of that length."""
     for section in _sections(config):
         _check_backbone(section)
         for key, value in section.items():

@@ -104,7 +104,7 @@ class DiffusionSkeleton:
 
 @cache
 def _direct_reads(owner: type) -> frozenset[tuple[str, bool]]:
-    """Paths below this class, each with whether its first parameter is meant, or its weight."""
+    """The layers that the class's code reads, each with whether by its first parameter."""
     ours = (base for base in owner.__mro__ if base.__module__.startswith("diffusers.models"))
     bases = (base for base in ours if "Mixin" not in base.__name__)
     return frozenset(

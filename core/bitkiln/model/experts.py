@@ -40,7 +40,7 @@ def projections(experts: nn.Module, stack: str) -> tuple[str, ...]:
 
 
 def is_interleaved(experts: nn.Module) -> bool:
-    """Whether the rows of gate and up take turns, as in gpt-oss."""
+    """Whether gate and up rows alternate, as in gpt-oss."""
     return not getattr(experts, "is_concatenated", True)
 
 
@@ -73,7 +73,7 @@ def activate(experts: nn.Module, number: int, inputs: Tensor) -> Tensor:
 
 
 def has_plain_forward(module: nn.Module) -> bool:
-    """Whether transformers declares these to be experts that `forward` computes rightly."""
+    """Whether `forward` below is correct for this module, by transformers' own flags."""
     declared = hasattr(module, "has_gate") and hasattr(module, "is_transposed")
     return declared and not getattr(module, "has_post_expert_norm", False)
 
@@ -90,7 +90,7 @@ def forward(
     counts = routes.flatten().bincount(minlength=len(firsts)).tolist()
     shares = shares.take(order)[:, None].to(output.dtype)
     routed = (order // routes.shape[1]).split(counts), shares.split(counts)
-    # Routes past the last expert mean none.
+    # A route past the last expert means no expert.
     for first, last, tokens, share in zip(firsts, lasts, *routed, strict=False):
         if len(tokens):
             added = linear(_gated(experts, linear(inputs[tokens], *first)), *last) * share

@@ -98,7 +98,7 @@ def natural_order(key: str) -> list[tuple[int, int | str]]:
 
 
 def first_misfit(names: Names, infos: Mapping[str, TensorInfo]) -> str | None:
-    """The first missing or misshapen tensor, in words; None when all fit. Extras are no fault."""
+    """The first missing or misshapen tensor, in words, or None. Extra tensors are allowed."""
     if missing := missing_paths(names):
         more = f" and {len(missing) - 1:,} more tensors are" if len(missing) > 1 else " is"
         return f"{missing[0]}{more} missing"
@@ -120,7 +120,7 @@ def first_misfit(names: Names, infos: Mapping[str, TensorInfo]) -> str | None:
 
 
 def unused_weights(names: Names, keys: Iterable[str]) -> list[str]:
-    """Those that the model has no place for. Old masks and tables do not count."""
+    """The weights that the model has no place for. Old masks and tables do not count."""
     return [key for key in keys if key not in names.paths and key.endswith("weight")]
 
 

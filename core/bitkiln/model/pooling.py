@@ -37,7 +37,7 @@ class Pooling:
     def add(
         self, kind: str, config: dict[str, Any], weights: Callable[[], dict[str, Tensor]]
     ) -> None:
-        """The next of `KNOWN_MODULES`."""
+        """Append a module, one of `KNOWN_MODULES`."""
         if kind == "Pooling":
             flags = zip(_MODES, _FLAGS, strict=True)
             flagged = [mode for mode, flag in flags if config.get(f"pooling_mode_{flag}")]

@@ -102,7 +102,7 @@ class Skeleton:
 
     @cached_property
     def views(self) -> list["Skeleton"]:
-        """What else loads from the same files: the model without its head, and its text half."""
+        """Other models that load from the same files: without the head, and the text model."""
         tasks = [] if self.remote else [BARE, *["CAUSAL_LM"] * bool(self.language_model)]
         found = []
         for name in {class_for(task, self.model_type): None for task in tasks}:

@@ -16,7 +16,7 @@ from bitkiln.storage.tensors.source import TensorSource
 
 
 class _View(TensorSource):
-    """Leaves the tensors that `base` has under the same key as they are."""
+    """Passes through the tensors that `base` has under the same key."""
 
     def __init__(self, base: TensorSource) -> None:
         self.base = base
@@ -39,7 +39,7 @@ class _Piece:
     transposed: bool
 
 
-class OneByOne(_View):
+class Unstacked(_View):
     """Each stack as matrices [outputs, inputs] under `experts.N.gate_proj.weight` and the like."""
 
     def __init__(self, base: TensorSource, names: Names) -> None:
@@ -55,7 +55,7 @@ class OneByOne(_View):
                 infos[name] = replace(info, shape=(piece.rows.stop - piece.rows.start, width))
         self.infos = infos
         self.differs = bool(self._pieces)
-        # For a source that can only give a stack whole. An expert's matrices lie in two.
+        # For a source that reads only whole stacks. An expert's matrices are in two of them.
         self._whole, self._reading = lru_cache(2)(base.read), threading.Lock()
 
     def read(self, key: str) -> Tensor:
@@ -73,7 +73,7 @@ class OneByOne(_View):
 
 
 def _split(key: str, infos: Mapping[str, TensorInfo], names: Names) -> dict[str, _Piece]:
-    """Nothing for any other tensor, or for a stack whose layout is not known."""
+    """A stack's matrices by key. Empty for another tensor, or a stack of unknown layout."""
     path, info = names.paths.get(key, ""), infos[key]
     owner, _, stack = path.rpartition(".")
     if len(info.shape) != 3 or not owner.endswith(".experts"):
@@ -83,7 +83,7 @@ def _split(key: str, infos: Mapping[str, TensorInfo], names: Names) -> dict[str,
     if turned and (key not in names.converted or info.shape != (wanted[0], wanted[2], wanted[1])):
         return {}
     if wanted[1] == wanted[2] and key in names.converted:
-        # A square stack lies as the layer's other stack does.
+        # A square stack's shape cannot tell, so it is taken to match the layer's other stack.
         both = (f"{owner}.{name}" for name in (experts.GATE_UP, experts.DOWN[0]))
         turned = any(
             len(shape := infos[other].shape) == 3 and shape != names.skeleton.tensors[own].shape
@@ -91,7 +91,7 @@ def _split(key: str, infos: Mapping[str, TensorInfo], names: Names) -> dict[str,
             for other in names.keys.get(own, ())
         )
     transposed = experts.is_transposed(module) != turned
-    # Granite's stacks are named for layers that would lie beside `experts`.
+    # Granite's stacks are stored as siblings of `experts`, and not inside it.
     beside = key.removesuffix(".weight").rpartition(".")[0].removesuffix(".experts") + ".experts"
     spellings = [experts.projections(module, stack)]
     spellings.append(tuple(_NUMBERED.get(name, name) for name in spellings[0]))
@@ -118,7 +118,7 @@ _NUMBERED = dict([experts.GATE, experts.UP, experts.DOWN])
 
 
 class Stacked(_View):
-    """The matrices that transformers' loader would not stack, as the stacks that it takes."""
+    """Stacks of the experts' matrices that transformers' loader would not stack itself."""
 
     def __init__(self, base: TensorSource, names: Names) -> None:
         super().__init__(base)
@@ -127,7 +127,7 @@ class Stacked(_View):
         for path in dict.fromkeys(names.paths[key] for key in sorted(names.loose)):
             shape = tuple(names.skeleton.tensors[path].shape)
             transposed = experts.stack_is_transposed(names.skeleton, path)
-            # Incomplete experts stay as they are, for the plan to name.
+            # Incomplete experts are left unstacked, so that the plan reports them.
             if matrices := _by_expert(
                 names, path, base, shape[0], shape[1:][:: -1 if transposed else 1]
             ):
@@ -183,4 +183,4 @@ def _by_expert(
 
 def unsplit(tensors: TensorSource) -> TensorSource:
     """The source as transformers' loader takes it."""
-    return tensors.base if isinstance(tensors, OneByOne) else tensors
+    return tensors.base if isinstance(tensors, Unstacked) else tensors

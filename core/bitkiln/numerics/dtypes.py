@@ -41,9 +41,9 @@ def checked_cast(tensor: torch.Tensor, dtype: str, key: str) -> torch.Tensor:
 def checked_chunks(
     chunks: Iterable[torch.Tensor], count: int, dtype: str | None, key: str
 ) -> Generator[torch.Tensor, None, float]:
-    """`checked_cast` for a tensor of `count` values in pieces. Returns the largest magnitude.
+    """`checked_cast` for a tensor of `count` values in chunks. Returns the largest magnitude.
 
-    With no `dtype` they keep theirs.
+    If `dtype` is None, the chunks are only checked.
     """
     peak = 0.0
     for chunk in chunks:
@@ -58,7 +58,7 @@ def checked_chunks(
 
 
 def _check_range(peak: float, dtype: str, key: str, whole: bool) -> None:
-    """A part of a tensor may vanish, as the rows of untrained tokens do."""
+    """Only a `whole` tensor may not underflow. Some rows may, such as untrained tokens'."""
     stored = torch.tensor(peak, dtype=torch.float64, device="cpu").to(TORCH_DTYPES[dtype]).item()
     name, advice = TO_RECIPE.get(dtype, dtype), Use("dtype", ("bf16", "fp32"))
     if not math.isfinite(stored):
@@ -73,7 +73,7 @@ def finite_peak(values: torch.Tensor, key: str) -> float:
     """The largest magnitude."""
     suits = values.dtype == torch.bfloat16 and values.is_contiguous() and rounding.fused(values)
     large = suits and values.numel() > _MANY
-    # torch would widen every value. NaN and infinity go on, to be named.
+    # The kernel avoids torch's cast to fp32. NaN and infinity fall through to the error below.
     if large and math.isfinite(peak := rounding.peak(values)):
         return peak
     bounds = torch.stack(torch.aminmax(values))

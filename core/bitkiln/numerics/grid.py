@@ -66,7 +66,7 @@ class Grid:
     ratios: tuple[float, float] = (0.82, 1.12)
     """The multiples of the plain scale that are worth searching."""
     quick_ratios: tuple[float, ...] = ()
-    """Those that a quick search tries, if not an even spread of `ratios`."""
+    """The multiples that a quick search tries. By default, a few spread over `ratios`."""
     quick_anchors: tuple[float, ...] = ANCHORS
     emphasis = 0.0
     """A quick search counts a weight w as 1 + emphasis x |w| / RMS."""
@@ -164,7 +164,7 @@ class Grid:
     def storable_move(
         self, fit: Fit, group: int, step: Tensor, shift: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """What a refit may take of a group's best step and shift."""
+        """The step and shift that a refit takes, given a group's unconstrained best ones."""
         least = -0.5 * fit.scales[:, group].abs()
         return step if self.signed else torch.maximum(step, least), shift
 

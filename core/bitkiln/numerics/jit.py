@@ -31,12 +31,12 @@ def summing_kernel(function: Kernel) -> Kernel:
 
 
 def inlined(function: Kernel) -> Kernel:
-    """A part of other kernels."""
+    """A function that is inlined into kernels."""
     return kernel(function, forceinline=True)
 
 
 def summing_part(function: Kernel) -> Kernel:
-    """A part of other kernels, whose own sums may be reordered."""
+    """An `inlined` function whose sums may be reordered."""
     return kernel(function, forceinline=True, fastmath={"reassoc", "contract"})
 
 
@@ -64,7 +64,7 @@ def _wide_vectors(context: Any) -> Any:
 
 
 wide_vectors: Kernel = intrinsic(_wide_vectors)
-"""Call it in a kernel that is bound by arithmetic. LLVM otherwise uses half of AVX-512's width."""
+"""Call this in a compute-bound kernel. LLVM otherwise uses half of AVX-512's width."""
 float_of: Kernel = intrinsic(_float_of)
 bits_of: Kernel = intrinsic(_bits_of)
 

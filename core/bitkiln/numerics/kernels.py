@@ -1,7 +1,7 @@
 """CPU loops that round weights at about the speed of copying them.
 
 Weights come as raw bits, one group to a row. Times `widen` they are fp32's bits: bf16 comes as
-uint16 with 65,536, and fp32 as uint32 with 1. `rounding` holds the torch twin of each.
+uint16 with 65,536, and fp32 as uint32 with 1. `rounding` has the same in torch.
 """
 
 from typing import Any
@@ -43,7 +43,7 @@ def absmax(bits: Array, widen: int, out: Array) -> None:
 
 @kernel
 def bounds(bits: Array, widen: int, low: Array, high: Array) -> None:
-    # With a negative value inverted, and the sign of any other, floats order like their bits.
+    # Flipping all bits of a negative float, and the sign of others, makes bits sort as values.
     narrow = bits.dtype.type
     size = narrow(narrow(~0) >> 1)
     for group in range(bits.shape[0]):

@@ -30,7 +30,7 @@ class GridSpec(NamedTuple):
 
 
 class Integers(NamedTuple):
-    """Consecutive whole numbers, which arithmetic finds."""
+    """Consecutive integers, found by rounding."""
 
     low: np.float32
     high: np.float32
@@ -44,7 +44,7 @@ class Sixteen(NamedTuple):
 
 
 class Many(NamedTuple):
-    """Any others, which are looked up one by one."""
+    """Any other levels, found by a scalar search."""
 
     levels: Any
     midpoints: Any

@@ -22,7 +22,7 @@ class RelativeError:
         self.size += expected.norm().item() ** 2
 
     def add_tokens(self, found: Tensor, expected: Tensor) -> None:
-        """Every token counts alike. A few have states so large that they would hide the rest."""
+        """Tokens are weighted equally, since a few have states large enough to hide the rest."""
         size = expected.norm(dim=-1, keepdim=True).clamp(min=1e-12)
         self.add(found / size, expected / size)
 

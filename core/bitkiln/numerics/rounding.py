@@ -42,7 +42,7 @@ def bounds(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def signed_peaks(groups: Tensor) -> Tensor:
-    """The value of the largest magnitude. Of two that differ only in sign, the first."""
+    """The value of the largest magnitude, with its sign. The first one wins a tie."""
     if fused(groups):
         return run_kernel(kernels.signed_peaks, groups, _floats(groups), *bounds(groups))
     return groups.gather(1, groups.abs().argmax(1, keepdim=True))[:, 0].float()

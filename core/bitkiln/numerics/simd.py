@@ -1,4 +1,4 @@
-"""A vector of 16 floats for kernels, on which arithmetic is written as for one.
+"""A vector of 16 floats for numba kernels, with the arithmetic operators of a number.
 
 Sums stay in registers, which makes a search several times faster than loops that the compiler
 vectorizes. LLVM maps the type onto whatever vectors the processor has. Only kernels can call these.
@@ -35,7 +35,7 @@ register_model(_Vector)(
 )
 
 
-def _spread(builder: Any, value: Any) -> Any:
+def _broadcast(builder: Any, value: Any) -> Any:
     empty = _vector(value.type)(ir.Undefined)
     return builder.shuffle_vector(builder.insert_element(empty, value, _INT(0)), empty, _INTS(None))
 
@@ -43,7 +43,7 @@ def _spread(builder: Any, value: Any) -> Any:
 def _widened(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     if isinstance(kind, _Vector):
         return value
-    return _spread(builder, context.cast(builder, value, kind, types.float32))
+    return _broadcast(builder, context.cast(builder, value, kind, types.float32))
 
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -117,10 +117,10 @@ def _binade(context: Any, x: Any) -> Any:
 
 
 def _with_code(context: Any, words: Any, code: Any, up: Any, down: Any) -> Any:
-    """Set a whole number, shifted up and then down, in lanes that hold 32 bits and not a float."""
+    """OR an integer, shifted left by `up` and right by `down`, into lanes that hold raw bits."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        up, down = (_spread(builder, shift) for shift in values[2:])
+        up, down = (_broadcast(builder, shift) for shift in values[2:])
         bits = builder.lshr(builder.shl(builder.fptosi(values[1], _INTS), up), down)
         return builder.bitcast(builder.or_(builder.bitcast(values[0], _INTS), bits), _FLOATS)
 
@@ -140,7 +140,7 @@ def _place(context: Any, builder: Any, kind: Any, array: Any, row: Any, column: 
 
 
 def _read(builder: Any, start: Any, left: Any) -> Any:
-    """fp32, its bits, or bf16's. Past the row's end the lanes are zero."""
+    """Load fp32 values, or the bits of fp32 or bf16. Lanes past the row's end are zero."""
     kind = _vector(start.type.pointee)
     held, spare = (cgutils.alloca_once(builder, kind) for _ in range(2))
     with builder.if_else(builder.icmp_signed(">=", left, left.type(LANES)), True) as (whole, part):
@@ -177,7 +177,7 @@ def _load(context: Any, matrix: Any, row: Any, column: Any) -> Any:
 
 
 def _store(context: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
-    """As fp32, or as whole numbers. Lanes past the row's end are dropped."""
+    """Store as fp32, or as integers. Lanes past the row's end are dropped."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         start, left = _place(context, builder, matrix, *values[:3])
@@ -202,7 +202,7 @@ def _run_at(context: Any, builder: Any, kind: Any, array: Any, row: Any) -> Any:
 
 
 def _load_run(context: Any, matrix: Any, row: Any) -> Any:
-    """The nth run of 16 values. With no end of a row to look out for, it is faster than `load`."""
+    """The nth run of 16 values. It checks no bounds, so it is faster than `load`."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         row = builder.load(_run_at(context, builder, matrix, *values), align=1)
@@ -220,8 +220,8 @@ def _store_run(context: Any, matrix: Any, row: Any, value: Any) -> Any:
     return (types.none(matrix, types.intp, floats), lower) if _is_matrix(matrix) else None
 
 
-def _woven(builder: Any, one: Any, other: Any, picks: tuple[int, ...]) -> Any:
-    """In each run of four lanes, these of `one`'s four followed by `other`'s."""
+def _shuffle(builder: Any, one: Any, other: Any, picks: tuple[int, ...]) -> Any:
+    """Shuffle each run of four lanes. `picks` index `one`'s four lanes followed by `other`'s."""
     lanes = [run + pick % 4 + pick // 4 * LANES for run in range(0, LANES, 4) for pick in picks]
     return builder.shuffle_vector(one, other, _INTS(lanes))
 
@@ -253,8 +253,8 @@ def _transpose(context: Any, matrix: Any, first: Any, column: Any, out: Any) -> 
         a, b, c, d = (_joined(builder, runs[place::4]) for place in range(4))
         columns = []
         for picks in ((0, 4, 1, 5), (2, 6, 3, 7)):
-            pair = _woven(builder, a, b, picks), _woven(builder, c, d, picks)
-            columns += [_woven(builder, *pair, half) for half in ((0, 1, 4, 5), (2, 3, 6, 7))]
+            pair = _shuffle(builder, a, b, picks), _shuffle(builder, c, d, picks)
+            columns += [_shuffle(builder, *pair, half) for half in ((0, 1, 4, 5), (2, 3, 6, 7))]
         if matrix.dtype == types.uint16:
             shift, high = _INTS([16] * LANES), _INTS([-1 << 16] * LANES)
             columns = [x for w in columns for x in (builder.shl(w, shift), builder.and_(w, high))]

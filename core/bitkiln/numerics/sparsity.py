@@ -30,7 +30,7 @@ class SparsityTally:
             self.pruned[found] = self.pruned.get(found, 0) + count
 
     def add_if_sparse(self, matrix: torch.Tensor) -> None:
-        """Like `add`, but takes a matrix for unpruned if a few spread-out rows say so."""
+        """Like `add`, but counts a matrix as unpruned if a sample of its rows is."""
         rows = matrix[:: max(len(matrix) // 8, 1)]
         if rows.count_nonzero() > (1 - _FEWEST_ZEROS / 2) * rows.numel():
             self.weights += matrix.numel()
@@ -72,7 +72,7 @@ def pattern(matrix: torch.Tensor) -> str | None:
         if matrix.shape[-1] % width == 0:
             counts = kept.reshape(-1, width).sum(1, dtype=torch.uint8)
             most = int(counts.max())
-            # A bound that few runs reach holds by chance.
+            # If few runs reach the bound, it holds by chance.
             if 0 < most < width and 4 * int((counts == most).count_nonzero()) >= len(counts):
                 found.append((most / width, width, most))
     return f"{min(found)[2]}:{min(found)[1]}" if found else None

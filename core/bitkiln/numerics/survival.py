@@ -12,7 +12,7 @@ _COLUMNS = 32
 
 
 def sampled_columns(width: int) -> Tensor:
-    """Those of a matrix that are measured, in all its rows."""
+    """The columns of a matrix that are measured."""
     count = min(width, _COLUMNS)
     return torch.arange(count, device="cpu") * width // count
 

@@ -26,7 +26,7 @@ from bitkiln.workspace import Receipt, Workspace
 
 Encoded = tuple[Weight, dict[str, Chunked], SparsityTally]
 
-# Weights that are being rounded at once, beyond the first tensor.
+# The most weights that are rounded at once, unless one tensor has more.
 _IN_FLIGHT = 36_000_000
 
 
@@ -36,9 +36,9 @@ class PartWriter:
         self._format.calibration = workspace.load_mark("text", Calibration)
         self._tensors, self._threads = workspace.source.tensors, torch.get_num_threads()
         self._encoder = Encoder(self._format, workspace.plan.quantized, device)
-        # Dense layers keep their share, and would hide what the quantized ones lose.
+        # Dense layers keep the adapter's whole change, and would hide what quantized ones lose.
         adapted = list(filter(self._encoder.is_adapted, workspace.plan.weights))
-        self._judged = {weight.key for weight in [w for w in adapted if w.codec] or adapted}
+        self._adapted = {weight.key for weight in [w for w in adapted if w.codec] or adapted}
         self._sizes = {
             part.file: sum(workspace.weights[key].numel for key in part.keys)
             for part in workspace.plan.parts
@@ -52,15 +52,15 @@ class PartWriter:
         done = sum(size for file, size in self._sizes.items() if workspace.is_done(file))
         weights, sparsity = [workspace.weights[key] for key in part.keys], SparsityTally()
         survival = SurvivalTally()
-        encoded = _ahead(list(filter(_is_encoded, weights)), self._encode)
+        encoded = _encode_ahead(list(filter(_is_encoded, weights)), self._encode)
         with synced_while_written(path), self._format.writer(path, weights) as add:
             for planned in weights:
                 weight, tensors, tally = (
                     next(encoded) if _is_encoded(planned) else self._copy(planned)
                 )
                 sample = tensors.pop(sample_key(weight), None)
-                if weight.key in self._judged and (sample or not weight.codec):
-                    self._judge(weight, sample, survival)
+                if weight.key in self._adapted and (sample or not weight.codec):
+                    self._add_survival(weight, sample, survival)
                 if weight.action != "tie" or not self._equals_its_tie(weight):
                     add(weight, self._format.outputs(weight, tensors))
                 sparsity.merge(tally)
@@ -76,7 +76,7 @@ class PartWriter:
         if not weight.codec:
             return self._copy(weight, tally)
         if self._workspace.plan.recipe.method == "nearest":
-            threads = self._threads // (2 if _pairs_up(weight) else 1)
+            threads = self._threads // (2 if _two_fit(weight) else 1)
             tensors = self._encoder.nearest(weight, tally, threads)
         elif self._encoder.revised(weight).codec:
             tally.add_if_sparse(self._encoder.read(weight))
@@ -85,13 +85,13 @@ class PartWriter:
             tensors = {key: Chunked.of(self._solved.read(key)) for key in keys}
             if (key := sample_key(weight)) in self._solved.infos:
                 tensors[key] = Chunked.of(self._solved.read(key))
-        # Only now, since rounding has found the peak on its way.
+        # Checked after rounding, which finds the peak without another read.
         if not self._encoder.revised(weight).codec:
             return self._copy(weight)
         return weight, tensors, tally
 
     def _copy(self, weight: Weight, tally: SparsityTally | None = None) -> Encoded:
-        """In chunks, unless there is a `tally` to count the weight's zeros."""
+        """Copy a dense weight: in chunks, or whole if there is a `tally` to count its zeros."""
         weight, chunks = self._encoder.revised(weight), self._tensors.chunks(weight.key)
         if tally:
             values = checked_cast(self._tensors.read(weight.key), weight.dtype, weight.key)
@@ -103,8 +103,10 @@ class PartWriter:
         info = TensorInfo(weight.shape, weight.dtype)
         return weight, {weight.key: Chunked(info, chunks)}, SparsityTally()
 
-    def _judge(self, weight: Weight, sample: Chunked | None, survival: SurvivalTally) -> None:
-        """Without a `sample` of its rounded values, the weight is only cast."""
+    def _add_survival(
+        self, weight: Weight, sample: Chunked | None, survival: SurvivalTally
+    ) -> None:
+        """Measure the adapter's survival. A weight with no `sample` is only cast."""
 
         def pick(values: torch.Tensor) -> torch.Tensor:
             matrix = (values.mT if weight.transposed else values).reshape(weight.matrix)
@@ -133,17 +135,19 @@ def _is_encoded(weight: Weight) -> bool:
     return layer or weight.action == "quantize"
 
 
-def _pairs_up(weight: Weight) -> bool:
+def _two_fit(weight: Weight) -> bool:
     return 2 * weight.numel <= _IN_FLIGHT
 
 
-def _ahead(weights: Sequence[Weight], encode: Callable[[Weight], Encoded]) -> Iterator[Encoded]:
+def _encode_ahead(
+    weights: Sequence[Weight], encode: Callable[[Weight], Encoded]
+) -> Iterator[Encoded]:
     """Encode in order, on other threads, so that reading, rounding and writing overlap."""
     pending: deque[tuple[int, Future[Encoded]]] = deque()
     with ThreadPoolExecutor(2) as pool:
         for weight in weights:
-            # Only two run at once. Where any two fit, two more wait, so that no thread idles.
-            size = weight.numel // 2 if _pairs_up(weight) else weight.numel
+            # Two run at once. If they are small, two more are queued, so that no thread idles.
+            size = weight.numel // 2 if _two_fit(weight) else weight.numel
             while pending and sum(held for held, _ in pending) + size > _IN_FLIGHT:
                 yield pending.popleft()[1].result()
             pending.append((size, pool.submit(encode, weight)))

@@ -23,7 +23,7 @@ DENSE = "dense"
 
 
 @dataclass(frozen=True)
-class _Form:
+class _Storage:
     """One way to store weights that must share their type. Without a codec they stay dense."""
 
     codec: Codec | None
@@ -49,7 +49,7 @@ class Mixer:
         self._fixed = format.header_bytes(weights) + sum(map(format.file_bytes, rest))
 
     def codecs(self) -> dict[Weight, list[Codec]]:
-        """Those that each weight may take."""
+        """The codecs that each weight may take."""
         return {
             weight: [form.codec for form in forms if form.codec]
             for unit, forms in zip(self._units.values(), self._forms, strict=True)
@@ -102,7 +102,7 @@ class Mixer:
             )
         )
 
-    def _guessed(self) -> list[_Form]:
+    def _guessed(self) -> list[_Storage]:
         offers = []
         for unit, forms in zip(self._units.values(), self._forms, strict=True):
             count = sum(weight.numel for weight in unit)
@@ -124,7 +124,7 @@ class Mixer:
         # However much room there is, something is quantized, as loaders expect of the format.
         return min(size - self._fixed, max(sum(map(max, sizes)) - 1, least))
 
-    def _forms_of(self, unit: Sequence[Weight]) -> list[_Form]:
+    def _forms_of(self, unit: Sequence[Weight]) -> list[_Storage]:
         shapes = {weight.matrix for weight in unit}
         codecs: list[Codec | None] = [
             codec
@@ -132,7 +132,7 @@ class Mixer:
             if not any(codec.misfit(*shape) for shape in shapes)
         ]
         codecs += [None] * bool(self._format.left_dense(unit[0]))
-        return [_Form(codec, sum(self._bytes(w, codec)[1] for w in unit)) for codec in codecs]
+        return [_Storage(codec, sum(self._bytes(w, codec)[1] for w in unit)) for codec in codecs]
 
     def _stored(self, weight: Weight, codec: Codec | None) -> Weight:
         stored = first_fit(weight, [codec]) if codec else self._format.left_dense(weight)
@@ -140,7 +140,7 @@ class Mixer:
         return stored
 
     def _bytes(self, weight: Weight, codec: Codec | None) -> tuple[int, int]:
-        """Of its tensors, and with their place in the file. Experts are many, and alike."""
+        """A weight's bytes, without and with padding and header. Alike experts share a result."""
         alike = (weight.shape, len(weight.key)) if weight.role == "expert" else weight.key
         if (kind := (alike, codec and label(codec))) not in self._sizes:
             stored = self._stored(weight, codec)
@@ -148,7 +148,7 @@ class Mixer:
             self._sizes[kind] = tensors, self._format.file_bytes(stored)
         return self._sizes[kind]
 
-    def _applied(self, forms: Sequence[_Form]) -> tuple[Weight, ...]:
+    def _applied(self, forms: Sequence[_Storage]) -> tuple[Weight, ...]:
         mixed = {
             w.key: changed(self._stored(w, form.codec), output_bytes=self._bytes(w, form.codec)[0])
             for unit, form in zip(self._units.values(), forms, strict=True)
@@ -161,5 +161,5 @@ def _kl(codec: Codec | None, known: Sequence[tuple[int, Mapping[str, float]]]) -
     return sum(count * own.get(label(codec), 0) for count, own in known) if codec else 0
 
 
-def _name(form: _Form) -> str:
+def _name(form: _Storage) -> str:
     return form.codec.name if form.codec else DENSE

@@ -21,7 +21,7 @@ _REBUILT = re.compile(
 
 
 def describe(source: Source | Component, recipe: Recipe) -> list[Weight]:
-    """Every weight starts as kept, tied or dropped."""
+    """A record for each tensor, which starts as kept, tied or dropped."""
     keys = sorted(source.tensors.infos, key=natural_order)
     if isinstance(source, Component):
         return [_diffusion_weight(source, key, recipe) for key in keys]

@@ -71,7 +71,7 @@ def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source | Comp
 def _transformers_source(
     checkpoint: Checkpoint, repos: Repos, recipe: Recipe, pickles: bool
 ) -> Source:
-    """The repo's own code is run where it is trusted, and transformers' class will not do."""
+    """The repo's own code is run only if it is trusted and transformers' class does not fit."""
     config, trusted = checkpoint.config, recipe.trust_remote_code
     check_counts(config)
     own = classes.declares_own_class(config)
@@ -150,7 +150,7 @@ def _built_in_notes(skeleton: Skeleton) -> list[str]:
 
 
 def _with_fitting_class(config: dict[str, Any], tensors: TensorSource) -> dict[str, Any]:
-    """For a config that names no known class: of those that lack no tensor, the closest."""
+    """If the config names no known class, take the closest one that lacks no tensor."""
     usual, closest, fewest = Skeleton(config), config, math.inf
     for name in dict.fromkeys([usual.architecture, *classes.stock_classes(usual.model_type)]):
         named = config | {"architectures": [name]}
@@ -165,7 +165,7 @@ def _with_fitting_class(config: dict[str, Any], tensors: TensorSource) -> dict[s
 
 
 def _dtype(recipe: Recipe, tensors: TensorSource) -> str:
-    """For `auto`, that of most weights. A config's word on this is often stale."""
+    """For `auto`, the dtype of most weights, since a config's is often stale."""
     return FROM_RECIPE.get(recipe.dtype) or commonest_dtype(tensors.infos.values()) or "F32"
 
 

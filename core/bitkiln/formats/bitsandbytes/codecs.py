@@ -35,7 +35,7 @@ class FourBitGrid(Grid):
     def __init__(self, kind: str, group: int, nested: bool, weight: Tensor) -> None:
         super().__init__(sorted(code_book(kind)[0].tolist()), group, weight.dtype)
         self._absmax = self.plain_scales(weight).values
-        # The offset stays stock's for any scales, so the quant state is stock's byte for byte.
+        # The offset is bitsandbytes' own whatever the scales, so the quant state has its bytes.
         self._offset = self._absmax.mean() if nested else None
 
     def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:
@@ -47,7 +47,7 @@ class FourBitGrid(Grid):
         return Scales(values.view(scales.shape), stored)
 
     def nearest(self, weight: Tensor) -> Rounded:
-        # Stock picks codes on the exact scales and rounds the scales afterwards.
+        # bitsandbytes picks codes on the exact scales, and rounds the scales afterwards.
         factors = 1 / self._absmax.view(-1).clamp(min=1e-38)
         codes = rounding.codes(weight.reshape(-1, self.group), factors, self.levels)
         return Rounded(codes.view(weight.shape), self.store(self._absmax))
@@ -74,7 +74,7 @@ class Int8Grid(Grid):
     def nearest(self, weight: Tensor) -> Rounded:
         largest = rounding.absmax(weight)
         if weight.dtype == torch.float32 and largest.min() > 1e-3 and largest.max() < 6e4:
-            # Stock rounds through fp16. Following it, where that is safe, gives its very codes.
+            # bitsandbytes rounds through fp16. Doing so too, where it is safe, gives its codes.
             weight = weight.half()
             largest = rounding.absmax(weight)
         factors = torch.where(largest > 1e-36, 127.0 / largest, 0)
@@ -109,7 +109,7 @@ class FourBit(ChunkedCodec):
         return FourBitGrid(self.name, self.group, self._nested, values)
 
     def pack(self, rounded: Rounded) -> dict[str, Tensor]:
-        rest = self._beside_codes(dict(rounded.scales.stored), tuple(rounded.codes.shape))
+        rest = self._quant_state(dict(rounded.scales.stored), tuple(rounded.codes.shape))
         return {"weight": self._nibbles(rounded).view(TORCH_DTYPES[self._storage])[:, None], **rest}
 
     def round_chunk(self, groups: Tensor) -> tuple[Tensor, ...]:
@@ -123,7 +123,7 @@ class FourBit(ChunkedCodec):
         packed, peaks = zip(*chunks, strict=True)
         absmax = torch.cat(peaks)
         scales = _nested(absmax, absmax.mean()) if self._nested else {"absmax": absmax}
-        rest = self._beside_codes(scales, (rows, columns))
+        rest = self._quant_state(scales, (rows, columns))
         return {
             "weight": Chunked(self.shapes(rows, columns)["weight"], packed),
             **{name: Chunked.of(tensor.cpu()) for name, tensor in rest.items()},
@@ -132,7 +132,7 @@ class FourBit(ChunkedCodec):
     def _nibbles(self, rounded: Rounded) -> Tensor:
         return rounding.pack_nibbles(rounded.codes, code_book(self.name)[1], first_high=True)
 
-    def _beside_codes(self, scales: dict[str, Tensor], shape: tuple[int, ...]) -> dict[str, Tensor]:
+    def _quant_state(self, scales: dict[str, Tensor], shape: tuple[int, ...]) -> dict[str, Tensor]:
         state: dict[str, Any] = {
             "quant_type": self.name,
             "blocksize": self.group,

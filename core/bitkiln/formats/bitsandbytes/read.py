@@ -1,4 +1,4 @@
-"""bitsandbytes' 4-bit and 8-bit weights, which describe themselves."""
+"""Reading bitsandbytes' 4-bit and 8-bit weights, whose settings are stored with each tensor."""
 
 import math
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ def rounds_activations(config: Mapping[str, Any]) -> bool:
 
 
 def _four_bit(weight: Layer, kind: str) -> Packed:
-    """Here the parts hang from the weight's own key, not from its module."""
+    """These tensors' keys start with the weight's whole key, and not with its module's."""
     weight.require(weight.name in weight.stored.infos, "has a quant state but no codes")
     nested = weight.has("nested_absmax")
     weight.shape("absmax", 1, *(["U8"] if nested else FLOATS))

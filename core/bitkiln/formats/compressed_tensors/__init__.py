@@ -4,7 +4,7 @@ from bitkiln.records.types import COMPRESSED, QuantType
 
 _LOADS_IN = "vLLM, and transformers, which unpacks it to full size"
 GROUP_SIZES = (32, 64, 128)
-"""Those that vLLM's Marlin kernels take."""
+"""The group sizes that vLLM's Marlin kernels take."""
 
 
 def _served(name: str, audience: str, group_sizes: tuple[int, ...] = ()) -> QuantType:

@@ -29,7 +29,7 @@ def _sparse(layer: Layer) -> Packed:
     rows, width = layer.shape("bitmask", 2, "U8")
     kept = layer.info("compressed").shape
     layer.require(layer.info("shape").numel == 2, "is not a matrix")
-    # The earliest versions hang the parts from the weight's key.
+    # The earliest versions put these suffixes after the weight's whole key.
     key = layer.name.removesuffix(".weight") + ".weight"
     parts, decode = layer.keys(*_PARTS), partial(_decode, layer)
     if len(kept) == 2:

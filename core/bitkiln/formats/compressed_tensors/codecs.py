@@ -1,7 +1,4 @@
-"""compressed-tensors' tensor types.
-
-Tests hold the packed bytes equal to the library's, whose packers alone take longer than a job.
-"""
+"""compressed-tensors' tensor types. The library's own packers take longer than a whole job."""
 
 from collections.abc import Callable
 
@@ -53,7 +50,7 @@ class Fp8Grid(ScaledGrid):
 
 
 class AscendingFp8Grid(ScaledGrid):
-    """For the solver."""
+    """The same values in ascending order, as the solver needs them."""
 
     ratios = (1.0, 1.1)
 

@@ -58,7 +58,7 @@ def _group(weights: Mapping[str, Any], targets: object) -> Group:
 
 
 def choose(layer: Layer, groups: list[Group], fits: Callable[[Group], bool]) -> Group:
-    """Shapes come before targets, which name modules, whose paths may differ from file keys."""
+    """Match by shapes first, since targets name modules, whose paths may differ from keys."""
     fitting = [group for group in groups if fits(group)]
     layer.require(bool(fitting), "has tensors that fit none of the config's groups")
     if len(set(fitting)) == 1:
@@ -76,7 +76,7 @@ def choose(layer: Layer, groups: list[Group], fits: Callable[[Group], bool]) -> 
 def matches(target: str, name: str) -> bool:
     if not target.startswith("re:"):
         return target == name
-    # Unlike `re`, it can give up on a stranger's pattern that would run for hours.
+    # Unlike `re`, `regex` can time out on an untrusted pattern.
     import regex
 
     try:

@@ -1,4 +1,4 @@
-"""vLLM's names for packed experts whose gate and up rows take turns, as gpt-oss's do.
+"""vLLM's names for packed experts with interleaved gate and up rows, as in gpt-oss.
 
 It loads them only as `experts.N.w13_weight_packed` and the like, and takes no `weight_shape`.
 """

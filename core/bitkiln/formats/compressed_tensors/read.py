@@ -158,7 +158,7 @@ def _decode_packed(layer: Layer, group: Group, shape: tuple[int, int]) -> torch.
 
 
 def _whole_words(count: int, bits: int) -> int:
-    """Earlier versions let no code cross from one word into the next."""
+    """Unpack an earlier layout, in which no code crosses a word boundary."""
     return -(-count // (32 // bits))
 
 

@@ -13,7 +13,7 @@ _EXPERTS = r"re:.*\.experts\.\d+\..*"
 def targets_by_codec(weights: Sequence[Weight]) -> dict[str, list[str]]:
     """No layer matches two groups, since loaders differ in which one they would take.
 
-    Loaders put different prefixes before a layer's name, so each goes by the end of its path.
+    Loaders put different prefixes before a layer's name, so patterns match the end of its path.
     """
     layers = [weight for weight in weights if not weight.expert]
     names = {w: dict.fromkeys([w.module, w.key.removesuffix(".weight")]) for w in layers}
@@ -29,7 +29,7 @@ def targets_by_codec(weights: Sequence[Weight]) -> dict[str, list[str]]:
 
 
 def _ends(path: str) -> list[str]:
-    """The shortest first, which starts with the name of the list of blocks."""
+    """The path's suffixes, from the one that starts at the list of blocks to the whole path."""
     parts = path.split(".")
     start = next((place for place, part in enumerate(parts[1:]) if part.isdecimal()), 0)
     return [".".join(parts[place:]) for place in range(start, -1, -1)]

@@ -58,7 +58,7 @@ class CompressedTensors(Served):
         return _codecs(self.recipe.type, self.source.dtype, [chosen] if chosen else GROUP_SIZES)
 
     def assign(self, weights: Sequence[Weight]) -> list[Weight]:
-        """One codec serves the whole model: the first that fits wherever the last does."""
+        """One codec for the whole model: the largest group that fits wherever the smallest does."""
         weights, skeleton = vllm.keep_fused_whole(weights), self.source.skeleton
         chosen = [weight for weight in weights if weight.action == "quantize"]
         codecs = self._offered

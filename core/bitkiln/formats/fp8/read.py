@@ -26,7 +26,7 @@ def find(config: Mapping[str, Any], stored: TensorSource) -> list[Packed]:
         for layer in layers_with(stored, name)
         if len(layer.info("weight").shape) != 3
     ]
-    # DeepSeek V4's name for it, which other models give to plain parameters.
+    # DeepSeek V4 calls its scales this. Other models use the name for ordinary parameters.
     found += [
         _weight(layer, "scale", (block[0], block[1]))
         for layer in layers_with(stored, "scale")
@@ -105,7 +105,7 @@ def _tile(
 
 
 def _scaled(values: torch.Tensor, scale: torch.Tensor, tile: tuple[int, int]) -> torch.Tensor:
-    # Whatever its name suggests, the scale is a factor. In a byte it is a power of two.
+    # Despite the name `scale_inv`, weights are multiplied by it. A uint8 scale is an exponent.
     scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()
     return scale_tiles(values, scale, None, tile)
 

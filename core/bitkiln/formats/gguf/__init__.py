@@ -22,7 +22,7 @@ SHARED_TYPES = tuple(
         ("q4_0", "4.5-bit GGUF in plain blocks, the smallest for image models"),
     )
 )
-"""The source decides whose file these mean."""
+"""Types for both llama.cpp and diffusers. The source decides which file is written."""
 
 TYPES = (
     _for_llama_cpp("q4_k_m", "4-bit GGUF, the usual choice for llama.cpp and Ollama", "gguf"),

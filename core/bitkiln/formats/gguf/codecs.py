@@ -19,7 +19,7 @@ _HALF = torch.finfo(torch.float16)
 
 @dataclass(frozen=True)
 class _Parts:
-    """One block to a row: codes, then fp16 numbers as bytes, and steps counted from the lowest."""
+    """One block to a row: codes, fp16 scale and minimum as bytes, and their steps from zero."""
 
     q: Tensor
     d: Tensor
@@ -100,7 +100,7 @@ def _q3_k(p: _Parts) -> list[Tensor]:
 
 
 def _q4_k(p: _Parts) -> list[Tensor]:
-    """Eight pairs of 6-bit steps fill 12 bytes: the last four pairs lend their top two bits."""
+    """Eight pairs of 6-bit steps in 12 bytes. The last four's top bits go with the first four."""
     (s, last_s), (n, last_n) = p.s.chunk(2, 1), p.n.chunk(2, 1)
     steps = s | last_s >> 4 << 6, n | last_n >> 4 << 6, last_s & 15 | last_n << 4
     return [p.d, p.m, *steps, pack_field(p.q, 0, 4, 32)]

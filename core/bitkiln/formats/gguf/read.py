@@ -68,7 +68,7 @@ def _language_model(file: Gguf) -> DenseView:
 
 
 def _dtype(file: Gguf) -> str:
-    """A file does not say what it was made from. fp16 loses the least of a quant's values."""
+    """A file does not state its source's dtype. fp16 keeps the most of a quant's precision."""
     large = [tensor for tensor in file.tensors.values() if len(tensor.shape) > 1]
     if all(tensor.kind == "F32" for tensor in large):
         return "F32"

@@ -24,7 +24,7 @@ class AffineGrid(Grid):
         super().__init__(range(1 << bits), group, dtype, has_offsets=True)
         self.ratios = _RATIOS.get(bits, (0.995, 1.01))
         if bits >= 4:
-            # Half a step shorter, from either end. The two interleave, and more gain under 2%.
+            # Two ranges, half a step short at either end. More candidates gain under 2%.
             self.quick_ratios, self.quick_anchors = (1 - 0.5 / (1 << bits),), (0, 1)
 
     def nearest(self, weight: Tensor) -> Rounded:

@@ -1,7 +1,7 @@
-"""A text model's settings, in the words that mlx-lm reads.
+"""A text model's config as mlx-lm reads it.
 
-mlx-lm skips the settings that it does not know, and has defaults of its own for those that are
-absent. So every default is written out, and what it would skip is refused or noted.
+mlx-lm ignores settings that it does not know, and has its own defaults for absent ones. So every
+default is written out, and a setting that it would ignore is refused or noted.
 """
 
 from typing import Any

@@ -13,20 +13,20 @@ _TIED = {"tie_word_embeddings": (True,)}
 @dataclass(frozen=True)
 class Family:
     assumes: Mapping[str, tuple[object, ...]] = field(default_factory=lambda: _SILU)
-    """Settings that mlx-lm does not read, each with the values that it is right for."""
+    """Settings that mlx-lm does not read, each with the values that it assumes."""
     ropes: tuple[str, ...] = _ROPES
     reads_head_dim: bool = True
-    """If not, it takes a head's width for the model's divided by the number of heads."""
+    """If not, it assumes the hidden size divided by the number of heads."""
     slides: bool = False
     """Whether it has sliding-window attention."""
     period: str = ""
-    """Its setting for how often a layer has full attention, where it does not read the list."""
+    """Its setting for the interval of full-attention layers, if it does not read `layer_types`."""
     experts: str = ""
     """The module of a block that holds the experts and their router."""
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     """What transformers' checkpoints call an expert's matrices."""
     wrapper: str = ""
-    """The multimodal model type through which alone mlx-lm knows this one."""
+    """The multimodal model type, if mlx-lm knows this model only inside that one."""
 
 
 _QWEN3_5 = ("default", "yarn")
@@ -82,7 +82,7 @@ MULTIMODAL = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-"""Models whose text side stands alone, each with that side's usual type."""
+"""Multimodal models whose text model works alone, each with its usual type."""
 
 PROJECTIONS = Family.projections
 WRAPPED = "language_model."

@@ -28,9 +28,9 @@ _NO_INVERSE = np.float32(2.0**-128)
 def round_and_pack(
     weights: Any, widen: int, words: Any, scales: Any, offsets: Any, bits: int, constants: Any
 ) -> None:
-    """`AffineGrid`'s plain rounding from 4 bits up, in one pass.
+    """`AffineGrid.nearest` and packing in one pass, from 4 bits up.
 
-    Scales and offsets are rounded to floats whose steps are `eps` of a binade, and `least` or more.
+    Scales and offsets are rounded to a dtype with that `eps`, whose smallest step is `least`.
     Scales below `coarse` are rounded up, as in `cast_scales`.
     """
     ratio, eps, least, coarse = constants
@@ -41,7 +41,7 @@ def round_and_pack(
         side_by_side(weights, first, x)
         scale, offset = _fit_ends(x, top, ratio)
         scale = where((scale > 0) & (coarse > scale), max(scale + _ROUND_UP, _HALF_STEP), scale)
-        scale, offset = _stored(scale, eps, least), _stored(offset, eps, least)
+        scale, offset = _round_to_dtype(scale, eps, least), _round_to_dtype(offset, eps, least)
         store(scales, 0, first, scale)
         store(offsets, 0, first, offset)
         factor, word, used, full = where(scale > _NO_INVERSE, 1 / scale, 0), zeros(), 0, 0
@@ -58,14 +58,14 @@ def round_and_pack(
 
 
 @inlined
-def _stored(x: Any, eps: Any, least: Any) -> Any:
+def _round_to_dtype(x: Any, eps: Any, least: Any) -> Any:
     step = max(binade(x) * eps, least)
     return rint(x / step) * step
 
 
 @summing_part
 def _fit_ends(x: Any, top: Any, ratio: Any) -> Any:
-    """The better refit of two grids. Both reach every value, so none is clipped."""
+    """The better least-squares refit of two candidates. Neither clips a value."""
     size, low, high, mean = len(x), load_run(x, 0), load_run(x, 0), zeros()
     for i in range(size):
         value = load_run(x, i)
@@ -89,8 +89,8 @@ def _fit_ends(x: Any, top: Any, ratio: Any) -> Any:
 
 
 @inlined
-def _closed(x: Any, bits: Any) -> Any:
-    """Eight codes without the gaps between neighbours: single ones, then pairs, then fours."""
+def _pack_eight(x: Any, bits: Any) -> Any:
+    """Pack eight one-byte codes tightly, by joining single ones, then pairs, then fours."""
     singles, pairs = np.uint64(0x00FF00FF00FF00FF), np.uint64(0x0000FFFF0000FFFF)
     x = x & singles | (x >> 8 & singles) << bits
     x = x & pairs | (x >> 16 & pairs) << 2 * bits
@@ -103,9 +103,9 @@ def pack(eights: Any, bits: Any, out: Any) -> None:
     if out.shape[1] == 1:
         words = out.reshape(-1)
         for n in range(len(eights)):
-            words[n] = _closed(eights[n], bits)
+            words[n] = _pack_eight(eights[n], bits)
         return
     for n in range(len(eights)):
-        x = _closed(eights[n], bits)
+        x = _pack_eight(eights[n], bits)
         for byte in range(out.shape[1]):
             out[n, byte] = np.uint8(x >> 8 * byte)

@@ -85,7 +85,7 @@ def view(config: Mapping[str, Any], quantization: Mapping[str, Any], stored: Ten
 def dense_infos(
     folder: Path, written: Mapping[str, TensorInfo]
 ) -> tuple[dict[str, Any], Mapping[str, TensorInfo]]:
-    """The config and tensors that an output stands for. Its weight files may be gone."""
+    """The dense config and shapes of an output, from headers that were already read."""
     repo = FolderRepo(folder)
     entries = {key: Entry(info, Span("", 0, info.nbytes)) for key, info in written.items()}
     found = view(*split_config(read_json(repo, "config.json")), Safetensors(repo, entries))
@@ -93,7 +93,7 @@ def dense_infos(
 
 
 def _text_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any] | None:
-    """That of the text side alone. mlx-lm leaves the rest of a multimodal model out."""
+    """The text model's config. mlx-lm leaves the rest of a multimodal model out."""
     text, kind = dict(config), str(config.get("model_type"))
     if kind in MULTIMODAL:
         inner = section(config, "text_config") or config
@@ -139,7 +139,7 @@ def _scheme(layer: Layer, quantization: Mapping[str, Any]) -> _Scheme:
     bits, group = (positive((own or quantization).get(name)) for name in ("bits", "group_size"))
     if layer.info("scales").dtype in FLOATS:
         layer.expect("biases", scales, *FLOATS)
-        # mlx-lm works out an unlisted layer's scheme from its width, which the model's must match.
+        # mlx-lm infers an unlisted layer's bits from its width, which must match the model's.
         groups = [group] if own else [group, *GROUP_SIZES]
         offered = [
             _Scheme("affine", b, g) for g in groups for b in BITS.values() if g in GROUP_SIZES
@@ -167,7 +167,7 @@ def _packed(layer: Layer, scheme: _Scheme) -> Packed:
 
 
 def _decode(layer: Layer, scheme: _Scheme) -> Iterator[Tensor]:
-    """In fp32, as MLX's kernels have them when they generate."""
+    """Decode in fp32, as MLX's kernels do when they generate."""
     scales, step = layer.read("scales").view(-1, 1), _CHUNK // scheme.group
     words = layer.read("weight").view(torch.int32).view(len(scales), -1)
     biases = layer.read("biases").view(-1, 1) if scheme.mode == "affine" else None

@@ -83,7 +83,7 @@ class Mlx(Shards[Source]):
         return self._name(weight)
 
     def assign(self, weights: Sequence[Weight]) -> list[Weight]:
-        weights = super().assign([self._placed(weight) for weight in weights])
+        weights = super().assign([self._drop_unplaced(weight) for weight in weights])
         if setting := self._settings.obstacle(self._tied(weights)):
             raise BitkilnError(
                 f"This model's head differs from its embedding, and mlx-lm cannot run a "
@@ -177,8 +177,8 @@ class Mlx(Shards[Source]):
     def snippet(self, plan: Plan, location: str) -> str:
         return _SNIPPET.format(repo=repo_line(location), prompt=PROMPT)
 
-    def _placed(self, weight: Weight) -> Weight:
-        """With its place in mlx-lm's model, which refuses any tensor that has none."""
+    def _drop_unplaced(self, weight: Weight) -> Weight:
+        """Drop a weight that mlx-lm's model has no place for, since it would refuse the file."""
         skeleton, path = self.source.skeleton, self.source.names.paths.get(weight.key)
         if not path:
             reason = weight.reason if weight.action == "drop" else "not used by the model class"
@@ -243,7 +243,7 @@ def _unfused(weight: Weight, name: str, tensor: Chunked) -> dict[str, Chunked]:
 
 
 def _converted(name: str, tensor: Chunked) -> Chunked:
-    """mlx-lm tells from the convolutions' layout whether one has been added to the norms."""
+    """To MLX's layout. mlx-lm infers from the convolutions whether norms are stored plus one."""
     info, chunks = tensor.info, tensor.chunks
     if name.endswith(CONVOLUTION):
         return Chunked(TensorInfo((info.shape[0], info.shape[2], 1), info.dtype), chunks)

@@ -24,7 +24,7 @@ class Layer:
         return self.stored.infos[f"{self.name}.{part}"]
 
     def shape(self, part: str, rank: int, *dtypes: str) -> tuple[int, ...]:
-        """The part's shape, which must have that rank, no empty side and one of the dtypes."""
+        """The part's shape. It must have that rank, no empty dimension and one of the dtypes."""
         info = self.info(part)
         self.require(
             len(info.shape) == rank and info.numel > 0 and info.dtype in (dtypes or [info.dtype]),

@@ -30,9 +30,9 @@ class Packed:
     padding: int = 0
     """By how much `shape` may overstate its last dimension, where rows are padded to words."""
     decode_chunks: Callable[[], Iterator[torch.Tensor]] | None = None
-    """The values flat and piece by piece, where the format allows that."""
+    """Decodes the values flat and in chunks, if the format allows that."""
     decode_slice: Callable[[int], torch.Tensor] | None = None
-    """One expert of a stack."""
+    """Decodes one expert of a stack."""
 
     @classmethod
     def stack(
@@ -68,7 +68,7 @@ class View:
     stored: TensorSource
     packed: list[Packed]
     problem: str = ""
-    """Why it has kept its own names, and so can be inspected but not run."""
+    """Why its names could not be mapped. It can then be inspected, but not run."""
 
 
 @dataclass(frozen=True)

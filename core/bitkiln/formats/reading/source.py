@@ -12,14 +12,14 @@ from bitkiln.model.adapter.adapter import Adapter
 from bitkiln.model.diffusion import DIFFUSION, DiffusionSkeleton
 from bitkiln.model.names import Names, first_misfit
 from bitkiln.model.skeleton import Skeleton
-from bitkiln.model.stacks import OneByOne, unsplit
+from bitkiln.model.stacks import Unstacked, unsplit
 from bitkiln.model.tasks import task_of
 from bitkiln.records.tasks import Task
 from bitkiln.storage.tensors.source import TensorSource
 
 
 class SideFiles(ABC):
-    """What lies beside the weights, read when it is asked for. An adapter's files win."""
+    """The files other than weights, read on demand. An adapter's take precedence."""
 
     @abstractmethod
     def fetch(self) -> None:
@@ -49,7 +49,7 @@ class SideFiles(ABC):
 
     @abstractmethod
     def weights(self, folder: str) -> dict[str, Tensor]:
-        """Those of such a module, in fp32."""
+        """The weights of a sentence-transformers module, in fp32."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Source:
     names: Names
     beside: SideFiles
     notes: tuple[str, ...] = ()
-    """Where it was not taken at its word."""
+    """Where bitkiln departs from what the source's config says."""
     split: bool = False
     """Whether each expert's matrices are tensors of their own, however the files hold them."""
 
@@ -72,7 +72,7 @@ class Source:
         if split == self.split:
             return self
         tensors = unsplit(self.tensors)
-        if split and (apart := OneByOne(tensors, self.names)).differs:
+        if split and (apart := Unstacked(tensors, self.names)).differs:
             tensors = apart
         names = self.names if tensors is self.tensors else Names(self.skeleton, tensors.infos)
         return replace(self, tensors=tensors, names=names, split=split)

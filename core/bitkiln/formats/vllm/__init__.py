@@ -69,9 +69,9 @@ def dense_parts(weights: Sequence[Weight], dense: Sequence[str]) -> list[str]:
 
 
 def dense_leaves(weights: Sequence[Weight]) -> list[str]:
-    """Names such as `out_proj` that only layers have which the model needs dense.
+    """Names such as `out_proj` that belong only to layers which must stay dense.
 
-    They cover such a layer where vLLM calls its parent otherwise, as it does Mamba's.
+    They match such a layer even where vLLM renames its parent, as it does Mamba's.
     """
     quantized = {w.module.rpartition(".")[2] for w in weights if w.action == "quantize"}
     taken = quantized | {*map(fused_name, quantized)}
@@ -90,10 +90,10 @@ def keep_fused_whole(weights: Sequence[Weight]) -> list[Weight]:
 
 
 def skip_list(weights: Sequence[Weight], skeleton: Skeleton) -> list[str]:
-    """Any list replaces transformers' defaults, so this one has to be whole.
+    """Every dense layer, since any list replaces transformers' defaults.
 
-    transformers also skips every path that merely ends in an entry. vLLM takes whole components
-    and dotted prefixes of its own names, in which q/k/v and gate/up are one layer each.
+    transformers also skips every path that ends in an entry. vLLM matches whole components and
+    dotted prefixes of its own names, in which q/k/v and gate/up are one layer each.
     """
     quantized = [weight.module for weight in weights if weight.action == "quantize"]
     paths, others = dense_layers(weights, skeleton)

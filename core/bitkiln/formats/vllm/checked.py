@@ -1,4 +1,4 @@
-"""What vLLM's own loader made of each family's outputs. benchmarks/families/run.py records it."""
+"""Which outputs of each family vLLM has loaded, as benchmarks/families/run.py records it."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -11,7 +11,7 @@ from bitkiln.model.skeleton import Skeleton
 
 RECORD = Path(__file__).with_name("checked.json")
 LOADS_LIKE = {"fp4": "nf4", "w8a16": "w4a16"}
-"""Types that take the same way through vLLM's loader as one that is checked."""
+"""Types that vLLM loads by the same code as a checked one."""
 
 
 def family_of(skeleton: Skeleton) -> str:
@@ -20,7 +20,7 @@ def family_of(skeleton: Skeleton) -> str:
 
 
 def lacking(skeleton: Skeleton, config: Mapping[str, Any], keys: Collection[str]) -> str | None:
-    """What the maker's files have, transformers does without, and vLLM fails without."""
+    """A config entry or tensor that this source lacks, and that only vLLM needs."""
     needs = _record()["needs"].get(family_of(skeleton), {})
     text = config.get("text_config") or {}
     absent = [n for n in needs.get("config", ()) if config.get(n) is None and text.get(n) is None]

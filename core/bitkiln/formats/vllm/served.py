@@ -1,4 +1,4 @@
-"""What the quantized checkpoints for vLLM and transformers share: which of the two loads one."""
+"""Quantized checkpoints for vLLM and transformers, and which of the two loads each."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -25,7 +25,7 @@ class Served(HfCheckpoint):
     in_transformers = "transformers"
     """For `loads_in`, where vLLM is not named."""
     interleaved_types: tuple[str, ...] = ()
-    """Those in which vLLM takes experts whose gate and up rows take turns."""
+    """The types in which vLLM takes experts with interleaved gate and up rows."""
 
     def __init__(self, recipe: Recipe, source: Source) -> None:
         super().__init__(recipe, source)
@@ -111,8 +111,8 @@ class Served(HfCheckpoint):
     def _check_interleaved(self) -> None:
         if self.recipe.type not in self.interleaved_types:
             raise BitkilnError(
-                f"The gate and up rows of {self.source.skeleton.architecture}'s experts take "
-                f"turns, and no loader takes such experts in {self.recipe.type}. ",
+                f"The gate and up rows of {self.source.skeleton.architecture}'s experts are "
+                f"interleaved, and no loader takes such experts in {self.recipe.type}. ",
                 Use("type", ("w4a16", "w8a16")),
                 ".",
             )

@@ -11,7 +11,7 @@ from bitkiln.compat.torch import tree_leaves, tree_map_only
 from bitkiln.model.walk.replay import BatchState, Replay
 
 Gradients = list[Tensor | None]
-"""For each tensor of a state, in order."""
+"""A gradient for each tensor of a state, in order."""
 Probe = Callable[[Any], tuple[Tensor, Tensor]]
 """From the model's output to one of its tensors, and the gradient to start with there."""
 

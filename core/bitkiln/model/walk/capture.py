@@ -37,7 +37,7 @@ class LayerGroup:
 
     layers: tuple[str, ...]
     stream: tuple[str, ...] = ()
-    """For a layer that adds to the residual stream: all that have so far, itself included."""
+    """If the layer adds to the residual stream: all layers that have so far, itself included."""
 
 
 def watch(
@@ -71,7 +71,7 @@ def watch(
 
 
 def watch_all(replay: Replay, index: int, state: BatchState, layers: Iterable[str]) -> Captured:
-    """One pass that watches the block, `layers`, and every module that has none inside it."""
+    """One pass that watches the block, `layers`, and every leaf module."""
     block = replay.blocks[index]
     modules = replay.skeleton.module.get_submodule(block).named_modules(prefix=block)
     leaves = [path for path, module in modules if not list(module.children())]

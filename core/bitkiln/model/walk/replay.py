@@ -53,7 +53,7 @@ def text_blocks(skeleton: Skeleton, towers: bool = False) -> list[str]:
 
 
 class Replay:
-    """Takes over `skeleton`, which must be an fp32 one of its own."""
+    """Modifies `skeleton`, which must be in fp32 and not shared."""
 
     def __init__(
         self, skeleton: Skeleton, tensors: TensorSource, device: torch.device, towers: bool = False
@@ -84,8 +84,8 @@ class Replay:
                 and (towers or not roles.in_tower(path.rpartition(".")[0]))
             )
         )
-        # A model takes its first parameter's device for its own, and that may be a tower's.
-        # Any real use of this empty stand-in fails.
+        # A model reports its first parameter's device, and that may be a tower's. This empty
+        # placeholder fails on any real use.
         path, first = next(self._model.named_parameters())
         if first.is_meta:
             self._set(path, nn.Parameter(torch.empty(0, device=device), requires_grad=False))
@@ -124,11 +124,11 @@ class Replay:
         return logits
 
     def first_output(self, state: BatchState) -> Tensor:
-        """The same for any model: its logits, or its last hidden states."""
+        """The first output of any model: its logits, or its last hidden states."""
         return first_tensor(self._forward(state))
 
     def output(self, state: BatchState) -> Any:
-        """All that the model returns for such a state."""
+        """The model's whole output for a state that has passed every block."""
         return self._forward(state)
 
     def hidden(self, state: BatchState, index: int) -> Tensor:
@@ -181,7 +181,7 @@ class Replay:
         tensors = {}
         for key, path in self._names.paths.items():
             if wanted(path):
-                # Moved while it is narrow, so that a GPU does the widening.
+                # Moved in its stored dtype, so that a GPU does the cast to fp32.
                 tensor = self._tensors.read(key).to(self.device)
                 tensors[key] = (
                     checked_cast(tensor, "F32", key) if tensor.is_floating_point() else tensor

@@ -1,7 +1,7 @@
 """Computing each layer once for a batch, although calibration runs its block several times.
 
-Queries, keys and values serve only to make the input of the attention's last layer, and an MLP's
-first layers that of its last. Once that input is kept, later passes leave them out.
+Queries, keys and values only feed the attention's last layer, and an MLP's first layers only feed
+its last. Once that layer's input is cached, later passes skip the layers that feed it.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -20,11 +20,11 @@ from bitkiln.model.walk.capture import Captured, LayerGroup
 from bitkiln.model.walk.replay import BatchState, Replay
 
 Feeders = Mapping[str, Sequence[str]]
-"""By layer, those whose outputs go to it and nowhere else."""
+"""By layer, the layers whose outputs go to it and nowhere else."""
 
 
 class Shortcuts(TorchFunctionMode):
-    """What one batch has kept of its passes through the loaded block."""
+    """The layer inputs and outputs that one batch has cached in the loaded block."""
 
     def __init__(self, replay: Replay, feeders: Feeders) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class Shortcuts(TorchFunctionMode):
 
     @contextmanager
     def taken(self, changing: Collection[str] = ()) -> Iterator[None]:
-        """For one pass, which must end at any layer that is `changing` before the next."""
+        """Use the cache for one pass, which must stop at a layer that is `changing`."""
         self._skipping = False
         with ExitStack() as stack:
             for layer, feeders in self._feeders.items():

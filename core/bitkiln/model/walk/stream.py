@@ -18,7 +18,7 @@ HELD_BYTES = 500_000_000
 
 
 class Stream(Replay):
-    """Call `model` as any other. Takes over `skeleton`, as a replay does."""
+    """`model` can be called as any other. Modifies `skeleton`, as `Replay` does."""
 
     def __init__(
         self, skeleton: Skeleton, tensors: TensorSource, device: torch.device, hold: int = 0

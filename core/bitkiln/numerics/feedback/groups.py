@@ -126,7 +126,7 @@ def _kernel(
         for t in range(_TILE):
             peak = high[t] if high[t] > -low[t] else low[t]
             plain[t] = (high[t] - low[t]) / (highest - lowest) if has_offsets else peak / peak_level
-        # The last round is the best candidate's again, to leave its codes and residuals.
+        # A final round repeats the best candidate, to write its codes and residuals.
         for number in range(len(candidates) + 1):
             final = number == len(candidates)
             ratio, moves = candidates[number % len(candidates)]
@@ -143,7 +143,7 @@ def _kernel(
             for i in range(size):
                 for t in range(_TILE):
                     aim[t] = x[i, t] - offset[t]
-                # Four rows at a time spare loads and stores of the sum.
+                # Adding four rows at a time saves loads and stores of the sum.
                 for j in range(0, i - 3, 4):
                     a, b = coupling[i, j], coupling[i, j + 1]
                     c, d = coupling[i, j + 2], coupling[i, j + 3]

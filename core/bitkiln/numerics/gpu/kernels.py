@@ -82,7 +82,7 @@ def round_group(
     offset = _on_steps(ideal, unit, fewest, most)
     shares = coupling + layer * coupling_by + rows * row_by
     first = tried[None, :] == 0
-    # The second round is the best candidate's again, to leave its codes and residuals.
+    # A second round repeats the best candidate, to write its codes and residuals.
     for final in tl.static_range(2):
         moved, factor = given[:, :, None] - offset[None, :, :], _reciprocal(scale)
         cost = tl.zeros((TILE, TRIED), tl.float32)
@@ -141,7 +141,7 @@ def refit_panel(
             unit, ideal_step, ideal_shift = tl.load(units + at, inside, 0.0), step, shift
             offset_unit = tl.load(offset_units + at, inside, 0.0)
             least = float("inf") + 0 * step
-            # Staying, the nearest whole step, and those beside it.
+            # Try no move, the nearest whole step, and its two neighbours.
             for number in tl.static_range(4):
                 aim = scale + ideal_step + (number - 2) * unit
                 tried = (_on_steps(aim, unit, fewest, most) - scale) * (number > 0)

@@ -27,7 +27,7 @@ def factor(matrix: Tensor) -> Tensor | None:
 
 
 def _by_lapack(matrix: Tensor) -> Tensor | None:
-    # It is symmetric, and LAPACK factors one that lies by columns without a copy.
+    # It is symmetric, and LAPACK factors a column-major matrix without a copy.
     lower, failed = matrix.T, torch.empty((), dtype=torch.int32, device=matrix.device)
     torch.linalg.cholesky_ex(lower, out=(lower, failed))
     return lower if not failed and math.isfinite(lower.diagonal().sum()) else None

@@ -17,7 +17,7 @@ from bitkiln.numerics.solver.solution import Solution
 
 _OUTPUTS_PER_DIRECTION = 64
 _MOST_DIRECTIONS = 64
-# The share of the harm that those directions must carry; docs/method.md has what models show.
+# The share of the loss that those directions must carry; see docs/method.md.
 _DOMINANT = 0.6
 _DAMPING = 0.01
 _LAST_STAGE = 8
@@ -32,15 +32,15 @@ class Directions:
     rest: Tensor
 
     def cost(self, errors: Tensor, hessian: Tensor) -> Tensor:
-        """Of errors [inputs, outputs] in the weight."""
+        """The loss of errors [inputs, outputs] in the weight."""
         errors = torch.cat([errors @ self.vectors, errors * self.rest.sqrt()], 1)
         return (linear(hessian, errors.T) * errors).sum()
 
 
 def per_step(gradients: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """`gradients` [tokens, outputs] for one rounding step of each output, and those steps.
+    """`gradients` [tokens, outputs] per rounding step of each output, and those steps.
 
-    An output's rounding error goes with its `scales` [groups, outputs].
+    An output's rounding error is proportional to its `scales` [groups, outputs].
     """
     steps = scales.norm(dim=0)
     samples = gradients * steps
@@ -55,7 +55,7 @@ def find_directions(samples: Tensor, steps: Tensor) -> Directions | None:
     count = min(len(steps) // _OUTPUTS_PER_DIRECTION, _MOST_DIRECTIONS, len(samples) // 8)
     if not (count and samples.isfinite().all()):
         return None
-    # Any sample has leading directions, so they are judged on tokens that did not choose them.
+    # Any sample has leading directions, so they are judged on held-out tokens.
     chosen, held_out = samples.chunk(2)
     share = (held_out @ _leading(chosen, count)).square().sum() / held_out.square().sum()
     if not share > _DOMINANT:

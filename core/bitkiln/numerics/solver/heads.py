@@ -17,14 +17,14 @@ _HEAD_SIZES = (32, 64, 80, 96, 128, 256)
 # Eight gain a little more, and take over twice the operations on a GPU.
 _STAGES = 4
 _DAMPING = 0.5
-# The share of a head's harm that must go, on tokens that did not choose the feedback.
+# The share of a head's loss that feedback must remove on held-out tokens.
 _WORTHWHILE = 0.05
 
 
 @dataclass(frozen=True)
 class Heads:
     order: Tensor
-    """[heads, size]: each head's outputs, from the most to the least harmful."""
+    """[heads, size]: each head's outputs, by falling gradient energy."""
     feedback: Tensor
     """[heads, size, size]: in that order, the share of each earlier error that a row takes on."""
 
@@ -48,7 +48,7 @@ def find_heads(samples: Tensor, steps: Tensor) -> Heads | None:
 def round_in_stages(
     solution: Solution, target: Tensor, heads: Heads, round_rows: Callable[[Solution, Tensor], None]
 ) -> None:
-    """Round the heads' rows anew, but for those of the first stage."""
+    """Round the heads' rows again, except for those of the first stage."""
     errors, size = solution.errors(target).T[heads.order], heads.order.shape[1] // _STAGES
     for start in range(size, size * _STAGES, size):
         stage = slice(start, start + size)
@@ -69,19 +69,21 @@ def _fit(samples: Tensor) -> tuple[Tensor, Tensor]:
     """Order and feedback, for samples [heads, tokens, size]."""
     order = samples.square().sum(1).argsort(descending=True, stable=True)
     samples = samples.take_along_dim(order[:, None], 2)
-    harm = (samples.mT @ samples).double()
-    energy = harm.diagonal(0, 1, 2)
-    # An output that does no harm here would otherwise take on any amount of error.
+    curvature = (samples.mT @ samples).double()
+    energy = curvature.diagonal(0, 1, 2)
+    # Damping, since an output with no gradient would otherwise absorb any amount of error.
     energy += _DAMPING * energy + 1e-3 * energy.mean(1, keepdim=True) + 1e-30
-    feedback, size = torch.zeros_like(harm), order.shape[1] // _STAGES
+    feedback, size = torch.zeros_like(curvature), order.shape[1] // _STAGES
     for start in range(size, size * _STAGES, size):
-        shares = torch.linalg.solve_ex(harm[:, start:, start:], harm[:, start:, :start]).result
+        shares = torch.linalg.solve_ex(
+            curvature[:, start:, start:], curvature[:, start:, :start]
+        ).result
         feedback[:, start : start + size, :start] = shares[:, :size]
     return order, feedback.float()
 
 
 def _gains(samples: Tensor) -> Tensor:
-    """How much less harm each head's rounding would do, or zero if that is not worthwhile."""
+    """How much feedback lowers each head's loss, or zero if that is not worthwhile."""
     chosen, held_out = samples.chunk(2, 1)
     order, feedback = _fit(chosen)
     held_out = held_out.take_along_dim(order[:, None], 2)

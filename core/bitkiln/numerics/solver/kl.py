@@ -36,9 +36,9 @@ class KlEstimator:
             self._statistics.add_gram(gradient)
 
     def finish(self, tokens: int, searched: bool) -> Callable[[GridFor], float]:
-        """Gives the KL that a codec adds. The gradients were of so many `tokens`.
+        """A function that gives the KL which a codec adds. The gradients cover `tokens` tokens.
 
-        It rounds a sample of the rows, each picked as often as it is likely to matter.
+        It rounds a sample of the rows, drawn in proportion to their expected loss.
         """
         sizes = torch.linalg.vector_norm(self._weight, dim=1).square()
         shares, total = (self._rows * sizes).double().cumsum(0), self._columns.sum().item()

@@ -15,7 +15,7 @@ from torch import Tensor
 from bitkiln.numerics.solver.cholesky import factor
 from bitkiln.numerics.solver.statistics import Statistics
 
-# Each constant lies in the flat middle of the error on held-out text; see docs/method.md.
+# Each constant is near a flat minimum of the error on held-out text; see docs/method.md.
 _DAMPING = 1.5
 _INPUT_RIDGE = 7
 _STREAM_RIDGE = 20
@@ -33,14 +33,14 @@ class UnusableStatistics(ArithmeticError):
 
 @dataclass(frozen=True)
 class Problem:
-    """Minimise tr(Eᵀ H E), where E is `target` less the rounded weight, for a batch of layers."""
+    """Minimise tr(Eᵀ H E), where E is `target` minus the rounded weight, for a batch of layers."""
 
     target: Tensor
     """The refitted weights, as [layers x inputs, outputs]."""
     hessian: Tensor
     """[layers, inputs, inputs], damped, and scaled to a mean diagonal of about one."""
     order: Tensor
-    """Each layer's rows of `target`, from the most to the least used."""
+    """Each layer's rows of `target`, by falling input energy."""
     feedback: Tensor
     """In that order, the share of each earlier input's error that an input takes on."""
     importance: Tensor
@@ -58,18 +58,18 @@ def join(problems: Sequence[Problem]) -> Problem:
 
 
 def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] = ()) -> Problem:
-    """For an fp32 weight [outputs, inputs]. Uses up `statistics`.
+    """For an fp32 weight [outputs, inputs]. Overwrites `statistics`.
 
     The order keeps groups of the given sizes together.
     """
-    hessian, unit, energy, typical = _scaled(statistics)
+    hessian, unit, energy, median = _scaled(statistics)
     order = energy.argsort(stable=True)
     for size in sorted(groups):
         ranks = energy.view(-1, size).sum(1).argsort(stable=True).argsort()
         order = order[ranks[order // size].argsort(stable=True)]
     inputs_per_token = len(energy) / statistics.tokens
 
-    ridge = _ridge(len(weight), len(energy), statistics) * typical
+    ridge = _ridge(len(weight), len(energy), statistics) * median
     correction = statistics.correction(weight).T[order].div_(unit)
     shift = torch.cholesky_solve(correction, _factor(hessian, energy + ridge, order))
     if not math.isfinite(shift.sum()):
@@ -78,7 +78,7 @@ def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] 
     del correction, shift
 
     # GPTQ's rounding, written on H's own Cholesky factor, which it reads from the last row up.
-    lower = _factor(hessian, _damped(energy, typical, inputs_per_token), order)
+    lower = _factor(hessian, _damped(energy, median, inputs_per_token), order)
     pivots = lower.diagonal().clone()
     feedback = lower.div_(pivots).T.flip(0, 1).contiguous()
     importance = torch.empty_like(pivots).index_copy_(0, order, pivots.square())
@@ -86,10 +86,10 @@ def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] 
 
 
 def feedback_importance(statistics: Statistics) -> Tensor:
-    """A problem's `importance` alone, in the Gram matrix's own units. Uses up `statistics`."""
-    hessian, unit, energy, typical = _scaled(statistics)
+    """Only a problem's `importance`, in the Gram matrix's units. Overwrites `statistics`."""
+    hessian, unit, energy, median = _scaled(statistics)
     order = energy.argsort(stable=True)
-    lower = _factor(hessian, _damped(energy, typical, len(energy) / statistics.tokens), order)
+    lower = _factor(hessian, _damped(energy, median, len(energy) / statistics.tokens), order)
     return lower.diagonal().square()[order.argsort()] * unit
 
 
@@ -104,17 +104,17 @@ def _scaled(statistics: Statistics) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def _ridge(outputs: int, inputs: int, statistics: Statistics) -> float:
-    """Less of the stream's error than of an input's follows from the layer's own input."""
+    """Larger for a fit to the residual stream, whose error the layer's input predicts less well."""
     if statistics.output_cross is None:
-        doubt = (_WIDE_INPUT_RIDGE if inputs >= _WIDE else _INPUT_RIDGE) * inputs
+        strength = (_WIDE_INPUT_RIDGE if inputs >= _WIDE else _INPUT_RIDGE) * inputs
     else:
-        doubt = _WIDE_STREAM_RIDGE * outputs if outputs >= _WIDE else _STREAM_RIDGE * inputs
-    return doubt / statistics.tokens
+        strength = _WIDE_STREAM_RIDGE * outputs if outputs >= _WIDE else _STREAM_RIDGE * inputs
+    return strength / statistics.tokens
 
 
-def _damped(energy: Tensor, typical: Tensor, inputs_per_token: float) -> Tensor:
-    doubt = math.sqrt(inputs_per_token) + min(inputs_per_token, 1)
-    return energy * (1 + _OWN_SHARE) + _DAMPING * doubt * typical
+def _damped(energy: Tensor, median: Tensor, inputs_per_token: float) -> Tensor:
+    strength = math.sqrt(inputs_per_token) + min(inputs_per_token, 1)
+    return energy * (1 + _OWN_SHARE) + _DAMPING * strength * median
 
 
 def _factor(hessian: Tensor, diagonal: Tensor, order: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def search_scales(
 
 
 def round_with_search(weight: Tensor, grid: Grid, quick: bool = False) -> Rounded:
-    """For a weight without statistics."""
+    """Round a weight that has no statistics, on searched scales."""
     scales = search_scales(
         weight, weight.new_ones(weight.shape[1], dtype=torch.float32), grid, quick
     )

@@ -19,11 +19,11 @@ class Statistics:
     """X is the layer's input in the model quantized so far, one token to a row."""
 
     gram: Tensor
-    """XᵀX. Only the lower triangle is kept up; `hessian` completes it."""
+    """XᵀX. Only the lower triangle is summed; `hessian` completes it."""
     cross: Tensor | None = None
     """(Y - X)ᵀX, where Y is the same input in the original model."""
     output_cross: Tensor | None = None
-    """DᵀX, where D is how far the output falls short of the original's."""
+    """DᵀX, where D is the original's output minus this one's."""
     tokens: int = 0
     bf16: bool = False
     """Whether the two cross products may be computed in bf16."""
@@ -41,7 +41,7 @@ class Statistics:
     def add_gram(self, inputs: Tensor) -> None:
         """The Gram matrix is inverted later, so it alone needs all of fp32."""
         self.tokens += len(inputs)
-        # oneDNN would copy every run of columns, and takes runs of rows as they lie.
+        # oneDNN would copy each slice of columns, but reads slices of rows in place.
         rows = inputs.T.contiguous() if avoids_blas(inputs) else inputs.T
         add_lower_product(self.gram, rows, _tile(self.gram))
 

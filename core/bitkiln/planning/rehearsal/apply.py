@@ -1,4 +1,4 @@
-"""Refusing, or qualifying, a plan by its rehearsals."""
+"""Refusing a plan, or adding notes to it, by its rehearsals."""
 
 from dataclasses import replace
 from typing import Any

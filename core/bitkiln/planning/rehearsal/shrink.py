@@ -14,7 +14,7 @@ from torch import nn
 from bitkiln.model.skeleton import Skeleton
 
 VOCABULARY = 384
-# Every group size and block divides it. An expert's matrix takes more than one block.
+# Every group size and block divides these. An expert's matrix spans several blocks.
 _NARROW, _INNER = 128, 256
 _EXPERTS = 4
 
@@ -37,7 +37,7 @@ _AT_MOST = {
 
 
 def shrink(skeleton: Skeleton) -> dict[str, Any]:
-    """It may not build, since it goes by the fields' names."""
+    """The small config. It may not build, since fields are recognised by their names."""
     config = json.loads(skeleton.config.to_json_string(use_diff=False))
     depths: dict[int, int] = {}
     for path in skeleton.stacks:
@@ -59,18 +59,18 @@ def kinds_of_block(skeleton: Skeleton) -> set[object]:
 
 
 def _kind(block: nn.Module) -> object:
-    """What it is made of, whatever its sizes and however many experts it lists."""
+    """A block's modules and their classes, ignoring sizes and the number of experts."""
     parts = ((name, type(part).__name__) for name, part in block.named_modules())
     return frozenset((re.sub(r"\d+", "", name), kind) for name, kind in parts)
 
 
 def _covering(kinds: list[Any]) -> int:
-    """The length of the shortest start that has every kind, and two layers if there are two."""
+    """How many first layers include every kind of block. At least two, if there are two."""
     return max(*(kinds.index(kind) + 1 for kind in kinds), min(len(kinds), 2))
 
 
 def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """The text model's comes first."""
+    """The config and all those nested in it, with the text model's first."""
     inner = sorted(config.items(), key=lambda item: item[0] != "text_config")
     found = [s for _, value in inner if isinstance(value, dict) for s in _sections(value)]
     return [*found, config] if "text_config" in config else [config, *found]

@@ -35,7 +35,7 @@ _WALK_TOLERANCE, _OUTPUT_TOLERANCE = 1e-3, 0.02
 
 
 class Mismatch(Exception):
-    """The message is a clause."""
+    """The tiny model's result is wrong. The message says how, as a clause."""
 
 
 class Inconclusive(Exception):
@@ -67,7 +67,7 @@ class TinyModel:
             self._runs = not supported.obstacle(skeleton)
             tokens = torch.arange(4, 4 + 2 * _TOKENS, device=_CPU).view(2, -1)
             self._inputs = model_inputs(tokens, skeleton)
-            self._expected = self._answer(self._holding(self._source, torch.float32))
+            self._expected = self._output(self._dense_model(self._source, torch.float32))
 
     def try_walk(self) -> None:
         if self._expected is None:
@@ -80,7 +80,7 @@ class TinyModel:
         _compare(replay.first_output(state), self._expected, _WALK_TOLERANCE)
 
     def try_output(self, recipe: Recipe) -> None:
-        """Write it, load it, and hold its answer against a dense model with the rounded weights."""
+        """Write and load an output, and compare it with a dense model of the rounded weights."""
         with _inconclusive(BitkilnError):
             format = format_for(recipe, self._open("source", recipe))
             assert isinstance(format, Served)
@@ -99,17 +99,17 @@ class TinyModel:
                 add(weight, format.outputs(weight, tensors))
         quantization = {"quantization_config": format.quantization_config(weights)}
         (out / "config.json").write_text(json.dumps(format.source.config | quantization))
-        twin = self._holding(self._open(recipe.type, Recipe(type="none")), self._dtype)
+        twin = self._dense_model(self._open(recipe.type, Recipe(type="none")), self._dtype)
         model, info = self._class.from_pretrained(out, device_map="cpu", output_loading_info=True)
         for fault, keys in (("finds no", "missing_keys"), ("has no place for", "unexpected_keys")):
             if info[keys]:
                 raise Mismatch(f"it {fault} {min(info[keys])}")
         # compressed-tensors unpacks its weights in the first pass.
-        if self._answer(model) is not None:
+        if self._output(model) is not None:
             model = model.dequantize() if format.method == BITSANDBYTES else model
             for layer in model.modules():
                 layer.quantization_enabled = False
-            found, expected = (self._answer(torch.nn.Module.float(m)) for m in (model, twin))
+            found, expected = (self._output(torch.nn.Module.float(m)) for m in (model, twin))
             assert found is not None and expected is not None
             _compare(found, expected, _OUTPUT_TOLERANCE)
 
@@ -118,14 +118,14 @@ class TinyModel:
         assert isinstance(source, Source)
         return source
 
-    def _holding(self, source: Source, dtype: torch.dtype) -> Any:
+    def _dense_model(self, source: Source, dtype: torch.dtype) -> Any:
         tensors = unsplit(source.tensors)
         state = {key: tensors.read(key) for key in tensors.infos}
         config = Skeleton(source.config).config
         return self._class.from_pretrained(None, config=config, state_dict=state, dtype=dtype)
 
     @torch.no_grad()
-    def _answer(self, model: Any) -> Tensor | None:
+    def _output(self, model: Any) -> Tensor | None:
         if not self._runs:
             return None
         answer = first_tensor(model(**self._inputs, use_cache=False, return_dict=True)).float()

@@ -1,4 +1,4 @@
-"""What rehearsals say of a model. Only passes are cached: a failure may be a full disk's."""
+"""The results of rehearsals. Only passes are cached, since a failure may be temporary."""
 
 import hashlib
 import json
@@ -34,7 +34,7 @@ PROVEN = frozenset(
         *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2", "t5", "whisper"),
     }
 )
-# The same for the walk alone, on pictures or sound, for which there is no rehearsal.
+# The test suite takes these through the walk on pictures or sound, which no rehearsal does.
 WALKED = frozenset({"clip", "dinov2", "siglip", "vit", "wav2vec2"})
 _LIBRARIES = ("torch", "transformers", "compressed-tensors", "bitsandbytes")
 _MOST_WEIGHTS = 60_000_000
@@ -46,7 +46,7 @@ _OUT_OF_ROOM = (OSError, MemoryError, SafetensorError)
 class Verdict:
     tested: bool = True
     problem: str = ""
-    """A clause."""
+    """Why it failed, as a clause."""
 
 
 def of_walk(skeleton: Skeleton) -> Verdict:
@@ -115,7 +115,7 @@ def _rehearse(
 
     with tempfile.TemporaryDirectory(prefix="bitkiln-") as folder, quietly():
         try:
-            if not _stands_for(config, skeleton):
+            if not _is_representative(config, skeleton):
                 raise Inconclusive
             run(TinyModel(config, skeleton.dtype, Path(folder)))
         except (Inconclusive, *_OUT_OF_ROOM):
@@ -128,7 +128,7 @@ def _rehearse(
     return Verdict()
 
 
-def _stands_for(config: Mapping[str, Any], skeleton: Skeleton) -> bool:
+def _is_representative(config: Mapping[str, Any], skeleton: Skeleton) -> bool:
     """Whether the shrunk config builds, is small, and has lost no kind of block."""
     with suppress(BitkilnError):
         tiny = Skeleton(config)

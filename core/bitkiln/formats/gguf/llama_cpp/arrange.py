@@ -55,7 +55,7 @@ def _joined(tensor: Chunked) -> Tensor:
 
 
 def mxfp4_blocks(stored: TensorSource, codes: str, scales: str) -> Chunked:
-    """A published stack in ggml's MXFP4, which holds the same numbers in another order."""
+    """A stack of MXFP4 experts in ggml's layout, which has the same numbers in another order."""
     experts, outputs, blocks = stored.infos[scales].shape
 
     def chunks() -> Iterator[Tensor]:

@@ -11,10 +11,10 @@ FALLBACKS = {
     **{"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0"},
     **{"Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"},
 }
-"""For rows that are no multiple of 256."""
+"""The types for rows whose length is no multiple of 256."""
 IN_SUPER_BLOCKS = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
 IN_BLOCKS = ("Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
-"""What a size budget chooses among: for rows that are a multiple of 256, and for the others."""
+"""A size budget's choices: the first for rows of a multiple of 256, the second for others."""
 
 _IN_FP32 = re.compile(r"_norm|ffn_gate_inp|position_embd|ssm_conv1d|shortconv\.conv\.")
 _VALUES = re.compile(r"blk\.\d+\.attn_(v|qkv)\.weight")
@@ -37,7 +37,7 @@ class Mix:
     """A calibrated file has the types of one that is made with an importance matrix."""
 
     def types(self, names: list[str]) -> dict[str, str]:
-        """For all of a file's tensors, whatever their shapes."""
+        """The preferred type of each of a file's tensors, before any fallback for its shape."""
         values = sorted(filter(_VALUES.fullmatch, names), key=_layer)
         places = {name: place for place, name in enumerate(values)}
         tied, types = HEAD not in names, {}
@@ -65,7 +65,7 @@ class Mix:
 
     @property
     def _heads_per_key(self) -> int:
-        """In the first block, which may have no attention."""
+        """Query heads for each key head in the first block. Zero if that has no attention."""
         heads = self.settings["attention.head_count"]
         keys = self.settings.get("attention.head_count_kv", heads)
         first = keys[0] if isinstance(keys, list) else keys
@@ -113,5 +113,5 @@ def _layer(name: str) -> int:
 
 
 def _favoured(place: int, count: int) -> bool:
-    """The first and last eighth, and every third in between."""
+    """Whether a layer gets more bits: the first and last eighth do, and every third between."""
     return not count // 8 <= place < 7 * count // 8 or (place - count // 8) % 3 == 2

@@ -22,7 +22,7 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import limits
 from bitkiln.storage.tensors.gguf.read import Gguf, GgufTensor
 
-# The two parts, and the setting that gives the second one's rows.
+# By joined tensor: its two parts, and the setting that gives the second one's rows.
 _JOINED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),

@@ -1,4 +1,4 @@
-"""A GGUF file's settings, for reading. One that nothing asks for would change the model unseen."""
+"""A GGUF file's settings as they are read, so that a setting which nothing reads can be refused."""
 
 from typing import Any
 

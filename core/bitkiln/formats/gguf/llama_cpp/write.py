@@ -37,7 +37,7 @@ from bitkiln.storage.tensors.source import Chunked
 
 _MANY_FALL_BACK = 0.1
 _LONGEST_TEXT_NAME = 512
-# Q8_0 needs the largest. All types share it, so that a size budget may choose any of them.
+# The smallest peak that Q8_0 holds. One limit for all types lets a size budget choose any.
 _SMALLEST_PEAK = COARSE_SCALE * CODECS["Q8_0"].max_level
 
 
@@ -47,7 +47,7 @@ class LlamaCpp(GgufFile[Source]):
     roles = ("linear", "expert", "stack", "head", "embedding", "special")
     standalone = True
     snippet_language = "sh"
-    # llama.cpp has a calibration of its own, so only a clear lead over it is worth the wait.
+    # Calibrating is worth the wait only if it clearly beats llama.cpp's importance matrix.
     more_text = True
 
     @classmethod
@@ -140,13 +140,13 @@ class LlamaCpp(GgufFile[Source]):
                 Use("type", ("gguf_f16", "gguf_bf16")),
                 ".",
             )
-        weights = [self._placed(weight) for weight in weights]
+        weights = [self._drop_unplaced(weight) for weight in weights]
         types = self._wanted_types(weights)
         # All experts of a stack are one tensor, so keeping one keeps them all.
         reasons = {self._targets(w)[0].name: w.reason for w in weights if w.action == "keep"}
-        return [self._typed(w, types, reasons) if _is_written(w) else w for w in weights]
+        return [self._with_type(w, types, reasons) if _is_written(w) else w for w in weights]
 
-    def _placed(self, weight: Weight) -> Weight:
+    def _drop_unplaced(self, weight: Weight) -> Weight:
         """Leave out what the file has no place for."""
         if weight.action == "drop":
             return weight
@@ -168,7 +168,7 @@ class LlamaCpp(GgufFile[Source]):
         mix = mixes.Mix(self.label, self.architecture, self.family.settings(), calibrated)
         return mix.types(list(self._shapes(weights)))
 
-    def _typed(self, weight: Weight, types: dict[str, str], reasons: dict[str, str]) -> Weight:
+    def _with_type(self, weight: Weight, types: dict[str, str], reasons: dict[str, str]) -> Weight:
         target = self._targets(weight)[0]
         if mixes.stays_fp32(target.name, target.shape):
             reason = weight.reason if weight.action == "keep" else "llama.cpp needs it in fp32"
@@ -218,17 +218,20 @@ class LlamaCpp(GgufFile[Source]):
                 Use("type", "gguf_bf16"),
                 ".",
             )
-        if own >= _SMALLEST_PEAK or not 0 < max(map(peak, self._stacked(weight))) < _SMALLEST_PEAK:
+        if (
+            own >= _SMALLEST_PEAK
+            or not 0 < max(map(peak, self._stack_keys(weight))) < _SMALLEST_PEAK
+        ):
             return weight
         return replace(kept(weight, "too small for fp16 scales"), dtype=self._wide_type(weight))
 
     def _wide_type(self, weight: Weight) -> str:
-        """The dense type that holds a tensor of any smallness."""
-        stored = {self.source.tensors.infos[key].dtype for key in self._stacked(weight)}
+        """The dense type for a tensor that is too small for fp16 scales."""
+        stored = {self.source.tensors.infos[key].dtype for key in self._stack_keys(weight)}
         return "F16" if stored == {"F16"} else "BF16"
 
-    def _stacked(self, weight: Weight) -> list[str]:
-        """The keys of all that shares the weight's tensor in the file, and so its type."""
+    def _stack_keys(self, weight: Weight) -> list[str]:
+        """The keys of the weights that share this one's tensor in the file, and so its type."""
         names = self.source.names
         if not (expert := names.expert_of(weight.key)):
             return [weight.key]

@@ -17,7 +17,7 @@ Settings = dict[str, Any]
 Shape = tuple[int, ...]
 
 HEAD, EMBEDDING = "output.weight", "token_embd.weight"
-# Later builds of llama.cpp take 1,024 experts, but Ollama and LM Studio lag behind them.
+# Newer builds of llama.cpp take 1,024 experts, but a file should load in older ones too.
 _MOST_LAYERS = _MOST_EXPERTS = 512
 _BLOCK = re.compile(r"(?:layers|h)\.(\d+)\.(.+)")
 _NUMBER = re.compile(r"\.(\d+)(?=\.)")
@@ -63,7 +63,7 @@ class Family:
     model_types: tuple[str, ...]
     """transformers' names for its text model. A file is read back as the first."""
     transformers_table = ""
-    """The family whose sizes transformers reads in its place, if it has no table for this one."""
+    """The family whose table of sizes transformers uses, if it has none for this one."""
     names: Mapping[str, str] = {
         "embed_tokens": "token_embd",
         "norm": "output_norm",
@@ -74,9 +74,9 @@ class Family:
         "self_attn.o_proj": "attn_output",
         **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
     }
-    """By a module's or a parameter's path in the text model or in its block. `*` is a slot."""
+    """llama.cpp's names, by the path within the text model or its block. `*` is a slot."""
     ropes: tuple[str, ...] = ("linear", "yarn")
-    """The scalings of positions that llama.cpp applies to this family."""
+    """The rope scalings that llama.cpp applies to this family."""
     partial_rope = False
     slides = False
     """Whether llama.cpp applies the family's sliding window."""
@@ -110,7 +110,7 @@ class Family:
         return {"hidden_act": ("silu", "swish")}
 
     def excess(self) -> str | None:
-        """What the model has more of than llama.cpp loads."""
+        """Why the model has too many layers or experts for llama.cpp, if it has."""
         stacks = (
             t for p, t in self.skeleton.tensors.items() if self.is_text(p) and holds_experts(p, t)
         )
@@ -162,7 +162,7 @@ class Family:
         return int(self.config.intermediate_size)
 
     def widths(self, ending: str) -> list[int]:
-        """The outputs of the text model's layers whose weight's path ends so."""
+        """The number of outputs of each text layer whose weight's path has this ending."""
         tensors = self.skeleton.tensors.items()
         return [len(t) for path, t in tensors if self.is_text(path) and path.endswith(ending)]
 
@@ -190,7 +190,7 @@ class Family:
         return path == "lm_head.weight" or within(path, self._base)
 
     def targets(self, path: str, shape: Shape) -> list[Target]:
-        """Where a parameter or one expert's matrix goes. Nowhere, if the family lacks it."""
+        """The tensors that a parameter or an expert's matrix goes to. Empty if it has no place."""
         if path == "lm_head.weight":
             return [Target(HEAD, shape)]
         inner, prefix = path.removeprefix(f"{self._base}."), ""
@@ -222,7 +222,7 @@ class Family:
 
     @classmethod
     def read_rest(cls, file: FileSettings) -> Config:
-        """What transformers' own reading omits. Here, for attention with rotary positions."""
+        """What transformers omits when it reads the file: by default, heads and rope."""
         heads = file.maybe("attention.head_count_kv", file["attention.head_count"])
         positions = rope.read(file, cls.partial_rope)
         return {

@@ -189,7 +189,7 @@ class Gemma4(_Gemma):
         return settings
 
     def tables(self) -> dict[str, Tensor]:
-        """llama.cpp rotates whole heads, so the pairs that must stand still get a huge divisor."""
+        """llama.cpp rotates whole heads, so pairs that must not rotate get a huge divisor."""
         divisors = torch.full([self.head_size // 2], 1e30, dtype=torch.float32, device="cpu")
         divisors[: int(self.rope.get("partial_rotary_factor", 1) * self.head_size // 2)] = 1
         return {rope.DIVISORS: divisors * self.rope.get("factor", 1)}

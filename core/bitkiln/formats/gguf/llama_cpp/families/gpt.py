@@ -71,7 +71,7 @@ class Bloom(Gpt2):
         return {"apply_residual_connection_post_layernorm": (False,)}
 
     def settings(self) -> Settings:
-        # Bloom's positions have no end. It was trained on 2048.
+        # Bloom has no limit on positions. It was trained on 2048.
         context = getattr(self.config, "seq_length", None) or 2048
         return self.sizes(context, 4 * self.config.hidden_size) | self.epsilon()
 

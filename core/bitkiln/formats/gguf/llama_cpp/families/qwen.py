@@ -153,7 +153,7 @@ class Qwen35(Qwen3):
         return super().arrange(target)
 
     def _tiled(self, count: int, size: int) -> Tensor | None:
-        """Value heads come last. llama.cpp wants the first of each key head, then the second."""
+        """Reorder the value heads, which come last: every key head's first, then its second."""
         keys, values = self.config.linear_num_key_heads, self.config.linear_num_value_heads
         if keys == values:
             return None

@@ -38,7 +38,7 @@ RULES: dict[str, tuple[str, ...]] = _WHOLE | {
         *("[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}"),
     ),
 }
-"""The patterns that each applies in turn."""
+"""By rule, the patterns that it splits by, in order."""
 _APPROXIMATED = ("tekken", "gpt-4o")
 """llama.cpp's own patterns for these take combining marks for punctuation."""
 LOOK_UP_WORDS = ("llama-bpe", "tekken")
@@ -73,7 +73,7 @@ class ByteLevelBpe(TokenizerModel):
 def _rule(spec: Spec) -> str:
     """The value of `tokenizer.ggml.pre`."""
     for step in steps_of(spec.get("normalizer")):
-        # llama.cpp composes no accents. Nearly all text arrives composed.
+        # llama.cpp does not normalize to NFC, but nearly all text already is.
         if step["type"] != "NFC":
             raise unsupported(f"it first changes the text ({described(step)})")
     steps = steps_of(spec.get("pre_tokenizer"))

@@ -54,7 +54,7 @@ class SentencePieceBpe(TokenizerModel):
 
 
 class Gemma4Bpe(SentencePieceBpe):
-    """It goes by the list of merges, and not by scores."""
+    """llama.cpp follows this one's list of merges, and needs no scores."""
 
     name = "gemma4"
 

@@ -34,7 +34,7 @@ class Vocabulary:
         self._family, self._tokenizer = family, beside.tokenizer
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise unsupported(f"{type(self._tokenizer).__name__} splits text by code of its own")
-        # transformers swaps some files' rules for its class's own. The model learned the file's.
+        # transformers replaces some files' rules, but the model was trained with the file's.
         spec = beside.json("tokenizer.json") or json.loads(
             self._tokenizer.backend_tokenizer.to_str()
         )
@@ -43,18 +43,18 @@ class Vocabulary:
             kind = str(spec["model"].get("type"))[:40]
             raise unsupported(f"it is no plain BPE, but a {kind} model")
         self._model = fitting(spec)
-        self.tokens, self._types = self._listed()
-        self.strips_like_phi3 = self._stripping()
+        self.tokens, self._types = self._token_table()
+        self.strips_like_phi3 = self._strips_like_phi3()
         entries = {"model": fitting.name} | self._model.entries(self.tokens)
         self.notes += self._model.notes
-        entries |= self._special(beside.json("generation_config.json"))
+        entries |= self._special_tokens(beside.json("generation_config.json"))
         entries |= {"tokens": self.tokens, "token_type": [int(kind) for kind in self._types]}
         self.metadata = {f"tokenizer.ggml.{key}": value for key, value in entries.items()}
         self.metadata |= _templates(
             self._tokenizer.chat_template or beside.json("chat_template.json").get("chat_template")
         )
 
-    def _listed(self) -> tuple[list[str], list[Any]]:
+    def _token_table(self) -> tuple[list[str], list[Any]]:
         """One token for each row of the embedding."""
         from gguf import TokenType
 
@@ -78,7 +78,7 @@ class Vocabulary:
             raise unsupported("it gives one token two numbers")
         return tokens, types
 
-    def _stripping(self) -> bool:
+    def _strips_like_phi3(self) -> bool:
         """llama.cpp drops the spaces after added tokens only for Phi-3, which it knows by name."""
         added = self._tokenizer.added_tokens_decoder.values()
         like_phi3 = {*_PHI3_TOKENS} <= {*self.tokens} and any(token.rstrip for token in added)
@@ -92,7 +92,7 @@ class Vocabulary:
                 break
         return like_phi3
 
-    def _special(self, generation: Mapping[str, Any]) -> dict[str, Any]:
+    def _special_tokens(self, generation: Mapping[str, Any]) -> dict[str, Any]:
         tokenizer, size = self._tokenizer, len(self.tokens)
         whole, bare = (tokenizer("a", add_special_tokens=on).input_ids for on in (True, False))
         start = whole.index(bare[0]) if bare else len(whole)
@@ -101,8 +101,8 @@ class Vocabulary:
             raise unsupported("it adds other tokens to every text than one first and one last")
         if (top := max([*whole, tokenizer.eos_token_id or 0])) >= size:
             raise _too_many(top, size)
-        ids = self._stops(generation)
-        # Without a first token llama.cpp assumes number 11.
+        ids = self._stop_tokens(generation)
+        # Without a BOS token, llama.cpp assumes token 11.
         firsts = (*before, tokenizer.bos_token_id, ids["eos"])
         ids["bos"] = next(number for number in firsts if number is not None and number < size)
         for role, number in (
@@ -114,7 +114,7 @@ class Vocabulary:
         flags = {"add_bos_token": bool(before), "add_eos_token": bool(after)}
         return {f"{role}_token_id": number for role, number in ids.items()} | flags
 
-    def _stops(self, generation: Mapping[str, Any]) -> dict[str, int]:
+    def _stop_tokens(self, generation: Mapping[str, Any]) -> dict[str, int]:
         configs = (self._family.skeleton.config, self._family.config)
         stated = [
             generation.get("eos_token_id"),
