@@ -120,7 +120,7 @@ def test_no_config_keeps_a_local_path(kind, source, make):
 
 def test_tokens_and_labels_that_look_like_paths_stay():
     same = {"id2label": {"0": "/m/09x0r"}, "eos_token": "/end/", "tower": "openai/clip"}
-    assert without_paths(same | {"tokenizer_file": "/tmp/a.json"}) == same
+    assert without_paths(same | {"tokenizer_file": "/a/b.json", "labels": "/home/me/a.csv"}) == same
     named = {"auto_map": {"AutoModel": "/home/me/pot--pot.Pot"}}
     assert without_paths(named) == {"auto_map": {"AutoModel": "pot.Pot"}}
     text = "From [/home/me/base](https://huggingface.co//home/me/base), https://a.org/data/x"

@@ -32,7 +32,7 @@ def without_paths(config: Any, depth: int = 0) -> Any:
         return config
     kept = {}
     for key, value in config.items():
-        if _MODEL_TEXT.fullmatch(key):
+        if _MODEL_TEXT.fullmatch(key) and not _PATH_IN_TEXT.fullmatch(str(value)):
             kept[key] = value
         elif not _is_path(key, value):
             kept[key] = (

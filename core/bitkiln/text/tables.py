@@ -30,7 +30,15 @@ class _Layout:
 
 def table_rows(name: str, text: str, *, cut: bool = False) -> Rows:
     """Each row by its column names. With `cut`, the text may end in the middle of a row."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    # The limit is the whole process's, so the caller's is put back.
+    before = csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    try:
+        return list(_rows(name, text, cut))
+    finally:
+        csv.field_size_limit(before)
+
+
+def _rows(name: str, text: str, cut: bool) -> Rows:
     separators = _SEPARATORS
     if named := _NAMED_SEPARATOR.match(text):
         separators, text = named[1], "\n" + text[named.end() :]

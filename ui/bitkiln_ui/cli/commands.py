@@ -20,7 +20,7 @@ from bitkiln_ui import views
 from bitkiln_ui.cli.options import Json, Source, with_flags
 from bitkiln_ui.cli.terminal import progress, show_json, show_markdown
 from bitkiln_ui.jobs.tasks import OUTPUT_FOLDER
-from bitkiln_ui.process_settings import configure_process
+from bitkiln_ui.process_settings import configure_process, time_out_hub_calls
 
 app = typer.Typer(
     help=bitkiln.__doc__,
@@ -88,6 +88,8 @@ def quantize(source: Source, as_json: Json = False, **options: Any) -> None:
     with progress() as emit:
         from bitkiln.commands.quantize import run
 
+        if request.push is not None:
+            time_out_hub_calls()
         report = FLAGS.record(run(request, emit))
     if as_json:
         show_json(report.to_dict())

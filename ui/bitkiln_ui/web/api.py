@@ -13,6 +13,7 @@ from gradio.context import LocalContext
 from gradio.events import api
 
 from bitkiln.records.errors import BitkilnError
+from bitkiln_ui.compat.gradio import hide_from_mcp
 from bitkiln_ui.jobs.messages import Order
 from bitkiln_ui.jobs.queue import JobQueue
 from bitkiln_ui.web.arguments import Arguments
@@ -151,7 +152,7 @@ def _handler(endpoint: Endpoint, site: Site, queue: JobQueue) -> Any:
 
     handler: Any = stream if endpoint.streams else answer
     # Agents get the tools of agents.py, which take no token as an argument.
-    handler._mcp_type = None
+    hide_from_mcp(handler)
     fields = inspect.signature(endpoint.form).parameters.values()
     return taking(handler, ("signed_in", gr.OAuthToken | None), fields, Json)
 

@@ -64,11 +64,12 @@ def _launch(site: Site, host: str, port: int | None, open_browser: bool) -> "Job
         # GPU workers are forks of this process. Importing there would use up a visitor's quota.
         for module in _FOR_GPU_WORKERS:
             importlib.import_module(module)
-        importlib.import_module("bitkiln.numerics.bitsandbytes_import").bitsandbytes_functions()
+        importlib.import_module("bitsandbytes.functional")
         if importlib.util.find_spec("triton"):
             importlib.import_module("bitkiln.numerics.gpu.kernels")
     from starlette.middleware import Middleware
 
+    from bitkiln_ui.compat.gradio import slow_polling
     from bitkiln_ui.jobs.queue import JobQueue
     from bitkiln_ui.web.gate import Gate
     from bitkiln_ui.web.page.layout import CSS, SCRIPT, build_page, theme
@@ -104,9 +105,7 @@ def _launch(site: Site, host: str, port: int | None, open_browser: bool) -> "Job
         raise BitkilnError(
             f"The app cannot listen on {host}. Try another --port or --host. ({error})"
         ) from None
-    # Gradio looks at its queue a thousand times a second, which takes a tenth of a core.
-    page._queue.sleep_when_free = _IDLE_SECONDS
-    page._queue.progress_update_sleep_when_free = 10 * _IDLE_SECONDS
+    slow_polling(page, _IDLE_SECONDS)
     # The command line makes collections rare, which suits a short run but not a server.
     gc.freeze()
     gc.set_threshold(700, 10, 10)

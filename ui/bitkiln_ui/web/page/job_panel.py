@@ -8,6 +8,7 @@ from typing import Any
 import gradio as gr
 
 from bitkiln.records.errors import BitkilnError, redact
+from bitkiln_ui.compat.gradio import event_data
 from bitkiln_ui.jobs.job import Job
 from bitkiln_ui.jobs.messages import Order, Outcome
 from bitkiln_ui.jobs.process import CANCELLED
@@ -139,19 +140,21 @@ class JobPanel:
         page.visits.add(key, self.tab, str(model or "").strip(), kept, job)
 
     async def _result(self, event: gr.EventData) -> Values:
-        visit = self._page.visits.result(event._data, self.tab)
+        visit = self._page.visits.result(event_data(event), self.tab)
         cleared = dict.fromkeys(self._results, "") | {self._shown: visit.number if visit else 0}
         if not (visit and visit.job.outcome):
             return cleared
         return cleared | self._show(visit.job.outcome.value, visit.values)
 
     async def _pay(self, event: gr.EventData) -> None:
-        if (visit := self._page.visits.latest(event._data, self.tab)) and not visit.job.outcome:
+        if (
+            visit := self._page.visits.latest(event_data(event), self.tab)
+        ) and not visit.job.outcome:
             visit.job.pay_with_this_request(renews=True)
 
     async def _fill(self, values: Values, event: gr.EventData, request: gr.Request) -> Values:
         """Fill the form from a running job, a link or the last job. Typed values stay."""
-        visit = self._page.visits.latest(event._data, self.tab)
+        visit = self._page.visits.latest(event_data(event), self.tab)
         linked = self._linked(request) if self._linked else {}
         wanted = {self._named[name]: value for name, value in linked.items()}
         if visit and not (wanted and visit.job.outcome):

@@ -10,6 +10,7 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.results.report import Report
 from bitkiln.records.types import TYPES
 from bitkiln_ui import views
+from bitkiln_ui.compat.gradio import event_data
 from bitkiln_ui.jobs.messages import Order, Outcome
 from bitkiln_ui.jobs.tasks import Plotted, Preview
 from bitkiln_ui.web.forms import QuantizeForm, Visitor
@@ -105,7 +106,7 @@ class QuantizeTab:
             if not runtime or TYPES[name].family in runtime.families
         )
         state = (
-            f'<div class="planned" data-asked="{escape(str(event._data))}" '
+            f'<div class="planned" data-asked="{escape(str(event_data(event)))}" '
             f'data-types="{" ".join(offered)}">{words.error_html(refusal) if refusal else ""}</div>'
         )
         return controls.fitted(values, plan) | {self._plan: text, self._plan_state: state}

@@ -11,6 +11,7 @@ import gradio as gr
 from bitkiln.records.advice import Option, alternatives, either
 from bitkiln.records.results.report import Report
 from bitkiln.records.wording import human_bytes, human_seconds
+from bitkiln_ui.compat.gradio import block_id
 from bitkiln_ui.jobs.job import Progress
 from bitkiln_ui.jobs.messages import Outcome
 from bitkiln_ui.jobs.process import CANCELLED
@@ -44,7 +45,7 @@ class Labels(Arguments):
         self._named = named
         for control in named.values():
             for block in filter(None, (control, holder(control, gr.Accordion))):
-                block.elem_id = block.elem_id or f"control-{block._id}"
+                block.elem_id = block.elem_id or f"control-{block_id(block)}"
 
     def noun(self, option: Option) -> str:
         if not (control := self._named.get(field_of(option.name))):
