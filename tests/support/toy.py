@@ -8,6 +8,7 @@ import torch
 from bitkiln.formats import registry
 from bitkiln.formats.base import Codec, stored_key
 from bitkiln.formats.hf_checkpoint import HfCheckpoint
+from bitkiln.formats.reading import readers
 from bitkiln.formats.reading.packed import Packed, Reader
 from bitkiln.numerics.grid import Grid
 from bitkiln.records.tensors import TensorInfo
@@ -64,8 +65,12 @@ class Toy(HfCheckpoint, Codec):
 
 @contextmanager
 def registered():
-    lists = {name: [*getattr(registry, name)] for name in ("_WRITERS", "_READERS")}
-    with mock.patch.multiple(registry, **lists), mock.patch.dict(TYPES):
+    with (
+        mock.patch.object(registry, "_WRITERS", [*registry._WRITERS]),
+        mock.patch.object(registry, "READERS", listed := [*readers.READERS]),
+        mock.patch.object(readers, "READERS", listed),
+        mock.patch.dict(TYPES),
+    ):
         kind = QuantType("toy3", "toy", "for a test", "a toy runtime", calibrates=True)
         registry.register([kind], Toy, Reader("toy", Toy.find))
         yield

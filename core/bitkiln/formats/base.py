@@ -7,9 +7,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from bitkiln.formats.reading.source import Component, Source
+from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.grid import Grid, Rounded
 from bitkiln.records.choosing.runtimes import RUNTIMES
 from bitkiln.records.errors import BitkilnError
@@ -236,6 +238,16 @@ def changed(weight: Weight, **fields: object) -> Weight:
     copy = object.__new__(Weight)
     vars(copy).update(vars(weight), **fields)
     return copy
+
+
+def joined(tensor: Chunked) -> Tensor:
+    whole = torch.empty(tensor.info.numel, dtype=TORCH_DTYPES[tensor.info.dtype], device="cpu")
+    filled = 0
+    for chunk in tensor.chunks:
+        if chunk.numel() == len(whole):
+            return chunk.cpu().contiguous()
+        whole[filled : (filled := filled + chunk.numel())] = chunk.reshape(-1)
+    return whole
 
 
 def stored_key(key: str, suffix: str) -> str:

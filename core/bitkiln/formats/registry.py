@@ -4,10 +4,10 @@ Writers and readers are listed by name, so that listing the types does not impor
 """
 
 from collections.abc import Sequence
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from bitkiln.formats import bitsandbytes, compressed_tensors, fp8, gguf, mlx
+from bitkiln.formats.reading.readers import READERS, imported
 from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
@@ -15,7 +15,6 @@ from bitkiln.records.types import DENSE, TYPES, QuantType
 
 if TYPE_CHECKING:
     from bitkiln.formats.base import Format
-    from bitkiln.formats.reading.packed import Reader
     from bitkiln.formats.reading.source import Component, Source
 
 _NONE = QuantType(
@@ -25,7 +24,6 @@ _NONE = QuantType(
     "anything that loads the original",
 )
 _WRITERS: list[tuple[tuple[str, ...], Any]] = []
-_READERS: list[Any] = []
 
 
 def register(types: Sequence[QuantType], writer: Any = None, reader: Any = None) -> None:
@@ -34,7 +32,7 @@ def register(types: Sequence[QuantType], writer: Any = None, reader: Any = None)
     if writer:
         _WRITERS.append((tuple(kind.name for kind in types), writer))
     if reader:
-        _READERS.append(reader)
+        READERS.append(reader)
 
 
 register(bitsandbytes.TYPES, "bitsandbytes.write:Bitsandbytes", "bitsandbytes.read:READER")
@@ -51,10 +49,6 @@ register([_NONE], "dense:Dense")
 register([_NONE], "dense:DiffusersDense")
 for _name in ("mxfp4", "awq", "gptq", "aqlm", "vptq"):
     register([], reader=f"{_name}:READER")
-
-
-def readers() -> list["Reader"]:
-    return [_loaded(reader) for reader in _READERS]
 
 
 def types_for(source: "Source | Component") -> tuple[str, ...]:
@@ -79,9 +73,5 @@ def format_for(recipe: Recipe, source: "Source | Component") -> "Format[Any]":
 
 
 def _writers(source: object) -> list[tuple[tuple[str, ...], "type[Format[Any]]"]]:
-    loaded = ((names, _loaded(writer)) for names, writer in _WRITERS)
+    loaded = ((names, imported(writer)) for names, writer in _WRITERS)
     return [(names, writer) for names, writer in loaded if isinstance(source, writer.source_type)]
-
-
-def _loaded(entry: Any) -> Any:
-    return resolve_name(f"bitkiln.formats.{entry}") if isinstance(entry, str) else entry

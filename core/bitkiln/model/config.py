@@ -56,10 +56,10 @@ def load_config(config: Mapping[str, Any], code: Mapping[str, bytes] | None) -> 
             raise bad_config(error) from None
 
 
-def bad_config(error: Exception) -> BitkilnError:
+def bad_config(error: Exception, library: str = "transformers") -> BitkilnError:
     cause = " ".join(str(error).split())[:300]
     return BitkilnError(
-        f"transformers cannot build a model from config.json ({type(error).__name__}: {cause}). "
+        f"{library} cannot build a model from config.json ({type(error).__name__}: {cause}). "
         "Correct that, or restore the file from the original model."
     )
 

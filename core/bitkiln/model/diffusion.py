@@ -11,7 +11,7 @@ from torch import nn
 from bitkiln.compat import extras
 from bitkiln.compat.diffusers import fp32_modules, single_file_classes
 from bitkiln.compat.transformers import building_empty, method_sources
-from bitkiln.model.config import check_counts
+from bitkiln.model.config import bad_config, check_counts
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import FLOATS, TensorInfo
 
@@ -37,11 +37,7 @@ class DiffusionSkeleton:
         except BitkilnError:
             raise
         except Exception as error:
-            cause = " ".join(str(error).split())[:300]
-            raise BitkilnError(
-                f"diffusers cannot build a model from config.json ({type(error).__name__}: "
-                f"{cause}). Correct that, or restore the file from the original model."
-            ) from None
+            raise bad_config(error, "diffusers") from None
         self.architecture: str = model_class.__name__
         self.loader = self.architecture
         self.tensors: dict[str, torch.Tensor] = self.module.state_dict()

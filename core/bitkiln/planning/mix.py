@@ -66,17 +66,12 @@ class Mixer:
         """A tensor without `costs` keeps the type of `guess`. It may read the weights."""
         encoder = Encoder(self._format, self._weights, torch.device("cpu"))
         # A tensor that no codec can hold takes its dense size out of the budget first.
-        revised = [encoder.revised(w) if w.codec else w for w in self._weights]
-        dense = {w.key: w for w, old in zip(revised, self._weights, strict=True) if w is not old}
-        for key, weight in dense.items():
-            size = sum(info.nbytes for info in self._format.layout(weight).values())
-            dense[key] = changed(weight, output_bytes=size)
-        mixer = Mixer(self._format, [dense.get(w.key, w) for w in revised]) if dense else self
-        return mixer._chosen(costs, paths)
-
-    def _chosen(
-        self, costs: Costs, paths: Mapping[str, str]
-    ) -> tuple[tuple[Weight, ...], tuple[Sensitivity, ...]]:
+        dense = {w.key: w for w in map(encoder.revised, self.codecs()) if not w.codec}
+        if dense:
+            for key, weight in dense.items():
+                dense[key] = changed(weight, output_bytes=self._format.file_bytes(weight))
+            revised = [dense.get(weight.key, weight) for weight in self._weights]
+            return Mixer(self._format, revised).choose(costs, paths)
         units, choices, offers = self._units.values(), [], []
         for unit, forms, guessed in zip(units, self._forms, self._guessed(), strict=True):
             known = [(w.numel, costs.get(paths[w.key], {})) for w in unit]

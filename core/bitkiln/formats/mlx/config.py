@@ -9,6 +9,7 @@ from typing import Any
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from bitkiln.formats.mlx.families import FAMILIES, MULTIMODAL
+from bitkiln.model.attention import even_head_size, full_period, head_size, sliding_window
 from bitkiln.model.config import without_redirects
 from bitkiln.model.skeleton import CAUSAL, VISION_LANGUAGE, Skeleton
 from bitkiln.records.tensors import CONFIG_NAMES
@@ -16,7 +17,6 @@ from bitkiln.records.tensors import CONFIG_NAMES
 # These mean nothing to the stock model, and would change or replace mlx-lm's.
 _STRAY = ("rope_traditional", "model_file", "auto_map", "quantize_activations")
 _FROM_ROPE = ("partial_rotary_factor", "original_max_position_embeddings")
-_FULL = "full_attention"
 
 
 class Settings:
@@ -25,7 +25,7 @@ class Settings:
         self._text = skeleton.config.get_text_config(decoder=True)
         self.family = FAMILIES[self._text.model_type]
         ropes = self._text.rope_parameters
-        self._rope: dict[str, Any] = ropes.get(_FULL, ropes)
+        self._rope: dict[str, Any] = ropes.get("full_attention", ropes)
         self._local_rope: dict[str, Any] = ropes.get("sliding_attention", {})
 
     def obstacle(self, tied: bool) -> str | None:
@@ -41,9 +41,9 @@ class Settings:
             return "scaled positions in its sliding layers"
         if self._rope.get("attention_factor") is not None or self._rope.get("truncate") is False:
             return "attention_factor or truncate among its rope settings"
-        if not family.reads_head_dim and self._head_dim != self._even_head_dim:
-            return f"head_dim = {self._head_dim}"
-        if family.period and not self._period:
+        if not family.reads_head_dim and head_size(text) != even_head_size(text):
+            return f"head_dim = {head_size(text)}"
+        if family.period and not full_period(text):
             return "layer_types that follow no regular pattern"
         if text.model_type == "gemma2" and not (
             text.attn_logit_softcapping and text.final_logit_softcapping
@@ -53,11 +53,7 @@ class Settings:
 
     def notes(self) -> list[str]:
         notes, text = [], self._text
-        window = getattr(text, "sliding_window", None) or text.max_position_embeddings
-        slides = "sliding_attention" in (
-            getattr(text, "layer_types", None) or ["sliding_attention"]
-        )
-        if slides and window < text.max_position_embeddings and not self.family.slides:
+        if not self.family.slides and (window := sliding_window(text)):
             notes.append(
                 f"mlx-lm has no sliding window for {text.model_type}, so it departs from the "
                 f"original beyond {window:,} tokens."
@@ -80,7 +76,7 @@ class Settings:
             "dtype": dtype,
             "torch_dtype": dtype,
             "tie_word_embeddings": tied,
-            "head_dim": self._head_dim,
+            "head_dim": head_size(text),
             "rope_theta": rope["rope_theta"],
         }
         if eos := getattr(self._skeleton.config, "eos_token_id", None):
@@ -91,26 +87,10 @@ class Settings:
             config["rope_local_base_freq"] = self._local_rope["rope_theta"]
         config |= {name: rope[name] for name in _FROM_ROPE if name in rope}
         if family.period:
-            config[family.period] = self._period
+            config[family.period] = full_period(text)
         if family.experts == "mlp":
             config["num_experts"] = text.num_experts
         return config
-
-    @property
-    def _even_head_dim(self) -> int:
-        return int(self._text.hidden_size // self._text.num_attention_heads)
-
-    @property
-    def _head_dim(self) -> int:
-        return getattr(self._text, "head_dim", None) or self._even_head_dim
-
-    @property
-    def _period(self) -> int:
-        """n if exactly every nth layer has full attention, and otherwise 0."""
-        full = [kind == _FULL for kind in self._text.layer_types]
-        period = full.index(True) + 1 if any(full) else 0
-        regular = period and full == [(n + 1) % period == 0 for n in range(len(full))]
-        return period if regular else 0
 
 
 def is_known(skeleton: Skeleton) -> bool:

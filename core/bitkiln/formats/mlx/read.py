@@ -20,10 +20,11 @@ from bitkiln.formats.mlx.families import (
     WRAPPED,
     Family,
 )
-from bitkiln.formats.reading.bits import E2M1, look_up_nibbles, unpack_stream
+from bitkiln.formats.reading.bits import look_up_fp4, unpack_stream
 from bitkiln.formats.reading.detect import split_config
 from bitkiln.formats.reading.layer import Layer, layers_with, positive, section
 from bitkiln.formats.reading.packed import Packed, Reader, Unpacked, Unreadable, View
+from bitkiln.model.classes import class_for
 from bitkiln.records.limits import limits
 from bitkiln.records.tensors import FLOATS, Span, TensorInfo
 from bitkiln.records.types import MLX
@@ -97,19 +98,12 @@ def _text_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any] | None
     text, kind = dict(config), str(config.get("model_type"))
     if kind in MULTIMODAL:
         inner = section(config, "text_config") or config
-        kind = (
-            str(inner["model_type"])
-            if inner.get("model_type") not in (None, kind)
-            else MULTIMODAL[kind]
-        )
+        own = inner.get("model_type")
+        kind = MULTIMODAL[kind] if own in (None, kind) else str(own)
         shared = ("dtype", "torch_dtype", "eos_token_id")
-        text = {name: config[name] for name in shared if name in config} | {
-            **inner,
-            "tie_word_embeddings": tied,
-        }
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-        text |= {"model_type": kind, "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)]}
+        text = {name: config[name] for name in shared if name in config}
+        text |= {**inner, "tie_word_embeddings": tied}
+        text |= {"model_type": kind, "architectures": [class_for("CAUSAL_LM", kind)]}
     return text if kind in FAMILIES else None
 
 
@@ -186,8 +180,7 @@ def _levels(words: Tensor, scheme: _Scheme) -> Tensor:
         return unpack_stream(words, scheme.bits, scheme.group).float()
     if scheme.bits == 8:
         return words.view(torch.float8_e4m3fn).float()
-    table = torch.tensor([*E2M1, *(-size for size in E2M1)], dtype=torch.float32, device="cpu")
-    return look_up_nibbles(words.view(torch.uint8), table, high_first=False).view(len(words), -1)
+    return look_up_fp4(words.view(torch.uint8)).view(len(words), -1)
 
 
 def _unconverted(stored: TensorSource) -> list[Packed]:

@@ -7,10 +7,9 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from bitkiln.formats.base import Codec, expect, failed, kept
+from bitkiln.formats.base import Codec, expect, failed, joined, kept
 from bitkiln.formats.mlx import BITS, DEFAULT_GROUP_SIZE, GROUP_SIZES, PROMPT
 from bitkiln.formats.mlx.codecs import Affine
 from bitkiln.formats.mlx.config import Settings, is_known
@@ -31,6 +30,7 @@ from bitkiln.storage.tensors.source import Chunked
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _ROUTER_BITS = 8
+_SHARED = ("architectures", "dtype", "torch_dtype", "tie_word_embeddings", "eos_token_id")
 _SNIPPET = """\
 from mlx_lm import generate, load
 
@@ -134,14 +134,7 @@ class Mlx(Shards[Source]):
     def config(self, plan: Plan) -> dict[str, Any]:
         config = self._settings.config(self._tied(plan.weights))
         if wrapper := self._family.wrapper:
-            shared = (
-                "architectures",
-                "dtype",
-                "torch_dtype",
-                "tie_word_embeddings",
-                "eos_token_id",
-            )
-            outer = {name: config[name] for name in shared if name in config}
+            outer = {name: config[name] for name in _SHARED if name in config}
             config = outer | {"model_type": wrapper, "text_config": config}
         usual = {"group_size": self._group, "bits": self._bits}
         quantization: dict[str, Any] = usual | {"mode": "affine"}
@@ -233,7 +226,7 @@ def _unfused(weight: Weight, name: str, tensor: Chunked) -> dict[str, Chunked]:
 
     @cache
     def whole() -> Tensor:
-        values = _joined(tensor)
+        values = joined(tensor).view(info.shape)
         return (values.mT if turned else values).reshape(count, len(names), -1)
 
     def chunks(side: int) -> Iterator[Tensor]:
@@ -248,8 +241,3 @@ def _converted(name: str, tensor: Chunked) -> Chunked:
     if name.endswith(CONVOLUTION):
         return Chunked(TensorInfo((info.shape[0], info.shape[2], 1), info.dtype), chunks)
     return Chunked(info, (chunk + 1 for chunk in chunks)) if name.endswith(PLUS_ONE) else tensor
-
-
-def _joined(tensor: Chunked) -> Tensor:
-    pieces = [chunk.reshape(-1) for chunk in tensor.chunks]
-    return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).view(tensor.info.shape)

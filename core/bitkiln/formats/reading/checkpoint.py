@@ -9,7 +9,7 @@ import torch
 from bitkiln.formats.bitsandbytes import read as bitsandbytes
 from bitkiln.formats.reading import detect
 from bitkiln.formats.reading.packed import Packed, Reader, Unpacked, Unreadable, View
-from bitkiln.formats.registry import readers
+from bitkiln.formats.reading.readers import readers
 from bitkiln.records.advice import Message, Option
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.tensors import CONFIG_NAMES, Span, commonest_dtype

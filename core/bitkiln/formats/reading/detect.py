@@ -17,9 +17,6 @@ _SIDE_CONFIGS = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
-SIDE_CONFIGS = tuple(_SIDE_CONFIGS)
-"""Files that describe the quantization, and so must not follow a model that is restored."""
-
 _CODES = re.compile(r"\w*weight\w*|W_q|codes|qzeros|trellis|Qidxs|bitmask|\w+_(blocks|proj)|_data")
 _SCALES = re.compile(r"weight_scale\w*|scale_weight|weight_g_idx|absmax|SCB|compressed|codebooks")
 _DEEPEST = 16

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitkiln.compat.torch import tree_leaves, tree_map_only
+from bitkiln.compat.torch import tree_map_only
 from bitkiln.model.walk.replay import BatchState, Replay
 
 Gradients = list[Tensor | None]
@@ -31,7 +31,7 @@ class Backward(Replay):
         """For the loaded block's input. `above` are the gradients of the state after it."""
 
         def run(given: BatchState) -> Sequence[tuple[Tensor, Tensor | None]]:
-            return list(zip(_tensors(self.step(given)), above, strict=True))
+            return list(zip(self.step(given).tensors(), above, strict=True))
 
         return self._back(state, run, parameters)
 
@@ -63,7 +63,3 @@ class Backward(Replay):
             for parameter in parameters:
                 parameter.requires_grad_(False)
         return [leaf.grad for leaf in leaves]
-
-
-def _tensors(state: BatchState) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves([state.outputs, state.shared]) if isinstance(leaf, Tensor)]

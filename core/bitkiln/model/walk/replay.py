@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitkiln.compat.torch import parameter_slots
+from bitkiln.compat.torch import parameter_slots, tree_leaves
 from bitkiln.compat.transformers import fill_buffers, load_into
 from bitkiln.model import experts
 from bitkiln.model.names import Names
@@ -40,6 +40,9 @@ class BatchState:
     """The last finished block's output in each stack."""
     shared: dict[str, dict[Any, Any]] = field(default_factory=dict)
     """What blocks left in dict arguments: Gemma 3n passes keys and values on that way."""
+
+    def tensors(self) -> list[Tensor]:
+        return [t for t in tree_leaves([self.outputs, self.shared]) if isinstance(t, Tensor)]
 
 
 def text_blocks(skeleton: Skeleton, towers: bool = False) -> list[str]:
@@ -113,23 +116,25 @@ class Replay:
     def step(self, state: BatchState) -> BatchState:
         """Run the loaded block. If a hook raises `StopPass` first, `state` comes back as it was."""
         with suppress(StopPass):
-            self._forward(state)
+            self.output(state)
             raise self._out_of_order(self._current)
         state, self._state = self._state, BatchState({})
         return state
 
     def logits(self, state: BatchState) -> Tensor:
         """The model's output for a state that has passed every block."""
-        logits: Tensor = self._forward(state).logits
+        logits: Tensor = self.output(state).logits
         return logits
 
     def first_output(self, state: BatchState) -> Tensor:
         """The first output of any model: its logits, or its last hidden states."""
-        return first_tensor(self._forward(state))
+        return first_tensor(self.output(state))
 
     def output(self, state: BatchState) -> Any:
         """The model's whole output for a state that has passed every block."""
-        return self._forward(state)
+        self._state, self._visited = state, 0
+        with torch.set_grad_enabled(self._tracking):
+            return self._model(**state.inputs, use_cache=False, return_dict=True)
 
     def hidden(self, state: BatchState, index: int) -> Tensor:
         """The hidden states that block `index` has just left in `state`."""
@@ -142,11 +147,6 @@ class Replay:
             same = theirs.get(path)
             if same is not None and not (mine.is_meta or same.is_meta) and torch.equal(mine, same):
                 mine.data = same.data
-
-    def _forward(self, state: BatchState) -> Any:
-        self._state, self._visited = state, 0
-        with torch.set_grad_enabled(self._tracking):
-            return self._model(**state.inputs, use_cache=False, return_dict=True)
 
     def _visit(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if index != self._visited:

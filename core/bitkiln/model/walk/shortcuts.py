@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from bitkiln.compat.torch import tree_leaves
 from bitkiln.model.walk.capture import Captured, LayerGroup
 from bitkiln.model.walk.replay import BatchState, Replay
 
@@ -119,10 +118,6 @@ def find_feeders(
         with shortcuts.taken():
             short = replay.step(state)
         assert whole.state
-        if all(map(torch.equal, _tensors(short), _tensors(whole.state))):
+        if all(map(torch.equal, short.tensors(), whole.state.tensors())):
             found[layer] = feeders
     return found
-
-
-def _tensors(state: BatchState) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves([state.outputs, state.shared]) if isinstance(leaf, Tensor)]

@@ -45,26 +45,17 @@ def _in_torch(levels: tuple[float, ...], coupling: Tensor, *parts: Tensor) -> No
 
 def _on_cpu(levels: tuple[float, ...], coupling: Tensor, *parts: Tensor) -> None:
     def run(arrays: Sequence[Any], outputs: slice) -> None:
-        _kernel(outputs.start, min(outputs.stop, parts[0].shape[2]), table_of(levels), *arrays)
+        _kernel(outputs.start, min(outputs.stop, parts[0].shape[2]), table_of(levels), arrays)
 
     for layer in zip(coupling.contiguous(), *parts, strict=True):
-        in_slices(parts[0].shape[2], 4 * _TILE, partial(run, [tensor.numpy() for tensor in layer]))
+        in_slices(parts[0].shape[2], 4 * _TILE, partial(run, tuple(t.numpy() for t in layer)))
 
 
 @kernel
-def _kernel(
-    first: int,
-    last: int,
-    table: Any,
-    coupling: Any,
-    aims: Any,
-    scales: Any,
-    inverses: Any,
-    residuals: Any,
-    codes: Any,
-) -> None:
+def _kernel(first: int, last: int, table: Any, arrays: Any) -> None:
     """For the outputs from `first` to `last`, a tile at a time."""
     wide_vectors()
+    coupling, aims, scales, inverses, residuals, codes = arrays
     for start in range(first, last, _TILE):
         stop = min(start + _TILE, last)
         for row in range(len(aims)):

@@ -73,31 +73,18 @@ def _on_cpu(grid: GridSpec, candidates: Tensor, coupling: Tensor, *parts: Tensor
     fixed = grid.has_offsets, table_of(grid.levels), np.array(limits, "f"), candidates.numpy()
     width = parts[-1].shape[2]
 
-    def run(arrays: list[Any], outputs: slice) -> None:
-        _kernel(outputs.start, min(outputs.stop, width), *fixed, *arrays)
+    def run(arrays: Any, outputs: slice) -> None:
+        _kernel(outputs.start, min(outputs.stop, width), fixed, arrays)
 
     for layer in zip(coupling.contiguous(), parts[0].contiguous(), *parts[1:], strict=True):
-        in_slices(width, 8 * _TILE, partial(run, [tensor.numpy() for tensor in layer]))
+        in_slices(width, 8 * _TILE, partial(run, tuple(t.numpy() for t in layer)))
 
 
 @summing_kernel
-def _kernel(
-    first: int,
-    last: int,
-    has_offsets: bool,
-    table: Any,
-    limits: Any,
-    candidates: Any,
-    coupling: Any,
-    importance: Any,
-    aims: Any,
-    live: Any,
-    residuals: Any,
-    codes: Any,
-    units: Any,
-    chosen: Any,
-) -> None:
+def _kernel(first: int, last: int, fixed: Any, arrays: Any) -> None:
     wide_vectors()
+    has_offsets, table, limits, candidates = fixed
+    coupling, importance, aims, live, residuals, codes, units, chosen = arrays
     lowest, highest, peak_level, fewest, most = limits
     size, zero, one = len(aims), np.float32(0), np.float32(1)
     x = np.zeros((size, _TILE), np.float32)

@@ -28,21 +28,14 @@ def _load(groups: Array, first: int, importance: Array, emphasis: Any, x: Array,
 
 @summing_kernel
 def search_groups(
-    groups: Array,
-    importance: Array,
-    emphasis: Any,
-    table: Any,
-    candidates: Array,
-    capped: bool,
-    scales: Array,
-    offsets: Any,
+    groups: Array, fixed: Any, candidates: Array, capped: bool, scales: Array, offsets: Any
 ) -> None:
     """Replace `scales` and `offsets` [1, groups] by the best refit among the candidates.
 
     A candidate multiplies the scale, and moves the offset by a number of scales. If `capped`, a
     refit whose offset is above zero is replaced by the refit through zero.
     """
-    size = groups.shape[1]
+    size, (importance, emphasis, table) = groups.shape[1], fixed
     x, w = np.empty((size, LANES), np.float32), np.empty((size, LANES), np.float32)
     for first in range(0, len(groups), LANES):
         _load(groups, first, importance, emphasis, x, w)
@@ -91,16 +84,10 @@ def search_groups(
 
 @summing_kernel
 def rounding_errors(
-    groups: Array,
-    importance: Array,
-    emphasis: Any,
-    table: Any,
-    scales: Array,
-    offsets: Array,
-    errors: Array,
+    groups: Array, fixed: Any, scales: Array, offsets: Array, errors: Array
 ) -> None:
     """Each group's weighted error under each of its scales and offsets, [candidates, groups]."""
-    size = groups.shape[1]
+    size, (importance, emphasis, table) = groups.shape[1], fixed
     x, w = np.empty((size, LANES), np.float32), np.empty((size, LANES), np.float32)
     for first in range(0, len(groups), LANES):
         _load(groups, first, importance, emphasis, x, w)

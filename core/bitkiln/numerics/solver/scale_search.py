@@ -97,7 +97,7 @@ class _Search:
                 for a in arguments
             ]
             arrays = (item.numpy() if isinstance(item, Tensor) else item for item in own)
-            kernel(rounding.raw_bits(self._groups[rows].flatten(0, 1)), *constants, *arrays)
+            kernel(rounding.raw_bits(self._groups[rows].flatten(0, 1)), constants, *arrays)
             for whole, part in zip(arguments, own, strict=True):
                 if isinstance(whole, Tensor) and isinstance(part, Tensor) and len(whole) > 1:
                     whole[:, rows] = part.view(len(whole), -1, count)

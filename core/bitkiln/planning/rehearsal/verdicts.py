@@ -4,13 +4,13 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safetensors import SafetensorError
 
@@ -21,9 +21,6 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.types import BITSANDBYTES, COMPRESSED, TYPES
 from bitkiln.records.version import VERSION
-
-if TYPE_CHECKING:
-    from bitkiln.planning.rehearsal.trials import TinyModel
 
 # The test suite takes these through bitsandbytes, compressed-tensors and the walk.
 PROVEN = frozenset(
@@ -51,19 +48,15 @@ class Verdict:
 
 def of_walk(skeleton: Skeleton) -> Verdict:
     """Whether running one block at a time gives what the whole model gives."""
-    if skeleton.model_type in WALKED and not skeleton.remote:
-        return Verdict()
-    if _is_proven(skeleton):
-        return Verdict()
-    return _verdict(skeleton, "walk", lambda tiny: tiny.try_walk())
+    walked = skeleton.model_type in WALKED and not skeleton.remote
+    return Verdict() if walked or _is_proven(skeleton) else _verdict(skeleton, None)
 
 
 def of_output(skeleton: Skeleton, recipe: Recipe) -> Verdict:
     """Whether transformers loads the type's output, and computes with the weights written."""
     if _is_proven(skeleton) and TYPES[recipe.type].family in (BITSANDBYTES, COMPRESSED):
         return Verdict()
-    plain = Recipe(type=recipe.type, group_size=recipe.group_size)
-    return _verdict(skeleton, " ".join(plain.arguments()), lambda tiny: tiny.try_output(plain))
+    return _verdict(skeleton, Recipe(type=recipe.type, group_size=recipe.group_size))
 
 
 def walk_notes(skeleton: Skeleton, verdict: Verdict | None = None) -> list[str]:
@@ -82,7 +75,8 @@ def _is_proven(skeleton: Skeleton) -> bool:
     return not skeleton.remote and {skeleton.model_type, text_type} <= PROVEN
 
 
-def _verdict(skeleton: Skeleton, trial: str, run: Callable[["TinyModel"], None]) -> Verdict:
+def _verdict(skeleton: Skeleton, recipe: Recipe | None) -> Verdict:
+    """Of the recipe's output, or without one of the walk."""
     if skeleton.remote:
         return Verdict(tested=False)
     try:
@@ -90,13 +84,13 @@ def _verdict(skeleton: Skeleton, trial: str, run: Callable[["TinyModel"], None])
     except (ArithmeticError, LookupError, TypeError, ValueError):
         return Verdict(tested=False)
     config.pop("_name_or_path", None)
-    key = json.dumps([config, skeleton.dtype, trial, _versions()], sort_keys=True)
+    key = json.dumps([config, skeleton.dtype, repr(recipe), _versions()], sort_keys=True)
     path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.passed"
     with suppress(OSError):
         if path.exists():
             return Verdict()
     try:
-        verdict = _rehearse(skeleton, config, run)
+        verdict = _rehearse(skeleton, config, recipe)
     except OSError:
         return Verdict(tested=False)
     if verdict == Verdict():
@@ -108,16 +102,15 @@ def _verdict(skeleton: Skeleton, trial: str, run: Callable[["TinyModel"], None])
     return verdict
 
 
-def _rehearse(
-    skeleton: Skeleton, config: Mapping[str, Any], run: Callable[["TinyModel"], None]
-) -> Verdict:
+def _rehearse(skeleton: Skeleton, config: Mapping[str, Any], recipe: Recipe | None) -> Verdict:
     from bitkiln.planning.rehearsal.trials import Inconclusive, Mismatch, TinyModel
 
     with tempfile.TemporaryDirectory(prefix="bitkiln-") as folder, quietly():
         try:
             if not _is_representative(config, skeleton):
                 raise Inconclusive
-            run(TinyModel(config, skeleton.dtype, Path(folder)))
+            tiny = TinyModel(config, skeleton.dtype, Path(folder))
+            tiny.try_output(recipe) if recipe else tiny.try_walk()
         except (Inconclusive, *_OUT_OF_ROOM):
             return Verdict(tested=False)
         except Mismatch as error:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from bitkiln.formats.base import joined
 from bitkiln.formats.gguf.codecs import pack_field
 from bitkiln.formats.gguf.llama_cpp.families.base import Shape, Target
-from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.records.plan import Weight
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.tensors.source import Chunked, TensorSource
@@ -27,7 +27,7 @@ def arranged(weight: Weight, tensor: Chunked, targets: list[Target]) -> dict[str
 
     def chunks(target: Target) -> Iterator[Tensor]:
         if not held:
-            values = _joined(tensor)
+            values = joined(tensor)
             if packed:
                 held.append(values.view(*outputs_first(weight)[:-1], -1))
             else:
@@ -42,16 +42,6 @@ def arranged(weight: Weight, tensor: Chunked, targets: list[Target]) -> dict[str
         return TensorInfo(shape, tensor.info.dtype)
 
     return {t.name: Chunked(info(t), tensor.chunks if untouched else chunks(t)) for t in targets}
-
-
-def _joined(tensor: Chunked) -> Tensor:
-    whole = torch.empty(tensor.info.numel, dtype=TORCH_DTYPES[tensor.info.dtype], device="cpu")
-    filled = 0
-    for chunk in tensor.chunks:
-        if chunk.numel() == len(whole):
-            return chunk.cpu().contiguous()
-        whole[filled : (filled := filled + chunk.numel())] = chunk.reshape(-1)
-    return whole
 
 
 def mxfp4_blocks(stored: TensorSource, codes: str, scales: str) -> Chunked:

@@ -42,6 +42,17 @@ class FileSettings(dict[str, Any]):
     def rotary_share(self) -> float:
         return float(self.maybe("rope.dimension_count", self.head_size()) / self.head_size())
 
+    def local_experts(self) -> Config:
+        count, used = self["expert_count"], self["expert_used_count"]
+        return {"num_local_experts": count, "num_experts_per_tok": used}
+
+    def windows(self, usual_period: int) -> Config:
+        """Every nth block has full attention, unless the file marks each block."""
+        marks = self.maybe("attention.sliding_window_pattern", usual_period)
+        if not isinstance(marks, list):
+            marks = [(index + 1) % marks != 0 for index in range(self["block_count"])]
+        return {"layer_types": ["sliding_attention" if m else "full_attention" for m in marks]}
+
     def as_transformers_reads(self, model_type: str, table: str) -> Config:
         """For most families this gives only the sizes, and omits rope scaling and head sizes."""
         file = self.gguf

@@ -24,6 +24,7 @@ from bitkiln.formats.gguf.read import dense_view
 from bitkiln.formats.gguf.write import GgufFile, kind_of, widened_note
 from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.formats.reading.source import Source
+from bitkiln.model.attention import sliding_window
 from bitkiln.numerics.grid import COARSE_SCALE
 from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
@@ -191,7 +192,7 @@ class LlamaCpp(GgufFile[Source]):
         notes = list(self.vocabulary.notes)
         if self.source.skeleton.language_model:
             notes.append("The file holds the model's text side only. It takes no images or sound.")
-        if window := self.family.lost_window():
+        if not self.family.slides and (window := sliding_window(self.family.config)):
             notes.append(
                 f"llama.cpp does not apply this model's sliding window, so past {window:,} tokens "
                 "its answers differ from the original's."

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bitkiln.formats.gguf.llama_cpp import rope
 from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
+from bitkiln.model.attention import head_size
 from bitkiln.model.experts import holds_experts
 from bitkiln.model.skeleton import Skeleton, within
 
@@ -17,8 +18,8 @@ Settings = dict[str, Any]
 Shape = tuple[int, ...]
 
 HEAD, EMBEDDING = "output.weight", "token_embd.weight"
-# Newer builds of llama.cpp take 1,024 experts, but a file should load in older ones too.
-_MOST_LAYERS = _MOST_EXPERTS = 512
+# Of layers, and of experts. Newer builds take 1,024 experts, but older ones must load a file too.
+_MOST = 512
 _BLOCK = re.compile(r"(?:layers|h)\.(\d+)\.(.+)")
 _NUMBER = re.compile(r"\.(\d+)(?=\.)")
 
@@ -50,6 +51,14 @@ class Target:
         name = self.name.replace(self.kind, kind)
         return replace(self, name=name, shape=shape, rows=rows, axis=1)
 
+    def plus_one(self) -> "Target":
+        """For norms whose weights transformers stores minus one."""
+        return replace(self, store=lambda values: values + 1, restore=lambda values: values - 1)
+
+    def squeezed(self) -> "Target":
+        """Without its second-to-last dimension, of size one."""
+        return replace(self, shape=(*self.shape[:-2], self.shape[-1]))
+
 
 def indices(*shape: int) -> Tensor:
     return torch.arange(torch.Size(shape).numel(), device="cpu").view(shape)
@@ -77,6 +86,8 @@ class Family:
     """llama.cpp's names, by the path within the text model or its block. `*` is a slot."""
     ropes: tuple[str, ...] = ("linear", "yarn")
     """The rope scalings that llama.cpp applies to this family."""
+    epsilon = "layer_norm_rms_epsilon", "rms_norm_eps"
+    """The norms' epsilon, as the file and the config name it."""
     partial_rope = False
     slides = False
     """Whether llama.cpp applies the family's sliding window."""
@@ -97,8 +108,7 @@ class Family:
 
     @property
     def head_size(self) -> int:
-        whole = self.config.hidden_size // self.config.num_attention_heads
-        return int(getattr(self.config, "head_dim", None) or whole)
+        return head_size(self.config)
 
     @property
     def rope(self) -> Mapping[str, Any]:
@@ -111,15 +121,13 @@ class Family:
 
     def excess(self) -> str | None:
         """Why the model has too many layers or experts for llama.cpp, if it has."""
-        stacks = (
-            t for p, t in self.skeleton.tensors.items() if self.is_text(p) and holds_experts(p, t)
+        own = (pair for pair in self.skeleton.tensors.items() if self.is_text(pair[0]))
+        experts = max(
+            (len(tensor) for path, tensor in own if holds_experts(path, tensor)), default=0
         )
-        for name, count, most in (
-            ("layers", self.layers, _MOST_LAYERS),
-            ("experts in a layer", max(map(len, stacks), default=0), _MOST_EXPERTS),
-        ):
-            if count > most:
-                return f"llama.cpp loads at most {most} {name}, and this model has {count:,}"
+        for name, count in (("layers", self.layers), ("experts in a layer", experts)):
+            if count > _MOST:
+                return f"llama.cpp loads at most {_MOST} {name}, and this model has {count:,}"
         return None
 
     def obstacle(self) -> str | None:
@@ -129,14 +137,6 @@ class Family:
                 return f"its {name} is {str(value)[:80]}, and llama.cpp assumes {allowed[0]}"
         return rope.obstacle(self.rope, self.ropes, self.partial_rope)
 
-    def lost_window(self) -> int | None:
-        """A sliding window that the model has, and that llama.cpp will not apply."""
-        window = getattr(self.config, "sliding_window", None)
-        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"]
-        if self.slides or not window or "sliding_attention" not in kinds:
-            return None
-        return int(window) if window < self.config.max_position_embeddings else None
-
     def settings(self) -> Settings:
         """The architecture's metadata, without its prefix."""
         config = self.config
@@ -145,7 +145,7 @@ class Family:
             "attention.head_count_kv": self.kv_heads(),
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
-            **self.epsilon(),
+            **self.norm_settings(),
             **rope.settings(self.rope, self.head_size, config.max_position_embeddings),
         }
 
@@ -169,22 +169,12 @@ class Family:
     def kv_heads(self) -> int | list[int]:
         return int(self.config.num_key_value_heads)
 
-    def epsilon(self) -> Settings:
-        return {"attention.layer_norm_rms_epsilon": float(self.config.rms_norm_eps)}
+    def norm_settings(self) -> Settings:
+        return {f"attention.{self.epsilon[0]}": float(getattr(self.config, self.epsilon[1]))}
 
     def tables(self) -> dict[str, Tensor]:
         """Settings that llama.cpp keeps as tensors."""
         return rope.tables(self.rope, self.head_size)
-
-    def period(self, usual: int) -> int | None:
-        """The n for which every nth block has full attention and no other has, if there is one."""
-        full = [kind == "full_attention" for kind in self.config.layer_types]
-        fitting = (
-            n
-            for n in (usual, *range(1, self.layers + 1))
-            if full == [(index + 1) % n == 0 for index in range(self.layers)]
-        )
-        return next(fitting, None)
 
     def is_text(self, path: str) -> bool:
         return path == "lm_head.weight" or within(path, self._base)
@@ -224,27 +214,8 @@ class Family:
     def read_rest(cls, file: FileSettings) -> Config:
         """What transformers omits when it reads the file: by default, heads and rope."""
         heads = file.maybe("attention.head_count_kv", file["attention.head_count"])
-        positions = rope.read(file, cls.partial_rope)
-        return {
-            "head_dim": file.head_size(),
-            "num_key_value_heads": heads,
-            "rope_parameters": positions,
-        }
-
-
-def read_local_experts(file: FileSettings) -> Config:
-    return {
-        "num_local_experts": file["expert_count"],
-        "num_experts_per_tok": file["expert_used_count"],
-    }
-
-
-def read_windows(file: FileSettings, usual_period: int) -> Config:
-    """Every nth block has full attention, unless the file marks each block."""
-    marks = file.maybe("attention.sliding_window_pattern", usual_period)
-    if not isinstance(marks, list):
-        marks = [(index + 1) % marks != 0 for index in range(file["block_count"])]
-    return {"layer_types": ["sliding_attention" if mark else "full_attention" for mark in marks]}
+        config = {"head_dim": file.head_size(), "num_key_value_heads": heads}
+        return config | {"rope_parameters": rope.read(file, cls.partial_rope)}
 
 
 def fused_experts(module: str) -> dict[str, str]:
@@ -254,13 +225,3 @@ def fused_experts(module: str) -> dict[str, str]:
 def expert_counts(count: int, used: int, width: int | None = None) -> Settings:
     counts = {"expert_count": count, "expert_used_count": used}
     return counts | ({"expert_feed_forward_length": width} if width else {})
-
-
-def plus_one(target: Target) -> Target:
-    """For norms whose weights transformers stores minus one."""
-    return replace(target, store=lambda values: values + 1, restore=lambda values: values - 1)
-
-
-def squeezed(target: Target) -> Target:
-    """Without its second-to-last dimension, of size one."""
-    return replace(target, shape=(*target.shape[:-2], target.shape[-1]))

@@ -14,11 +14,10 @@ from bitkiln.formats.gguf.llama_cpp.families.base import (
     Target,
     expert_counts,
     fused_experts,
-    plus_one,
-    read_windows,
 )
 from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
 from bitkiln.formats.reading.packed import Unreadable
+from bitkiln.model.attention import even_head_size, full_period
 
 _NO_CAP = 2.0**20
 """llama.cpp always caps Gemma 2's logits. A cap this high changes nothing."""
@@ -69,37 +68,35 @@ class Gemma3(_Gemma):
     """Files lack `query_pre_attn_scalar`. llama.cpp assumes the head size, except at this depth."""
 
     def obstacle(self) -> str | None:
-        even = self.period(self.usual_period)
+        even = full_period(self.config, self.usual_period)
         return super().obstacle() or (None if even else "its sliding windows are not evenly spaced")
 
     def settings(self) -> Settings:
         config, settings = self.config, super().settings()
-        if (period := self.period(self.usual_period)) != self.usual_period:
+        if (period := full_period(self.config, self.usual_period)) != self.usual_period:
             settings["attention.sliding_window_pattern"] = period
-        share = config.hidden_size // config.num_attention_heads
-        assumed = share if self.layers == self.depth_of_27b else self.head_size
+        assumed = even_head_size(config) if self.layers == self.depth_of_27b else self.head_size
         if (ratio := assumed / config.query_pre_attn_scalar) != 1:
             # This factor multiplies both queries and keys.
             settings["rope.scaling.attn_factor"] = ratio**0.25
         return settings
 
     def arrange(self, target: Target) -> list[Target]:
-        return [plus_one(target) if target.kind.endswith("_norm") else target]
+        return [target.plus_one() if target.kind.endswith("_norm") else target]
 
     @classmethod
     def read(cls, file: FileSettings) -> Config:
         config = super().read(file)
         share = file["embedding_length"] // file["attention.head_count"]
         scalar = share if file["block_count"] == cls.depth_of_27b else file.head_size()
-        config["query_pre_attn_scalar"] = round(
-            scalar / file.maybe("rope.scaling.attn_factor", 1) ** 4
-        )
+        factor = file.maybe("rope.scaling.attn_factor", 1)
+        config["query_pre_attn_scalar"] = round(scalar / factor**4)
         for name in _CAPS:
             config[name] = cap if (cap := file.maybe(name)) and cap < _NO_CAP else None
         if cls is Gemma2:
-            return config | read_windows(file, cls.usual_period)
+            return config | file.windows(cls.usual_period)
         period = cls.usual_period if "attention.sliding_window" in file else 1
-        return config | read_windows(file, period) | _read_ropes(file, config["rope_parameters"])
+        return config | file.windows(period) | _read_ropes(file, config["rope_parameters"])
 
 
 class Gemma2(Gemma3):
@@ -199,7 +196,7 @@ class Gemma4(_Gemma):
 
     @classmethod
     def read_rest(cls, file: FileSettings) -> Config:
-        config, layers = read_windows(file, 6), file["block_count"]
+        config, layers = file.windows(6), file["block_count"]
         widths, heads = (
             value if isinstance(value := file[key], list) else [value] * layers
             for key in _PER_LAYER

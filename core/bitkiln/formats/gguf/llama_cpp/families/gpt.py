@@ -11,15 +11,15 @@ from bitkiln.formats.gguf.llama_cpp.families.base import (
     expert_counts,
     fused_experts,
     indices,
-    read_local_experts,
-    read_windows,
 )
 from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
+from bitkiln.model.attention import full_period
 
 
 class Gpt2(Family):
     architecture = "gpt2"
     model_types = ("gpt2",)
+    epsilon = "layer_norm_epsilon", "layer_norm_epsilon"
     names: Mapping[str, str] = {
         "wte": "token_embd",
         "wpe": "position_embd",
@@ -40,12 +40,12 @@ class Gpt2(Family):
             "add_cross_attention": (False,),
         }
 
-    def epsilon(self) -> Settings:
-        return {"attention.layer_norm_epsilon": float(self.config.layer_norm_epsilon)}
-
     def settings(self) -> Settings:
         config = self.config
-        return self.sizes(config.n_positions, config.n_inner or 4 * config.n_embd) | self.epsilon()
+        return (
+            self.sizes(config.n_positions, config.n_inner or 4 * config.n_embd)
+            | self.norm_settings()
+        )
 
     @classmethod
     def read_rest(cls, file: FileSettings) -> Config:
@@ -73,7 +73,7 @@ class Bloom(Gpt2):
     def settings(self) -> Settings:
         # Bloom has no limit on positions. It was trained on 2048.
         context = getattr(self.config, "seq_length", None) or 2048
-        return self.sizes(context, 4 * self.config.hidden_size) | self.epsilon()
+        return self.sizes(context, 4 * self.config.hidden_size) | self.norm_settings()
 
     def arrange(self, target: Target) -> list[Target]:
         if target.kind != "attn_qkv":
@@ -111,7 +111,7 @@ class GptOss(Family):
         return {"attention_bias": (True,), "swiglu_limit": (7.0,), "swiglu_alpha": (1.702,)}
 
     def obstacle(self) -> str | None:
-        even = self.period(2) and "full_attention" in self.config.layer_types
+        even = full_period(self.config, 2) and "full_attention" in self.config.layer_types
         return super().obstacle() or (None if even else "its sliding windows are not evenly spaced")
 
     def settings(self) -> Settings:
@@ -119,7 +119,7 @@ class GptOss(Family):
         settings = super().settings() | expert_counts(
             config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
         )
-        if (period := self.period(2)) != 2:
+        if (period := full_period(self.config, 2)) != 2:
             settings["attention.sliding_window_pattern"] = period
         return settings | {"attention.sliding_window": config.sliding_window}
 
@@ -131,7 +131,7 @@ class GptOss(Family):
 
     @classmethod
     def read(cls, file: FileSettings) -> Config:
-        config = super().read(file) | read_local_experts(file) | read_windows(file, 2)
+        config = super().read(file) | file.local_experts() | file.windows(2)
         if config["rope_parameters"]["rope_type"] == "yarn":
             config["rope_parameters"]["truncate"] = False
         return config | {

@@ -11,11 +11,10 @@ from bitkiln.formats.gguf.llama_cpp.families.base import (
     expert_counts,
     fused_experts,
     indices,
-    read_local_experts,
-    squeezed,
 )
 from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
 from bitkiln.formats.reading.packed import Unreadable
+from bitkiln.model.attention import even_head_size
 
 
 class Llama(Family):
@@ -100,7 +99,7 @@ class GraniteMoe(Granite):
 
     @classmethod
     def read(cls, file: FileSettings) -> Config:
-        return super().read(file) | read_local_experts(file)
+        return super().read(file) | file.local_experts()
 
 
 class Phi3(Family):
@@ -130,14 +129,12 @@ class Phi3(Family):
 class StableLm(Family):
     architecture = "stablelm"
     model_types = ("stablelm",)
+    epsilon = "layer_norm_epsilon", "layer_norm_eps"
     names: Mapping[str, str] = {
         **Family.names,
         **{f"self_attn.{part}_layernorm.norms.*": f"attn_{part}_norm" for part in "qk"},
     }
     partial_rope = needs_head = True
-
-    def epsilon(self) -> Settings:
-        return {"attention.layer_norm_epsilon": float(self.config.layer_norm_eps)}
 
     def settings(self) -> Settings:
         return super().settings() | {"use_parallel_residual": self.config.use_parallel_residual}
@@ -156,6 +153,7 @@ class StableLm(Family):
 class Lfm2(Family):
     architecture = "lfm2"
     model_types = ("lfm2",)
+    epsilon = "layer_norm_rms_epsilon", "norm_eps"
     names: Mapping[str, str] = {
         **Family.names,
         "embedding_norm": "token_embd_norm",
@@ -171,8 +169,7 @@ class Lfm2(Family):
     ropes = ()
 
     def fixed(self) -> dict[str, tuple[Any, ...]]:
-        whole = self.config.hidden_size // self.config.num_attention_heads
-        return {"conv_bias": (False,), "head_dim": (whole, None)}
+        return {"conv_bias": (False,), "head_dim": (even_head_size(self.config), None)}
 
     def feed_forward(self) -> int:
         """The model adjusts the config's width, so the tensors give it."""
@@ -182,16 +179,13 @@ class Lfm2(Family):
         heads = self.config.num_key_value_heads
         return [heads * (kind == "full_attention") for kind in self.config.layer_types]
 
-    def epsilon(self) -> Settings:
-        return {"attention.layer_norm_rms_epsilon": float(self.config.norm_eps)}
-
     def settings(self) -> Settings:
         settings = super().settings() | {"shortconv.l_cache": self.config.conv_L_cache}
         del settings["attention.key_length"], settings["rope.dimension_count"]
         return settings
 
     def arrange(self, target: Target) -> list[Target]:
-        return [squeezed(target) if target.kind == "shortconv.conv" else target]
+        return [target.squeezed() if target.kind == "shortconv.conv" else target]
 
     @classmethod
     def read_rest(cls, file: FileSettings) -> Config:

@@ -14,10 +14,9 @@ from bitkiln.formats.gguf.llama_cpp.families.base import (
     expert_counts,
     fused_experts,
     indices,
-    plus_one,
-    squeezed,
 )
 from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
+from bitkiln.model.attention import even_head_size, full_period
 
 _PARTS = ("gate", "up", "down")
 
@@ -27,8 +26,7 @@ class Qwen2(Family):
     model_types = ("qwen2",)
 
     def fixed(self) -> dict[str, tuple[Any, ...]]:
-        whole = self.config.hidden_size // self.config.num_attention_heads
-        return super().fixed() | {"head_dim": (whole, None)}
+        return super().fixed() | {"head_dim": (even_head_size(self.config), None)}
 
 
 class Qwen3(Family):
@@ -70,7 +68,7 @@ class _Experts(Family):
         return settings
 
     def arrange(self, target: Target) -> list[Target]:
-        return super().arrange(squeezed(target) if target.kind == "ffn_gate_inp_shexp" else target)
+        return super().arrange(target.squeezed() if target.kind == "ffn_gate_inp_shexp" else target)
 
     @classmethod
     def read(cls, file: FileSettings) -> Config:
@@ -119,7 +117,11 @@ class Qwen35(Qwen3):
         return super().fixed() | {"linear_value_head_dim": (self.config.linear_key_head_dim,)}
 
     def obstacle(self) -> str | None:
-        uneven = None if self.period(4) else "its blocks with full attention are not evenly spaced"
+        uneven = (
+            None
+            if full_period(self.config, 4)
+            else "its blocks with full attention are not evenly spaced"
+        )
         return super().obstacle() or uneven
 
     def settings(self) -> Settings:
@@ -128,7 +130,7 @@ class Qwen35(Qwen3):
         return settings | {
             # Text has one position on all three axes, so the axes only have to cover every pair.
             "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
-            "full_attention_interval": self.period(4),
+            "full_attention_interval": full_period(self.config, 4),
             "ssm.conv_kernel": config.linear_conv_kernel_dim,
             "ssm.state_size": config.linear_key_head_dim,
             "ssm.group_count": config.linear_num_key_heads,
@@ -139,9 +141,9 @@ class Qwen35(Qwen3):
     def arrange(self, target: Target) -> list[Target]:
         kind, size = target.kind, self.config.linear_value_head_dim
         if kind.endswith("_norm") and kind != "ssm_norm":
-            target = plus_one(target)
+            target = target.plus_one()
         elif kind == "ssm_conv1d":
-            target = squeezed(target)
+            target = target.squeezed()
         elif kind == "ssm_a":
             target = replace(target, store=lambda a: -a.exp(), restore=lambda a: (-a).log())
         if kind in ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"):
