@@ -69,12 +69,12 @@ class Workspace:
     def reopen(cls, root: Path) -> list["Workspace"]:
         """Open the workspace of each of the job's types."""
         workspaces: list[Workspace] = []
+        adapter = Mirror.reopen(root / "adapter") if (root / "adapter").exists() else None
+        repos = Repos(Mirror.reopen(root / "source"), adapter)
         for folder in sorted(root.glob(f"{_VARIANTS}/*")) or [root]:
             if not (stored := read_record(folder / "job.json")):
                 raise Interrupted("The job's saved plan is damaged. Run it again: work is kept.")
             plan = _record(Plan, stored["plan"])
-            adapter = Mirror.reopen(root / "adapter") if plan.adapter else None
-            repos = Repos(Mirror.reopen(root / "source"), adapter)
             workspaces.append(cls(folder, plan, repos, stored["hosted"]))
             workspaces[-1].marks.reload()
         return workspaces
@@ -84,7 +84,7 @@ class Workspace:
         """The job's folder."""
         return (
             self.folder.parents[1]
-            if self.folder.match(f"{_VARIANTS}/{self.plan.recipe.name}")
+            if self.folder.match(f"{_VARIANTS}/{self.plan.name}")
             else self.folder
         )
 

@@ -56,7 +56,7 @@ def test_damage_to_any_one_file_gives_the_same_bytes(
 ):
     """BITKILN_TEST_ROUNDS tries more files."""
     monkeypatch.setattr(calibration, "_SAVE_EVERY_SECONDS", -1)
-    monkeypatch.setattr("bitkiln.job.workspace_setup._cache_has_room", lambda plan: False)
+    monkeypatch.setattr("bitkiln.job.work_folder._cache_has_room", lambda plan: False)
     (stage, message), chance = STOPS[stop], random.Random(f"{stop} {live}")
     method = "calibrated" if stop in ("calibrate", "quantize") else "nearest"
     jobs.run(push="alice/sound", **model.recipes[method])

@@ -10,7 +10,7 @@ from spaces.config import Config
 from spaces.zero import client, config
 
 from bitkiln.commands import quantize
-from bitkiln.job import outlook
+from bitkiln.job import planning
 from bitkiln.job.stages import estimate
 from bitkiln.model.walk.replay import Replay
 from bitkiln.planning.speed import speed_of
@@ -36,7 +36,7 @@ def takes(monkeypatch):
             seconds = cuda if work.speed is speed_of("cuda") else cpu
             return replace(estimate(work), **{stage: seconds})
 
-        monkeypatch.setattr(outlook, "estimate", slower)
+        monkeypatch.setattr(planning, "estimate", slower)
 
     return set_times
 

@@ -130,7 +130,7 @@ def test_a_list_resumes_and_runs_in_slices(jobs, hub, model, work_root, monkeypa
 
 def test_types_that_fit_the_disk_only_one_at_a_time_are_refused(large, refusal, monkeypatch):
     needed = bitkiln.plan(large.folder, type="none").disk_bytes
-    monkeypatch.setattr("bitkiln.job.workspace_setup.disk_budget", lambda *a, **k: needed + 10**5)
+    monkeypatch.setattr("bitkiln.job.work_folder.disk_budget", lambda *a, **k: needed + 10**5)
     assert "fewer types" in refusal(large.folder, type="none,fp8")
 
 

@@ -138,7 +138,7 @@ def test_a_task_is_measured_in_slices_as_in_one_run(name, hub, tmp_path, monkeyp
         text = {"method": "calibrated", "calibration": str(kinds.recordings(tmp_path / "clips"))}
     whole = bitkiln.quantize(source, out=tmp_path / "whole", measure=True, **text)
     request = Request(
-        source=str(source), recipe=Recipe.of(**text), out=str(tmp_path / "lent"), measure=True
+        source=str(source), recipes=Recipe.each(**text), out=str(tmp_path / "lent"), measure=True
     )
     events, gpu = [], Slices(hub)
     assert quantize.run(request, events.append, gpu).quality == whole.quality

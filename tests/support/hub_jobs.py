@@ -29,11 +29,8 @@ class Jobs:
     def request(self, source=SOURCE, hosted=False, **options):
         recipe = {name: options.pop(name) for name in [*options] if name in _RECIPE}
         options = {"push": TARGET, "measure": False, "device": "cpu"} | options
-        first, *others = Recipe.each(**recipe)
         access = Access(self.token, hosted)
-        return Request(
-            source=str(source), recipe=first, access=access, others=tuple(others), **options
-        )
+        return Request(source=str(source), recipes=Recipe.each(**recipe), access=access, **options)
 
     def run(self, source=SOURCE, on_event=None, gpu=None, **options):
         self.events = []

@@ -10,11 +10,12 @@ from pathlib import Path
 import torch
 
 from bitkiln.job.fall_back import fall_back
-from bitkiln.job.outlook import Planned, outlook_of, plan_job
+from bitkiln.job.job import Job
+from bitkiln.job.planning import outlook_of, plan_job
 from bitkiln.job.progress import Progress
-from bitkiln.job.runner import Gpu, Job
+from bitkiln.job.runner import Gpu, Run
 from bitkiln.job.stages import run_stages
-from bitkiln.job.workspace_setup import open_variants
+from bitkiln.job.work_folder import open_parts
 from bitkiln.planning.devices import Card, card_of
 from bitkiln.planning.resources import choose_device
 from bitkiln.records.errors import BitkilnError
@@ -37,58 +38,45 @@ def run(
 ) -> Report:
     """Plan, open the job's folder, and run the stages. `claimed` is told that folder."""
     with waits_shown(emit):
-        return _run(request, emit, gpu, claimed)
-
-
-def _run(request: Request, emit: Emit, gpu: Gpu | None, claimed: Callable[[Path], None]) -> Report:
-    emit(Event("plan", "reading the config and the headers"))
-    limit = Deadline(3600 * limits().max_job_hours * request.access.hosted or math.inf)
-    planned = plan_job(request, _card(request, "cuda" if gpu else None))
-    try:
-        return _follow(planned, emit, gpu, claimed, limit)
-    except BitkilnError as error:
-        if places := [place for found in planned.destinations for place in found.published]:
-            said = f" Already published: {', '.join(places)}."
+        emit(Event("plan", "reading the config and the headers"))
+        limit = Deadline(3600 * limits().max_job_hours * request.access.hosted or math.inf)
+        job = plan_job(request, _card(request, "cuda" if gpu else None))
+        try:
+            _run(_announced(job, emit), emit, gpu, claimed, limit)
+        except BitkilnError as error:
+            if not job.published:
+                raise
+            said = f" Already published: {', '.join(job.published)}."
             raise type(error)(error.message, said, about=error.about) from None
-        raise
+    return job.report()
 
 
-def _follow(
-    planned: Planned,
-    emit: Emit,
-    gpu: Gpu | None,
-    claimed: Callable[[Path], None],
-    limit: Deadline,
-) -> Report:
-    request, repos, corpus = planned.request, planned.repos, planned.corpus
-    destinations = planned.destinations
-    card_notes = destinations[0].card_notes()
-    plan = Plan.of_all(
-        [replace(own, notes=own.notes + card_notes) for own in planned.plan.variants]
-    )
-    warnings = (note for found in destinations for note in found.visibility_warnings())
+def _announced(job: Job, emit: Emit) -> Job:
+    """Tell of what the destinations will not take or already have. The card repeats the first."""
+    places = [output.destinations for output in job.outputs if output.destinations]
+    card_notes = places[0].card_notes()
+    warnings = (note for own in places for note in own.visibility_warnings())
     for note in dict.fromkeys([*warnings, *card_notes]):
         emit(Event("plan", note, notice=True))
-    for place in (place for found in destinations for place in found.published):
+    for place in job.published:
         emit(Event.of_publishing(place))
-    with open_variants(request, repos, destinations, plan, corpus, emit, claimed) as variants:
-        workspaces = [variant.workspace for variant in variants]
-        progress = Progress(Plan.of_all([workspace.plan for workspace in workspaces]), emit)
-        job = Job(
-            variants,
-            torch.device("cuda"),
-            corpus=corpus,
-            goal=request.goal,
-            emit=progress,
-            gpu=gpu,
-            on_refusal=partial(fall_back, workspaces, request, progress, limit),
-        )
+    return replace(job, plans=[replace(own, notes=own.notes + card_notes) for own in job.plans])
+
+
+def _run(
+    job: Job, emit: Emit, gpu: Gpu | None, claimed: Callable[[Path], None], limit: Deadline
+) -> None:
+    with open_parts(job, emit, claimed) as workspaces:
+        progress = Progress([workspace.plan for workspace in workspaces], emit)
+        on_refusal = partial(fall_back, workspaces, job.request, progress, limit)
+        card = torch.device("cuda")
+        run = Run(workspaces, card, job=job, emit=progress, gpu=gpu, on_refusal=on_refusal)
         with waits_shown(progress), ExitStack() as reservations:
-            for found in destinations:
-                reservations.enter_context(found.reserved(plan))
-            relay(run_stages(job), progress)
-    first, *others = (variant.report for variant in variants if variant.report)
-    return replace(first, others=tuple(others))
+            for output in job.outputs:
+                assert output.destinations
+                reservations.enter_context(output.destinations.reserved())
+                output.check(job.plans)
+            relay(run_stages(run), progress)
 
 
 def preview(request: Request, device: str | None = None) -> Plan:

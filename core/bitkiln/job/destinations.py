@@ -3,25 +3,19 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bitkiln.output.delivery import planned_files, prepare_delivery
-from bitkiln.output.report import report_of
-from bitkiln.planning.several import Output
+from bitkiln.job.visibility import card_notes, visibility_warnings
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Option
 from bitkiln.records.destination import Destination
 from bitkiln.records.errors import BitkilnError, Interrupted, PastLimit
 from bitkiln.records.events import Emit, Event
-from bitkiln.records.files import left_out, missing_weights
-from bitkiln.records.plan import Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.results.report import Report
-from bitkiln.source.licence import merged_card
+from bitkiln.source.fingerprint import Fingerprint
 from bitkiln.source.open import Repos
 from bitkiln.storage.disk import files_under, new_file
 from bitkiln.storage.hub.calls import Refused
@@ -31,10 +25,10 @@ from bitkiln.storage.publish.folder import FolderTarget
 from bitkiln.storage.publish.hub import HubTarget, Uploaded, default_repo_name
 from bitkiln.storage.publish.metadata import CardCheck
 from bitkiln.storage.work_folder import place_of
-from bitkiln.workspace import Workspace, variant_folder
 
-# Lists the digest of each report that the job began to publish. A rerun knows its output by them.
-PUBLISHING = "publishing.txt"
+# Starts the name of a file with the digests of the reports that the job began to publish. A rerun
+# knows its own output by them.
+PUBLISHING = "publishing-"
 # Starts the name of a file that holds the id of a repo which this job created.
 _CREATED = "created-"
 
@@ -47,25 +41,26 @@ class Destinations:
 
     def __init__(
         self,
-        output: Output,
+        request: Request,
+        label: str,
+        fingerprint: Fingerprint | None,
         repos: Repos,
-        job: Request | None = None,
-        first: "Destinations | None" = None,
+        job: Request,
+        first: "Destinations | None",
     ) -> None:
         """`job` is the whole request. Its `first` destinations name the work folder."""
-        request = output.request
         if request.out is None and request.push is None:
             raise BitkilnError(
                 "Say where the output goes, with ", Option("out"), " or ", Option("push"), "."
             )
-        self._request, self._repos, self._job, self._first = request, repos, job or request, first
-        self._cards = CardCheck(request.access.token)
-        self._label, self._fingerprint = output.label, output.fingerprint
-        self.types = [recipe.name for recipe in request.recipes]
+        self._request, self._repos, self._job, self._first = request, repos, job, first
+        self._label, self._fingerprint = label, fingerprint
+        self._types = [recipe.name for recipe in request.recipes]
+        self.cards = None if request.push is None else CardCheck(request.access.token)
         self.hub: HubTarget | None = None
         if request.push is not None:
             self.hub = HubTarget(
-                request.push or default_repo_name(repos.all[-1].model_name, output.label),
+                request.push or default_repo_name(repos.all[-1].model_name, label),
                 request.access,
                 private=request.private,
                 sources=repos.all,
@@ -76,14 +71,6 @@ class Destinations:
         self._found += [self.folder.contents()] if self.folder else []
         self.published = [self._named(own) for own in self._found if self._holds_this_job(own)]
         """The places that have the output already, in words."""
-
-    @classmethod
-    def of_each(cls, outputs: Sequence[Output], repos: Repos, job: Request) -> list["Destinations"]:
-        """In an order that does not depend on the order of the types."""
-        found: list[Destinations] = []
-        for output in sorted(outputs, key=lambda output: output.label):
-            found.append(cls(output, repos, job, found[0] if found else None))
-        return found
 
     @property
     def identity(self) -> str:
@@ -105,7 +92,7 @@ class Destinations:
     def joins_measured(self) -> bool:
         """Whether the card will list an earlier type that was measured."""
         stored = (report for own in self._found for report in own.stored.reports)
-        others = (report for report in stored if report.recipe.type not in self.types)
+        others = (report for report in stored if report.recipe.type not in self._types)
         return any(report.quality and self._is_same_source(report) for report in others)
 
     def has_file_named_like(self, mix: Recipe) -> bool:
@@ -121,24 +108,22 @@ class Destinations:
                 return True
         return False
 
-    def check(self, plan: Plan) -> list[Destination]:
-        """What the job will change in each place. Refuses what would cost someone a file."""
-        own = [variant for variant in plan.variants if variant.recipe.name in self.types]
-        names = planned_files(own, joins_measured=self.joins_measured)
-        return [self._changes(contents, names).destination for contents in self._found]
+    def check(self, names: Sequence[str]) -> list[Destination]:
+        """What writing these files would change in each place."""
+        return [self.changes(contents, names).destination for contents in self._found]
 
     def card_notes(self) -> tuple[str, ...]:
         """What the Hub will not take from the source's card, found out before any work."""
-        return _card_notes(self._cards, self._repos) if self.hub else ()
+        return card_notes(self.cards, self._repos) if self.cards else ()
 
     def visibility_warnings(self) -> tuple[str, ...]:
         """For the user alone: they are in no published file."""
         if not self.hub:
             return ()
-        return _visibility_warnings(self._request, self._repos, self.hub.private, self.hub.repo_id)
+        return visibility_warnings(self._request, self._repos, self.hub.private, self.hub.repo_id)
 
     @contextmanager
-    def reserved(self, plan: Plan) -> Iterator[None]:
+    def reserved(self) -> Iterator[None]:
         """Prove write access by creating the repo, and take an empty one back after a refusal."""
         if self.hub:
             # Written first, since the job may be killed while the Hub creates the repo.
@@ -152,7 +137,6 @@ class Destinations:
         try:
             # A job that started afresh has lost its claim to what an interrupted run published.
             self.published = [self._named(own) for own in self._found if self._holds_this_job(own)]
-            self.check(plan)
             yield
         except BitkilnError as error:
             if self.hub and (isinstance(error, PastLimit) or not isinstance(error, Interrupted)):
@@ -164,41 +148,22 @@ class Destinations:
         with _work_kept():
             return self.hub.upload(path, name)
 
-    def prepare(self, workspaces: Sequence[Workspace]) -> None:
-        """Write each place's card and report, for what it holds by now."""
-        fingerprint = self._fingerprint.value if self._fingerprint else None
-        self._reports = [report_of(workspace, fingerprint) for workspace in workspaces]
-        # A place may have been filled while the job ran, and that must not cost the work.
+    @contextmanager
+    def looked_at_again(self) -> Iterator[list[Contents]]:
+        """A place may have been filled while the job ran, and that must not cost the work."""
         with _work_kept(BitkilnError):
-            found = [target.contents() for target in (self.hub, self.folder) if target]
-            location = self.hub.repo_id if self.hub else f"./{Path(found[0].place).name}"
-            check = self._cards if self.hub else None
-            self._deliveries = [
-                prepare_delivery(
-                    workspaces, self._reports, partial(self._changes, contents), location, check
-                )
-                for contents in found
-            ]
-        files = (path for own in self._deliveries for path in own.files.values())
-        workspaces[0].marks.watch(
-            "card", (p for p in files if p.is_relative_to(workspaces[0].folder))
-        )
+            yield [target.contents() for target in (self.hub, self.folder) if target]
 
-    def publish(self, workspaces: Sequence[Workspace], emit: Emit) -> list[Report]:
-        """The repo comes first, since the folder takes the files. `emit` hears of each."""
-        for workspace in workspaces:
-            record = workspace.folder / PUBLISHING
-            digests = [record.read_text()] if record.exists() else []
-            with new_file(record) as stream:
-                stream.write(
-                    " ".join([*digests, *(d.report_digest for d in self._deliveries)]).encode()
-                )
+    def publish(self, deliveries: Sequence[Delivery], source: str, emit: Emit) -> dict[str, Any]:
+        """Gives the report's fields on where it went. The repo is first: a folder takes the files."""
+        digests = [self._record.read_text()] if self._record.exists() else []
+        with new_file(self._record) as stream:
+            stream.write(" ".join([*digests, *(own.report_digest for own in deliveries)]).encode())
         where: dict[str, Any] = {}
-        for own in self._deliveries:
+        for own in deliveries:
             seen, deleted = own.changes.contents, own.changes.deleted
             if self.hub and seen.on_hub:
-                source = workspaces[0].plan.source.name
-                message = f"Add {source} as {', '.join(self.types)}, made by bitkiln"
+                message = f"Add {source} as {', '.join(self._types)}, made by bitkiln"
                 with _work_kept():
                     commit = self.hub.commit(own.files, own.uploaded, deleted, seen, message)
                 where |= {"url": self.hub.url, "commit": commit, "private": self.hub.private}
@@ -207,29 +172,12 @@ class Destinations:
                 where["path"] = seen.place
             self.published = list(dict.fromkeys([*self.published, self._named(seen)]))
             emit(Event.of_publishing(self._named(seen)))
-        pairs = zip(workspaces, self._reports, strict=True)
-        return [self._result(workspace, replace(report, **where)) for workspace, report in pairs]
+        return where
 
-    def _result(self, workspace: Workspace, report: Report) -> Report:
-        """With what is for the user alone."""
-        plan, first, runtime = workspace.plan, self._deliveries[0], self._job.goal.runtime
-        place, notes = first.changes.contents.place, (n for d in self._deliveries for n in d.notes)
-        warnings = (*report.warnings, *missing_weights(plan.files), *self.visibility_warnings())
-        return replace(
-            report,
-            files=first.stored.files,
-            manifest=first.stored.digests,
-            destinations=tuple(own.changes.destination for own in self._deliveries),
-            snippet=workspace.format.snippet(plan, place),
-            run_line=workspace.format.run_line(plan, place, runtime) if runtime else None,
-            notes=tuple(dict.fromkeys([*report.notes, *notes, *left_out(plan.files)])),
-            warnings=tuple(dict.fromkeys(warnings)),
-        )
-
-    def _changes(self, contents: Contents, names: Sequence[str]) -> Changes:
+    def changes(self, contents: Contents, names: Sequence[str]) -> Changes:
         incoming = Incoming(
             names=names,
-            types=self.types if self._fingerprint else (),
+            types=self._types if self._fingerprint else (),
             is_same_source=self._is_same_source,
             overwrite=self._request.overwrite,
             resumed=self._holds_this_job(contents),
@@ -242,10 +190,13 @@ class Destinations:
     def _is_same_source(self, report: Report) -> bool:
         return bool(self._fingerprint and report.file and self._fingerprint.matches(report))
 
+    @property
+    def _record(self) -> Path:
+        return place_of(self.identity, self._job.output_path) / (PUBLISHING + self._label)
+
     def _holds_this_job(self, contents: Contents) -> bool:
-        root = place_of(self.identity, self._job.output_path)
-        record = variant_folder(root, self.types[0], bool(self._job.others)) / PUBLISHING
-        return record.exists() and hashlib.sha256(contents.report).hexdigest() in record.read_text()
+        recorded = self._record.read_text() if self._record.exists() else ""
+        return bool(recorded) and hashlib.sha256(contents.report).hexdigest() in recorded
 
     def _named(self, contents: Contents) -> str:
         if self.hub and contents.on_hub:
@@ -287,43 +238,6 @@ def take_back(folder: Path, access: Access) -> None:
                 private=False,
                 created_earlier=lambda identity: True,
             ).abandon()
-
-
-def push_notes(output: Output, repos: Repos) -> tuple[str, ...]:
-    """What a plan can say about publishing. It needs no token, and refuses no target."""
-    if (request := output.request).push is None:
-        return ()
-    private, name = request.private, "The new repo"
-    cards: tuple[str, ...] = ()
-    if not private:
-        with suppress(BitkilnError):
-            looking = Output(replace(request, out=None), output.label)
-            hub = Destinations(looking, repos).hub
-            assert hub
-            private, name = hub.private, hub.repo_id
-    with suppress(BitkilnError):
-        cards = _card_notes(CardCheck(request.access.token), repos)
-    return _visibility_warnings(request, repos, private, name) + cards
-
-
-def _card_notes(cards: CardCheck, repos: Repos) -> tuple[str, ...]:
-    return tuple(cards.repair(merged_card(repos)[0].metadata)[1])
-
-
-def _visibility_warnings(
-    request: Request, repos: Repos, private: bool, name: str
-) -> tuple[str, ...]:
-    if private and not request.private:
-        return (
-            f"{name} exists and is private, and stays private though a public repo was asked "
-            "for. To publish it, change its visibility in its settings.",
-        )
-    return tuple(
-        f"{repo.name} is private or gated, but the output is public, and anyone can download it "
-        "without accepting any terms. Check that its licence allows that, or use a private repo."
-        for repo in repos.all
-        if repo.restricted and not private
-    )
 
 
 @contextmanager

@@ -8,7 +8,6 @@ from bitkiln.planning.resources import AUTO_MEASURE_SECONDS
 from bitkiln.records.errors import OUT_OF_GPU_MEMORY, Interrupted
 from bitkiln.records.events import Event
 from bitkiln.records.limits import limits
-from bitkiln.records.plan import Plan
 from bitkiln.records.request import Request
 from bitkiln.records.wording import human_seconds
 from bitkiln.workspace import Deadline, Workspace
@@ -28,7 +27,7 @@ def fall_back(
         for workspace in workspaces:
             plan = workspace.plan
             workspace.plan = replace(plan, device="cpu", gpu=None, measure=plan.measure and measure)
-        progress.switch(Plan.of_all([workspace.plan for workspace in workspaces]), shares)
+        progress.switch([workspace.plan for workspace in workspaces], shares)
         return progress.seconds_left
 
     left = seconds_on_cpu(measure=True)

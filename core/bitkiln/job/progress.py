@@ -2,11 +2,12 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from bitkiln.job.stages import STAGES
 from bitkiln.records.events import Emit, Event
-from bitkiln.records.plan import Plan
+from bitkiln.records.plan import Plan, stages_of
 
 _QUIET_SECONDS = 0.1
 # The stages that an event shows to be over, though a resumed job may never report them.
@@ -19,28 +20,29 @@ _OVER = {
 class Progress:
     """An `Emit` that may be called from any thread. It passes on ten events a second at most."""
 
-    def __init__(self, plan: Plan, emit: Emit) -> None:
-        self._plan, self._emit = plan, emit
+    def __init__(self, plans: Sequence[Plan], emit: Emit) -> None:
+        self._planned, self._emit = stages_of(plans), emit
+        self._several_files = len(plans[0].parts) > 1
         self._lock = threading.Lock()
-        self._left = plan.stages()
+        self._left = dict(self._planned)
         self._shares: dict[str, float] = {}
         self._starts: dict[str, tuple[float, float]] = {}
         self._counted: set[str] = set()
         self._sent = 0.0
 
-    def switch(self, plan: Plan, shares: dict[str, float]) -> None:
-        """Use another plan's estimates for the work that remains after these shares."""
+    def switch(self, plans: Sequence[Plan], shares: dict[str, float]) -> None:
+        """Use other plans' estimates for the work that remains after these shares."""
         with self._lock:
-            self._plan, self._shares = plan, dict(shares)
+            self._planned, self._shares = stages_of(plans), dict(shares)
             self._starts.clear()
             self._counted.clear()
-            self._left = {s: t * (1 - self._shares.get(s, 0)) for s, t in plan.stages().items()}
+            self._left = {s: t * (1 - self._shares.get(s, 0)) for s, t in self._planned.items()}
 
     @property
     def seconds_left(self) -> float:
-        left, plan = self._left, self._plan
+        left = self._left
         # Stages that run side by side all go at the pace of the slowest, so they do not add up.
-        together = [stage.name for stage in STAGES if stage.overlaps and len(plan.parts) > 1]
+        together = [stage.name for stage in STAGES if stage.overlaps and self._several_files]
         if together and left.keys() & {"sensitivity", "calibrate"}:
             together.remove("fetch")
         in_turn = sum(seconds for stage, seconds in left.items() if stage not in together)
@@ -71,7 +73,7 @@ class Progress:
         if not event.total or event.stage not in self._left:
             return
         self._shares[event.stage] = share
-        planned = self._plan.stages()[event.stage]
+        planned = self._planned[event.stage]
         # Blend the plan's estimate, weighted as 5% of the stage, with the speed measured so far.
         self._left[event.stage] = (
             (1 - share) * (now - began + 0.05 * planned) / (share - first + 0.05)

@@ -36,7 +36,7 @@ def resume(workspace: Workspace, earlier: Plan | None, destinations: Destination
         plan = replace(
             plan, streamed=True, measure=False, device="cpu", gpu=None, notes=earlier.notes
         )
-    if (workspace.folder / PUBLISHING).exists() and plan.measure == earlier.measure:
+    if any(workspace.root.glob(f"{PUBLISHING}*")) and plan.measure == earlier.measure:
         # Notes quote today's disk and speed, and a commit that has landed is known by its content.
         plan = replace(plan, notes=earlier.notes)
     if finished:

@@ -12,16 +12,16 @@ from bitkiln.evaluation.bookmark import saved_share
 from bitkiln.evaluation.measure import measure
 from bitkiln.evaluation.tokens import save_calibration_windows
 from bitkiln.job import decoding, transfers
+from bitkiln.job.job import Job
 from bitkiln.job.mixing import settle_mix
 from bitkiln.job.runner import (
-    Job,
+    Parts,
+    Run,
     Stage,
-    Variant,
-    Variants,
     block_count,
     check_files,
-    run_job,
     run_slice,
+    run_whole,
 )
 from bitkiln.output.gate import check_kl
 from bitkiln.output.verify import verify
@@ -35,47 +35,51 @@ from bitkiln.storage.text_files import write_json
 from bitkiln.workspace import Deadline, Workspace
 
 
-def run_stages(job: Job) -> Generator[Event, None, None]:
-    return run_job(job, STAGES)
+def run_stages(run: Run) -> Generator[Event, None, None]:
+    return run_whole(run, STAGES)
 
 
 def advance(folder: Path, device: str, seconds: float) -> Generator[Event, None, None]:
     """One GPU slice: what fits in `seconds`, and at least one block."""
     deadline = Deadline(seconds)
-    variants = [Variant(workspace) for workspace in Workspace.reopen(folder)]
-    return run_slice(Job(variants, torch.device(device), deadline), STAGES)
+    return run_slice(Run(Workspace.reopen(folder), torch.device(device), deadline), STAGES)
 
 
 def estimate(work: Work) -> Estimate:
     return Estimate(**{stage.name: stage.estimate(work) for stage in STAGES if stage.estimate})
 
 
-def _one_by_one(job: Job, variants: Variants) -> list[Variants]:
-    return [[variant] for variant in variants]
+def _one_by_one(run: Run, workspaces: Parts) -> list[Parts]:
+    return [[workspace] for workspace in workspaces]
 
 
-def _as_memory_allows(job: Job, variants: Variants) -> list[Variants]:
+def _as_memory_allows(run: Run, workspaces: Parts) -> list[Parts]:
     """Types that walk the model together share the original's pass."""
-    memory, gpu = memory_budget(), variants[0].workspace.plan.gpu
-    if job.on_gpu and gpu:
+    memory, gpu = memory_budget(), workspaces[0].plan.gpu
+    if run.on_gpu and gpu:
         # Each slice must form the same groups, and the CPU be able to take them over.
         memory = min(memory, gpu.memory) if gpu.lent else torch.cuda.mem_get_info()[0]
-    size = max(memory // max(v.workspace.plan.memory_bytes + 1 for v in variants), 1)
-    return [variants[start : start + size] for start in range(0, len(variants), size)]
+    size = max(memory // max(w.plan.memory_bytes + 1 for w in workspaces), 1)
+    return [workspaces[start : start + size] for start in range(0, len(workspaces), size)]
 
 
-def _in_fixed_groups(job: Job, variants: Variants) -> list[Variants]:
+def _in_fixed_groups(run: Run, workspaces: Parts) -> list[Parts]:
     """A bookmark serves one list of types, in whatever order they were asked for."""
-    return _as_memory_allows(job, sorted(variants, key=lambda v: v.workspace.plan.recipe.name))
+    return _as_memory_allows(run, sorted(workspaces, key=lambda own: own.plan.name))
 
 
-def _by_destination(job: Job, variants: Variants) -> list[Variants]:
-    places = dict.fromkeys(variant.destinations for variant in variants)
-    return [[variant for variant in variants if variant.destinations is place] for place in places]
+def _by_output(run: Run, workspaces: Parts) -> list[Parts]:
+    outputs = dict.fromkeys(map(run.output_of, workspaces))
+    return [[own for own in workspaces if output.holds(own.plan)] for output in outputs]
 
 
-def _prepare(job: Job, variants: Variants) -> None:
-    for workspace in job.workspaces:
+def _job(run: Run) -> Job:
+    assert run.job
+    return run.job
+
+
+def _prepare(run: Run, workspaces: Parts) -> None:
+    for workspace in run.workspaces:
         only = workspace.plan.side_files if workspace.plan.standalone else None
         names = write_side_files(workspace.repos, workspace.source, workspace.output, only)
         if workspace.plan.standalone:
@@ -83,7 +87,7 @@ def _prepare(job: Job, variants: Variants) -> None:
         else:
             _write_config(workspace)
         workspace.marks.watch("prepare", [workspace.output / name for name in names])
-    save_calibration_windows(job.workspaces, job.corpus)
+    save_calibration_windows(run.workspaces, _job(run).corpus)
 
 
 def _write_config(workspace: Workspace) -> None:
@@ -91,36 +95,35 @@ def _write_config(workspace: Workspace) -> None:
     workspace.marks.watch("config", [path])
 
 
-def _fetch(job: Job, variants: Variants) -> None:
-    for workspace in job.workspaces:
-        transfers.fetch(workspace, job.emit, everything=bool(job.corpus))
+def _fetch(run: Run, workspaces: Parts) -> None:
+    for workspace in run.workspaces:
+        transfers.fetch(workspace, run.emit, everything=bool(_job(run).corpus))
 
 
-def _sharing_sensitivities(job: Job, variants: Variants) -> list[Variants]:
-    groups: list[list[Variant]] = []
-    for variant in sorted(variants, key=lambda v: v.workspace.plan.recipe.name):
-        shares = variant.workspace.plan.shares_sensitivities
+def _sharing_sensitivities(run: Run, workspaces: Parts) -> list[Parts]:
+    groups: list[list[Workspace]] = []
+    for workspace in sorted(workspaces, key=lambda own: own.plan.name):
+        shares = workspace.plan.shares_sensitivities
         if group := next((group for group in groups if shares(group[0].workspace.plan)), None):
-            group.append(variant)
+            group.append(workspace)
         else:
-            groups.append([variant])
+            groups.append([workspace])
     return list(groups)
 
 
-def _sensitivity(job: Job, variants: Variants) -> Iterator[Event]:
-    workspaces = [variant.workspace for variant in variants]
-    return sensitivity.find_sensitivities(workspaces, job.device, job.deadline)
+def _sensitivity(run: Run, workspaces: Parts) -> Iterator[Event]:
+    return sensitivity.find_sensitivities(workspaces, run.device, run.deadline)
 
 
-def _mix(job: Job, variants: Variants) -> None:
-    for workspace in (variant.workspace for variant in variants):
+def _mix(run: Run, workspaces: Parts) -> None:
+    for workspace in workspaces:
         settle_mix(workspace)
         if not workspace.plan.standalone:
             _write_config(workspace)
 
 
-def _calibrate(job: Job, variants: Variants) -> Iterator[Event]:
-    return calibrate([variant.workspace for variant in variants], job.device, job.deadline)
+def _calibrate(run: Run, workspaces: Parts) -> Iterator[Event]:
+    return calibrate(workspaces, run.device, run.deadline)
 
 
 def _calibrated_share(workspace: Workspace) -> float:
@@ -128,12 +131,12 @@ def _calibrated_share(workspace: Workspace) -> float:
     return solved / (block_count(workspace) + 1)
 
 
-def _quantize(job: Job, variants: Variants) -> Iterator[Event]:
+def _quantize(run: Run, workspaces: Parts) -> Iterator[Event]:
     """It also fetches and uploads each part, unless that is done."""
-    workspace, destinations = variants[0].workspace, variants[0].destinations
+    workspace, destinations = workspaces[0], run.output_of(workspaces[0]).destinations
     assert destinations
-    writer = PartWriter(workspace, job.device)
-    with transfers.Transfers(workspace, destinations, job.emit).running() as fetched:
+    writer = PartWriter(workspace, run.device)
+    with transfers.Transfers(workspace, destinations, run.emit).running() as fetched:
         for part in fetched:
             yield from writer.write(part)
 
@@ -142,41 +145,37 @@ def _written(workspace: Workspace) -> bool:
     return all(workspace.is_done(part.file) for part in workspace.plan.parts)
 
 
-def _verify(job: Job, variants: Variants) -> Iterator[Event]:
+def _verify(run: Run, workspaces: Parts) -> Iterator[Event]:
     yield Event("verify", "checking every tensor against the config")
-    for variant in variants:
-        verify(variant.workspace)
+    for workspace in workspaces:
+        verify(workspace)
 
 
-def _measure(job: Job, variants: Variants) -> Iterator[Event]:
-    workspaces = [variant.workspace for variant in variants]
-    return measure(workspaces, job.device, job.deadline, on_gpu=job.on_gpu)
+def _measure(run: Run, workspaces: Parts) -> Iterator[Event]:
+    return measure(workspaces, run.device, run.deadline, on_gpu=run.on_gpu)
 
 
-def _gate(job: Job, variants: Variants) -> None:
-    for variant in variants:
-        if job.goal.max_kl:
-            check_kl(variant.workspace, job.goal.max_kl, bounded=bool(job.goal.fit))
+def _gate(run: Run, workspaces: Parts) -> None:
+    goal = _job(run).request.goal
+    for workspace in workspaces:
+        if goal.max_kl and not workspace.plan.companion_in:
+            check_kl(workspace, goal.max_kl, bounded=bool(goal.fit))
 
 
-def _card(job: Job, variants: Variants) -> Iterator[Event]:
-    workspaces, place = [variant.workspace for variant in variants], variants[0].destinations
-    assert place
+def _card(run: Run, workspaces: Parts) -> Iterator[Event]:
     yield Event("card", "writing the model card")
-    place.prepare(workspaces)
+    run.output_of(workspaces[0]).prepare(workspaces)
 
 
-def _commit(job: Job, variants: Variants) -> Iterator[Event]:
-    workspaces, place = [variant.workspace for variant in variants], variants[0].destinations
-    assert place
-    yield Event("publish", "committing" if place.hub else "saving", 1, 1, final=True)
+def _commit(run: Run, workspaces: Parts) -> Iterator[Event]:
+    request = _job(run).request
+    pushes = request.push is not None
+    yield Event("publish", "committing" if pushes else "saving", 1, 1, final=True)
     check_files(workspaces)
     for workspace in workspaces:
         workspace.marks.unwatch()
-    more = len({own.destinations for own in job.variants}) > 1 or (place.hub and place.folder)
-    reports = place.publish(workspaces, job.emit if more else ignore)
-    for variant, report in zip(variants, reports, strict=True):
-        variant.report = report
+    several = len(_job(run).outputs) > 1 or (pushes and request.out)
+    run.output_of(workspaces[0]).publish(workspaces, run.emit if several else ignore)
 
 
 def _marked(name: str) -> Callable[[Workspace], bool]:
@@ -219,6 +218,6 @@ STAGES = (
         before_slices=decoding.before_measuring,
     ),
     Stage("gate", _gate),
-    Stage("card", _card, together=_by_destination),
-    Stage("commit", _commit, together=_by_destination),
+    Stage("card", _card, together=_by_output),
+    Stage("commit", _commit, together=_by_output),
 )

@@ -118,12 +118,12 @@ def _model_files(
     workspaces: Sequence[Workspace],
 ) -> tuple[dict[str, Path], list[Uploaded], dict[str, str]]:
     """Those on the disk, those that are only uploaded, and the digests of both."""
-    first, uploaded, digests = workspaces[0], [], {}
-    files = {name: first.output / name for name in files_under(first.output)}
-    for workspace in workspaces:
+    files, uploaded, digests = {}, [], {}
+    # Parts may share a file, such as the licence. The first part's copy is taken.
+    for workspace in reversed(workspaces):
+        files |= {name: workspace.output / name for name in files_under(workspace.output)}
         for part in workspace.plan.parts:
             if (path := workspace.output / part.file).exists():
-                files[part.file] = path
                 digests[part.file] = workspace.marks.sha256_of(part.file, path)
             elif blob := workspace.load_mark(upload_mark(part), Uploaded):
                 uploaded.append(blob)

@@ -1,6 +1,7 @@
 """Holding back an output that measured too far from its source."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from bitkiln.evaluation.measure import Measured
@@ -21,9 +22,9 @@ _KL_PER_BIT = 3.3
 _CALIBRATED_SHARE = 0.5
 
 
-def check_measurable(plan: Plan) -> None:
+def check_measurable(plans: Sequence[Plan]) -> None:
     """Refuse a gate that could not be applied, before any work."""
-    for own in plan.variants:
+    for own in (plan for plan in plans if not plan.companion_in):
         has_kl = own.task in TASKS and TASKS[own.task].gives not in ("vectors", "scores")
         if not (own.measure and has_kl):
             why = "this machine is too small to measure it"

@@ -16,7 +16,7 @@ from bitkiln.records.choosing.choice import Candidate, Choice, Memory
 from bitkiln.records.choosing.runtimes import RUNTIMES, Runtime, home_of
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import DAILY_GPU_SECONDS, limits
-from bitkiln.records.plan import Plan
+from bitkiln.records.plan import Plan, stages_of
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.types import GGUF, MLX, TYPES
@@ -44,11 +44,10 @@ class Chooser:
         if goal.runtime:
             self._check_kind(RUNTIMES[goal.runtime])
         if goal.open_type:
-            return replace(request, recipe=self._chosen())
+            return replace(request, recipes=(self._chosen(),))
         for recipe in request.recipes if goal.runtime else ():
             self._check_loads(recipe)
-        first, *others = self._named(request.recipes)
-        request = replace(request, recipe=first, others=tuple(others))
+        request = replace(request, recipes=tuple(self._named(request.recipes)))
         for recipe in request.recipes if goal.fit else ():
             if recipe.size:
                 self._check_size(recipe.size)
@@ -59,8 +58,8 @@ class Chooser:
                 raise self._too_large(draft, f"{draft.name} does not fit", smaller)
         return request
 
-    def choice(self, plan: Plan, estimate: Estimator, method_why: str) -> Choice | None:
-        goal, name = self._goal, plan.recipe.type
+    def choice(self, plans: Sequence[Plan], estimate: Estimator, method_why: str) -> Choice | None:
+        goal, plan, name = self._goal, plans[0], plans[0].recipe.type
         if size := plan.recipe.size:
             lead = (
                 f"The mix fills what is left of {human_bytes(goal.fit)}"
@@ -75,7 +74,11 @@ class Chooser:
         if not (goal.open_type or goal.runtime or goal.fit or method_why):
             return None
         why = "; ".join(filter(None, [self._why(name), method_why])) + "."
-        own = None if plan.others or not (goal.runtime or goal.fit) else self._all.draft(name)
+        own = (
+            None
+            if self._request.recipes[1:] or not (goal.runtime or goal.fit)
+            else self._all.draft(name)
+        )
         if not own:
             return Choice(why)
         ladder = self._runtime.ladder
@@ -269,14 +272,14 @@ class Chooser:
         return f"With no runtime given, {name} is the usual choice for this model"
 
 
-def choose_method(plan: Plan, hosted: bool) -> tuple[str, str]:
-    """The method for `auto`, and a clause that says why. `plan` rounds to nearest."""
-    if not any(own.can_calibrate for own in plan.variants):
+def choose_method(plans: Sequence[Plan], hosted: bool) -> tuple[str, str]:
+    """The method for `auto`, and a clause that says why. `plans` round to nearest."""
+    if not any(own.can_calibrate for own in plans):
         return "nearest", ""
-    if all((own.bits_per_weight or 0) >= _PLENTY_OF_BITS for own in plan.variants):
+    if all((own.bits_per_weight or 0) >= _PLENTY_OF_BITS for own in plans):
         return "nearest", "with so many bits it needs no calibration"
     # Without the transfers, which differ between a plan and its job as files get cached.
-    seconds, bounds = plan.stages(method="calibrated")["calibrate"], limits()
+    seconds, bounds, plan = stages_of(plans, method="calibrated")["calibrate"], limits(), plans[0]
     allowed = 60 * bounds.auto_method_minutes
     if hosted and bounds.max_job_hours:
         allowed = min(allowed, 3600 * bounds.max_job_hours / 2)

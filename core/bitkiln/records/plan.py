@@ -186,7 +186,7 @@ class Plan:
     files: tuple[SourceFile, ...] = ()
     """Every file of the source and of the adapter, and what becomes of it."""
     others: tuple["Plan", ...] = ()
-    """Those of the job's further types. Of the members, only the times include them."""
+    """The job's other parts, for callers. Only the time estimates include them."""
     choice: Choice | None = None
     """Why this type and method, where they were left to the plan or held against a goal."""
     task: str = ""
@@ -201,15 +201,23 @@ class Plan:
     """What the output is measured against."""
     destinations: tuple[Destination, ...] = ()
     """Where the job's outputs go, and the files that they replace or delete there."""
+    companion_in: str = ""
+    """The label of an output whose types need this part, which was not asked for itself."""
 
     @staticmethod
     def of_all(plans: Sequence["Plan"]) -> "Plan":
+        """A job's plans as the public functions give them."""
         return replace(plans[0], others=tuple(plans[1:]))
 
     @property
     def variants(self) -> list["Plan"]:
-        """A plan for each type."""
+        """The reverse of `of_all`."""
         return [replace(self, others=()), *self.others]
+
+    @property
+    def name(self) -> str:
+        """Tells the parts of one job apart."""
+        return f"{self.companion_in}-{self.recipe.name}".removeprefix("-")
 
     @property
     def measures_task(self) -> bool:
@@ -261,22 +269,18 @@ class Plan:
 
         Without a `device`, each is on the one that it will use.
         """
+        if self.others:
+            return stages_of(self.variants, device, method)
         cpu, cuda = asdict(self.cpu), asdict(self.cuda)
         if self.gpu and not device:
             cuda["measure"] += self.gpu.decoding_seconds
-        times = {s: (cuda if (device or self.device_of(s)) == "cuda" else cpu)[s] for s in _STAGES}
         absent = {
             "calibrate": (method or self.recipe.method) != "calibrated",
             "measure": not self.measure,
             "sensitivity": not self.recipe.size,
         }
-        own = {stage: time for stage, time in times.items() if not absent.get(stage)}
-        for other in self.others:
-            more = other.stages(device, method if other.can_calibrate else None) | {"fetch": 0}
-            if self.shares_sensitivities(other):
-                more["sensitivity"] = 0
-            own = {s: own.get(s, 0) + more.get(s, 0) for s in times if s in own | more}
-        return own
+        wanted = (stage for stage in _STAGES if not absent.get(stage))
+        return {s: (cuda if (device or self.device_of(s)) == "cuda" else cpu)[s] for s in wanted}
 
     def shares_sensitivities(self, other: "Plan") -> bool:
         one, two = (
@@ -298,6 +302,19 @@ class Plan:
             "gpu_seconds": self.gpu_seconds,
             "others": [other.to_dict() for other in self.others],
         }
+
+
+def stages_of(
+    plans: Sequence[Plan], device: str | None = None, method: str | None = None
+) -> dict[str, float]:
+    """`Plan.stages` for a whole job, whose parts share a download and may share sensitivities."""
+    whole = plans[0].stages(device, method)
+    for plan in plans[1:]:
+        more = plan.stages(device, method if plan.can_calibrate else None) | {"fetch": 0}
+        if plans[0].shares_sensitivities(plan):
+            more["sensitivity"] = 0
+        whole = {s: whole.get(s, 0) + more.get(s, 0) for s in _STAGES if s in whole | more}
+    return whole
 
 
 @dataclass(frozen=True)

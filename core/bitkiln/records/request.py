@@ -20,12 +20,11 @@ class Request(JobOptions):
     """`push=""` asks for the default repo, `<user>/<model>-<type>`; None uploads nothing."""
 
     source: str
-    recipe: Recipe = field(default_factory=Recipe)
+    recipes: tuple[Recipe, ...] = field(default_factory=lambda: (Recipe(),))
+    """One for each type to make."""
     access: Access = field(default_factory=Access)
     calibration_uploaded: bool = False
     """The app has checked that `recipe.calibration` is a file that this visitor uploaded."""
-    others: tuple[Recipe, ...] = ()
-    """Further types to make of the same source."""
     goal: Goal = field(default_factory=Goal)
     out_under: Path | None = None
     """In place of `out`: the output gets a folder in this one, named after the model."""
@@ -37,8 +36,8 @@ class Request(JobOptions):
             near = get_close_matches(name, OPTIONS, n=3, cutoff=0)
             raise BitkilnError(f"There is no option {name}. The nearest are {', '.join(near)}.")
         own = {name: options[name] for name in rows_of(cls) if name in options}
-        (recipe, *others), goal = read_options(**{n: options[n] for n in options if n not in own})
-        return cls(source=source, recipe=recipe, others=tuple(others), goal=goal, **own, **fields)
+        recipes, goal = read_options(**{n: options[n] for n in options if n not in own})
+        return cls(source=source, recipes=recipes, goal=goal, **own, **fields)
 
     def __post_init__(self) -> None:
         if not (source := clean_text("source", self.source)):
@@ -65,14 +64,15 @@ class Request(JobOptions):
             raise BitkilnError("A hosted app saves to no folder. Give a new repo id instead.")
 
     @property
-    def recipes(self) -> tuple[Recipe, ...]:
-        return self.recipe, *self.others
+    def recipe(self) -> Recipe:
+        """The first. All agree on what concerns the source."""
+        return self.recipes[0]
 
     @property
     def calibrating(self) -> "Request":
         """The request of a type that reads the calibration text, if one does."""
         recipe = next((r for r in self.recipes if r.runs_on_text), self.recipe)
-        return replace(self, recipe=recipe, others=())
+        return replace(self, recipes=(recipe,))
 
     @property
     def output_path(self) -> Path | None:

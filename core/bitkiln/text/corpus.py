@@ -77,9 +77,6 @@ class Corpus:
         media = [(hashlib.sha256(file.data).digest(), file.caption) for file in self.media]
         return hashlib.sha256(repr(media or self.documents).encode()).hexdigest()[:12]
 
-    def digests(self) -> tuple[str]:
-        return (self.digest,)
-
 
 def default_corpus(part: str) -> Corpus:
     """`part` is `calibration` or `measure`. The two share no text."""

@@ -146,7 +146,9 @@ def test_a_file_that_is_written_wrongly_is_not_published(
 
 def test_a_job_that_runs_no_model_asks_for_no_gpu(pipeline_folder, hub, tmp_path, gpu_pays):
     hub.add_repo("acme/flux", pipeline_folder())
-    request = Request(source="acme/flux", recipe=Recipe(type="q5_1"), out=str(tmp_path / "lent"))
+    request = Request(
+        source="acme/flux", recipes=(Recipe(type="q5_1"),), out=str(tmp_path / "lent")
+    )
     assert quantize.run(request, gpu=lambda *asked: pytest.fail("asked")).quality.layers
     bitkiln.quantize(pipeline_folder(), out=tmp_path / "own", type="q5_1", measure=False)
     lent, own = (tmp_path / name / "transformer-Q5_1.gguf" for name in ("lent", "own"))

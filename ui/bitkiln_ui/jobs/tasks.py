@@ -52,7 +52,9 @@ def preview(request: Request, zero_gpu: bool, line: Line) -> Preview:
         if not isinstance(error, Interrupted):
             with suppress(BitkilnError):
                 dense = Recipe(type="none", revision=request.recipe.revision)
-                bare = Request(source=request.source, recipe=dense, access=request.access, push="")
+                bare = Request(
+                    source=request.source, recipes=(dense,), access=request.access, push=""
+                )
                 types = _look_ahead(bare, zero_gpu).plan.types
                 return Preview(None, types, Outcome.of(error, request.access.token))
         raise

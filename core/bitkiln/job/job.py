@@ -1,0 +1,43 @@
+"""A job: what was asked, as outputs, with what they share."""
+
+from dataclasses import dataclass, replace
+
+from bitkiln.job.output import Output
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.plan import Plan
+from bitkiln.records.request import Request
+from bitkiln.records.results.report import Report
+from bitkiln.source.open import Repos
+from bitkiln.text.corpus import Corpus
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    request: Request
+    """With its types and methods chosen."""
+    repos: Repos
+    outputs: list[Output]
+    """Sorted by label, so that the order of the types does not matter."""
+    plans: list[Plan]
+    """One for each part: the types in the order in which they were asked for, then companions."""
+    corpus: Corpus | None
+    problem: BitkilnError | None = None
+    """Why a destination would refuse it. Only a preview goes on past that."""
+
+    @property
+    def identity(self) -> str | None:
+        """Names the work folder. A preview that knows no destination has none."""
+        return self.outputs[0].identity
+
+    @property
+    def published(self) -> list[str]:
+        return [place for output in self.outputs for place in output.published]
+
+    def output_of(self, plan: Plan) -> Output:
+        return next(output for output in self.outputs if output.holds(plan))
+
+    def report(self) -> Report:
+        """As the public functions give it: the first type's, with the rest as `others`."""
+        reports = {r.recipe.name: r for output in self.outputs for r in output.reports}
+        first, *others = (reports[recipe.name] for recipe in self.request.recipes)
+        return replace(first, others=tuple(others))

@@ -1,0 +1,130 @@
+"""An output: the parts that land in one place, with one card."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from bitkiln.formats.registry import format_for
+from bitkiln.job.destinations import Destinations
+from bitkiln.output.delivery import Delivery, planned_files, prepare_delivery
+from bitkiln.output.report import report_of
+from bitkiln.records.destination import Destination
+from bitkiln.records.events import Emit
+from bitkiln.records.files import left_out, missing_weights
+from bitkiln.records.plan import Plan
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.request import Request
+from bitkiln.records.results.report import Report
+from bitkiln.source.fingerprint import Fingerprint
+from bitkiln.source.open import Repos, open_source
+from bitkiln.workspace import Workspace
+
+
+@dataclass(kw_only=True, eq=False)
+class Output:
+    request: Request
+    """The job's, with this output's types, folder and repo."""
+    label: str
+    """Ends its default name."""
+    companions: tuple[Recipe, ...]
+    """Parts that its types need beside them. They are in the manifest, and not on the card."""
+    fingerprint: Fingerprint | None
+    """Of the source, if each type is one file beside which others of that source can lie."""
+    destinations: Destinations | None = None
+    reports: list[Report] = field(default_factory=list)
+    """One for each type, once the card is written."""
+    _deliveries: list[Delivery] = field(default_factory=list)
+
+    @property
+    def identity(self) -> str | None:
+        return self.destinations.identity if self.destinations else None
+
+    @property
+    def published(self) -> list[str]:
+        return self.destinations.published if self.destinations else []
+
+    @property
+    def joins_measured(self) -> bool:
+        return bool(self.destinations and self.destinations.joins_measured)
+
+    def holds(self, plan: Plan) -> bool:
+        if plan.companion_in:
+            return plan.companion_in == self.label
+        return any(recipe.name == plan.recipe.name for recipe in self.request.recipes)
+
+    def check(self, plans: Sequence[Plan]) -> list[Destination]:
+        """What the job will change in each place. Refuses what would cost someone a file."""
+        names = planned_files(list(filter(self.holds, plans)), joins_measured=self.joins_measured)
+        return self.destinations.check(names) if self.destinations else []
+
+    def prepare(self, workspaces: Sequence[Workspace]) -> None:
+        """Write each place's card and report, for what it holds by now."""
+        assert (places := self.destinations)
+        fingerprint = self.fingerprint.value if self.fingerprint else None
+        self.reports = [report_of(own, fingerprint) for own in _types(workspaces)]
+        with places.looked_at_again() as found:
+            location = places.hub.repo_id if places.hub else f"./{Path(found[0].place).name}"
+            self._deliveries = [
+                prepare_delivery(
+                    workspaces, self.reports, partial(places.changes, own), location, places.cards
+                )
+                for own in found
+            ]
+        files = (path for own in self._deliveries for path in own.files.values())
+        first = workspaces[0]
+        first.marks.watch("card", (path for path in files if path.is_relative_to(first.folder)))
+
+    def publish(self, workspaces: Sequence[Workspace], emit: Emit) -> None:
+        """`emit` hears of each place that has the output."""
+        assert self.destinations
+        where = self.destinations.publish(self._deliveries, workspaces[0].plan.source.name, emit)
+        pairs = zip(_types(workspaces), self.reports, strict=True)
+        self.reports = [self._result(own, replace(report, **where)) for own, report in pairs]
+
+    def _result(self, workspace: Workspace, report: Report) -> Report:
+        """With what is for the user alone."""
+        assert self.destinations
+        plan, first, runtime = workspace.plan, self._deliveries[0], self.request.goal.runtime
+        place, notes = first.changes.contents.place, (n for d in self._deliveries for n in d.notes)
+        warnings = (*missing_weights(plan.files), *self.destinations.visibility_warnings())
+        return replace(
+            report,
+            files=first.stored.files,
+            manifest=first.stored.digests,
+            destinations=tuple(own.changes.destination for own in self._deliveries),
+            snippet=workspace.format.snippet(plan, place),
+            run_line=workspace.format.run_line(plan, place, runtime) if runtime else None,
+            notes=tuple(dict.fromkeys([*report.notes, *notes, *left_out(plan.files)])),
+            warnings=tuple(dict.fromkeys([*report.warnings, *warnings])),
+        )
+
+
+def outputs_of(request: Request, repos: Repos) -> list[Output]:
+    """With more than one, each gets a subfolder of `out`, and a suffix to `push`."""
+    source = open_source(repos, request.recipe, pickles=not request.access.hosted)
+    formats = {recipe: format_for(recipe, source) for recipe in request.recipes}
+    groups: dict[str, list[Recipe]] = {}
+    for recipe, format in formats.items():
+        groups.setdefault("GGUF" if format.standalone else recipe.name, []).append(recipe)
+    outputs = []
+    for label, recipes in sorted(groups.items()):
+        own = replace(request, recipes=tuple(recipes))
+        if len(groups) > 1:
+            out = str(request.output_path / label) if request.output_path else None
+            own = replace(own, out=out, push=request.push and f"{request.push.rstrip('/')}-{label}")
+        shared = formats[recipes[0]].standalone
+        companions = (other for recipe in recipes for other in formats[recipe].companions())
+        outputs.append(
+            Output(
+                request=own,
+                label=label,
+                companions=tuple(dict.fromkeys(companions)),
+                fingerprint=Fingerprint(repos, source, own.output_path) if shared else None,
+            )
+        )
+    return outputs
+
+
+def _types(workspaces: Sequence[Workspace]) -> list[Workspace]:
+    return [workspace for workspace in workspaces if not workspace.plan.companion_in]
