@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bitkiln.job.visibility import card_notes, visibility_warnings
+from bitkiln.output.delivery import Delivery
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Option
 from bitkiln.records.destination import Destination
@@ -155,7 +156,7 @@ class Destinations:
             yield [target.contents() for target in (self.hub, self.folder) if target]
 
     def publish(self, deliveries: Sequence[Delivery], source: str, emit: Emit) -> dict[str, Any]:
-        """Gives the report's fields on where it went. The repo is first: a folder takes the files."""
+        """Gives the report's fields on where it went. A folder, which takes the files, is last."""
         digests = [self._record.read_text()] if self._record.exists() else []
         with new_file(self._record) as stream:
             stream.write(" ".join([*digests, *(own.report_digest for own in deliveries)]).encode())

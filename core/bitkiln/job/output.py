@@ -60,7 +60,8 @@ class Output:
 
     def prepare(self, workspaces: Sequence[Workspace]) -> None:
         """Write each place's card and report, for what it holds by now."""
-        assert (places := self.destinations)
+        places = self.destinations
+        assert places
         fingerprint = self.fingerprint.value if self.fingerprint else None
         self.reports = [report_of(own, fingerprint) for own in _types(workspaces)]
         with places.looked_at_again() as found:
