@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 from bitkiln.records import values
 from bitkiln.records.advice import FLAGS, Option
-from bitkiln.records.choosing.runtimes import RUNTIMES
 from bitkiln.records.sizes import size_text
 from bitkiln.records.types import QuantType
+from bitkiln.runtimes import RUNTIMES
 
 AUTO = "auto"
 CONTEXT = 4096

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from bitkiln.formats.base import Format
-from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.reading.source import Model, Source
 from bitkiln.formats.registry import format_for
 from bitkiln.model.stacks import unsplit
 from bitkiln.numerics.sparsity import SparsityTally
@@ -20,7 +20,8 @@ from bitkiln.numerics.survival import SurvivalTally
 from bitkiln.records.errors import Interrupted
 from bitkiln.records.plan import Part, Plan, Weight
 from bitkiln.records.tensors import TensorInfo
-from bitkiln.source.open import Repos, open_source
+from bitkiln.source.open import open_source
+from bitkiln.source.repos import Repos
 from bitkiln.storage.durable import read_record, write_record
 from bitkiln.storage.marks import Marks
 from bitkiln.storage.mirror.mirror import Mirror
@@ -100,20 +101,20 @@ class Workspace:
         write_record(self.folder / "job.json", {"plan": asdict(self.plan), "hosted": self.hosted})
 
     @cached_property
-    def source(self) -> Source | Component:
+    def source(self) -> Source:
         return open_source(self.repos, self.plan.recipe, pickles=not self.hosted)
 
     @property
-    def transformers_source(self) -> Source:
+    def model(self) -> Model:
         """The source, in stages that are never planned for a diffusion model."""
-        assert isinstance(self.source, Source)
+        assert isinstance(self.source, Model)
         return self.source
 
     def decoded_folder(self, name: str) -> Path:
         """Where decoded weights go. `name` is `SOURCE` or a type's name."""
         return self.root / _DECODED / name
 
-    def to_run(self, source: Source, name: str = SOURCE) -> Source:
+    def to_run(self, source: Model, name: str = SOURCE) -> Model:
         """The source for a forward pass, using any weights that were decoded in advance."""
         return replace(source, tensors=Decoded(unsplit(source.tensors), self.decoded_folder(name)))
 

@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 
 import bitkiln
-from bitkiln.planning.budget import Budget
 from bitkiln.records.advice import FLAGS, Option, Use
-from bitkiln.records.choosing.goal import read_options
-from bitkiln.records.choosing.runtimes import RUNTIMES
+from bitkiln.records.goal import read_options
+from bitkiln.runtimes import RUNTIMES
 from support import tiny
 
 GIB = 2**30
@@ -29,11 +28,10 @@ def wide(tmp_path_factory):
 def test_the_budget_is_the_most_that_fits():
     rng = random.Random(0)
     for _ in range(500):
-        budget = Budget(
-            rng.randrange(4 * GIB, 99 * GIB), rng.randrange(GIB), rng.choice([0, 1 / 3])
-        )
-        assert budget.memory(budget.weights - 1).fits
-        assert not budget.memory(budget.weights + 2).fits
+        runtime = RUNTIMES[rng.choice(["mlx", "vllm"])]
+        rest = rng.randrange(GIB), rng.randrange(4 * GIB, 99 * GIB)
+        room = runtime.room_for_weights(*rest)
+        assert runtime.memory(room - 1, *rest).fits and not runtime.memory(room + 2, *rest).fits
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import bitkiln
 from bitkiln.formats.bitsandbytes.codecs import FourBit
 from bitkiln.formats.registry import format_for
 from bitkiln.records.tensors import TensorInfo
-from bitkiln.source.open import Repos, open_source
+from bitkiln.source.open import open_source
+from bitkiln.source.repos import Repos
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.find import open_weights
 from support import stock

@@ -49,7 +49,7 @@ def calibrate(
 
     Several types go through each block together, so that the original runs once for each text.
     """
-    source = workspaces[0].to_run(workspaces[0].transformers_source)
+    source = workspaces[0].to_run(workspaces[0].model)
     replay = Replay(Skeleton(source.config, code=source.code), source.tensors, device)
     if replay.skeleton.language_model:
         accept_embedded(replay.skeleton)

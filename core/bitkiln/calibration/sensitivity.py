@@ -78,7 +78,7 @@ class _NoGradient(Exception):
 class _Walk:
     def __init__(self, workspaces: Sequence[Workspace], device: torch.device) -> None:
         self._workspace = first = workspaces[0]
-        source = first.to_run(first.transformers_source)
+        source = first.to_run(first.model)
         self._replay = replay = Backward(
             Skeleton(source.config, code=source.code), source.tensors, device
         )
@@ -90,7 +90,7 @@ class _Walk:
             for weight, codecs in (
                 Mixer(workspace.format, decide(workspace.format)).codecs().items()
             ):
-                path = workspace.transformers_source.names.paths[weight.key]
+                path = workspace.model.names.paths[weight.key]
                 # transformers may rearrange a tensor as it loads it.
                 if self._matrix(path, replay.skeleton.tensors[path]).shape[1] == weight.matrix[1]:
                     self._codecs.setdefault(path, {}).update({label(c): c for c in codecs})

@@ -13,7 +13,7 @@ from bitkiln.compat import extras
 from bitkiln.evaluation.pictures import score_pictures
 from bitkiln.evaluation.score import score_text
 from bitkiln.evaluation.task import score_task
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.model.walk import supported
 from bitkiln.output.plots import plot_comparison
 from bitkiln.planning.resources import choose_device
@@ -128,8 +128,8 @@ def _inputs(
 
 
 def _score(
-    original: Source,
-    others: Sequence[Source],
+    original: Model,
+    others: Sequence[Model],
     tokens: Tensor | None,
     samples: Samples | None,
     device: torch.device,

@@ -11,7 +11,7 @@ import torch
 from bitkiln.commands.load import load_temporary, working_dtype
 from bitkiln.commands.temporary_model import TemporaryModel, check_room, open_models
 from bitkiln.commands.try_task import Trial
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.media import decode
 from bitkiln.media.files import MediaFile, open_media
 from bitkiln.planning.resources import choose_device
@@ -107,7 +107,7 @@ def _trial(model: TemporaryModel, prompt: str, file: MediaFile | None) -> Trial 
     return None
 
 
-def _prompt_inputs(source: Source, tokenizer: Any, prompt: str, file: MediaFile | None) -> Inputs:
+def _prompt_inputs(source: Model, tokenizer: Any, prompt: str, file: MediaFile | None) -> Inputs:
     if file:
         encoder = SampleEncoder(source)
         question = encoder.picture_question(prompt.strip() or QUESTION)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bitkiln.formats.dense import Dense
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.job.transfers import fetch_whole
 from bitkiln.planning import estimate
 from bitkiln.planning.resources import memory_budget
@@ -20,7 +20,8 @@ from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import Span
 from bitkiln.records.wording import human_bytes
 from bitkiln.source.locate import open_repos
-from bitkiln.source.open import Repos, open_source
+from bitkiln.source.open import open_source
+from bitkiln.source.repos import Repos
 from bitkiln.source.side_files import write_side_files
 from bitkiln.storage.mirror.mirror import Mirror, bytes_to_fetch
 from bitkiln.storage.text_files import has_tokenizer
@@ -31,7 +32,7 @@ from bitkiln.text.windows import load_tokenizer
 @dataclass(frozen=True)
 class TemporaryModel:
     repos: Repos
-    source: Source
+    source: Model
     folder: Path
     hosted: bool
 
@@ -78,9 +79,9 @@ def temporary_model(
                 Mirror(folder / str(number), repo, use_cache=not access.hosted)
                 for number, repo in enumerate(remote.all)
             ]
-            repos = Repos(*mirrors)
+            repos = Repos(mirrors[0], mirrors[1] if remote.adapter else None)
             source = open_source(repos, recipe, pickles=not access.hosted)
-            if not isinstance(source, Source):
+            if not isinstance(source, Model):
                 raise BitkilnError(
                     f"{remote.model.name} is a diffusion model, and bitkiln runs only transformers "
                     "models. Load it with diffusers; the card of an output shows how."

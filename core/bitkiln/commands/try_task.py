@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bitkiln.evaluation import transcripts
 from bitkiln.evaluation.outputs import drop_unsaved_pooler, result
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.media import decode, defaults
 from bitkiln.media.files import MediaFile
 from bitkiln.records import tasks
@@ -35,14 +35,14 @@ _SECOND_TEXT = {
 class Trial:
     """One model's inputs, made before any weight is fetched."""
 
-    source: Source
+    source: Model
     encoder: SampleEncoder
     samples: list[Sample]
     names: Sequence[str] = ()
     """Of the samples that are ranked."""
 
     @classmethod
-    def of(cls, source: Source, prompt: str, file: MediaFile | None) -> "Trial":
+    def of(cls, source: Model, prompt: str, file: MediaFile | None) -> "Trial":
         encoder = SampleEncoder(source)
         task = encoder.task
         texts = [text.strip() for text in re.split(r"\n| \| ", prompt) if text.strip()]

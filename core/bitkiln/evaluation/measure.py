@@ -11,13 +11,14 @@ from bitkiln.evaluation.pictures import score_pictures
 from bitkiln.evaluation.score import score_text, score_weights
 from bitkiln.evaluation.task import score_task
 from bitkiln.evaluation.tokens import measuring_samples, measuring_windows
-from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.reading.source import Model, Source
 from bitkiln.records import tasks
 from bitkiln.records.errors import OUT_OF_GPU_MEMORY, GpuFailed
 from bitkiln.records.events import Event
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.quality import Quality, summarized
-from bitkiln.source.open import Repos, open_source
+from bitkiln.source.open import open_source
+from bitkiln.source.repos import Repos
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.workspace import Deadline, Workspace
 
@@ -76,9 +77,9 @@ def _run(
     workspace, written = workspaces[0], []
     for own in workspaces:
         output = open_written(own)
-        assert isinstance(output, Source)
+        assert isinstance(output, Model)
         written.append(own.to_run(output, own.plan.recipe.name))
-    source = workspace.to_run(workspace.transformers_source)
+    source = workspace.to_run(workspace.model)
     bookmark.load(workspaces, device)
     if not workspace.plan.measures_text:
         samples = measuring_samples(workspace)
@@ -97,7 +98,7 @@ def _run(
         return [replace(quality, notes=(*quality.notes, note)) for quality in qualities]
 
 
-def open_written(workspace: Workspace) -> Source | Component:
+def open_written(workspace: Workspace) -> Source:
     recipe = Recipe(trust_remote_code=workspace.plan.recipe.trust_remote_code)
     return open_source(Repos(FolderRepo(workspace.output)), recipe, pickles=False)
 
@@ -112,10 +113,10 @@ def _measure_alone(workspace: Workspace, device: torch.device) -> Iterator[Event
 
 
 def _best_measure(
-    workspace: Workspace, written: Source | Component, device: torch.device
+    workspace: Workspace, written: Source, device: torch.device
 ) -> Generator[Event, None, Quality]:
     notes: tuple[str, ...] = ()
-    if (workspace.plan.task or workspace.plan.measures_text) and isinstance(written, Source):
+    if (workspace.plan.task or workspace.plan.measures_text) and isinstance(written, Model):
         try:
             (quality,) = yield from _run([workspace], device, Bookmark())
             return quality

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.numerics import metrics
 from bitkiln.records import tasks
 from bitkiln.records.results.quality import Quality
@@ -17,7 +17,7 @@ from bitkiln.samples.encode import Sample, SampleEncoder
 NEIGHBOURS = 10
 
 
-def drop_unsaved_pooler(model: Any, source: Source) -> None:
+def drop_unsaved_pooler(model: Any, source: Model) -> None:
     """Encoders are often saved without it, and the loader would make one up."""
     saved = any("pooler" in path.split(".") for path in source.names.keys)
     pooler = getattr(model, "pooler", None)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bitkiln.evaluation.bookmark import Bookmark
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.model.roles import Roles
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.walk.replay import StopPass
@@ -27,8 +27,8 @@ _EMBEDDED = "embedded_prompt"
 
 
 def score_pictures(
-    original: Source,
-    others: Sequence[Source],
+    original: Model,
+    others: Sequence[Model],
     qualities: Sequence[Quality],
     samples: Samples,
     device: torch.device,
@@ -63,7 +63,7 @@ def _answers(
     samples: Samples,
     device: torch.device,
     bookmark: Bookmark,
-    source: Source,
+    source: Model,
     side: int,
     features: dict[int, Any],
 ) -> Generator[Event, None, list[Tensor]]:
@@ -90,7 +90,7 @@ def _answers(
     return [bookmark.values[name].cpu() for name in names]
 
 
-def _same_towers(original: Source, other: Source) -> bool:
+def _same_towers(original: Model, other: Model) -> bool:
     roles, theirs = Roles(original.skeleton), other.tensors
     return all(
         key in theirs.infos
@@ -101,7 +101,7 @@ def _same_towers(original: Source, other: Source) -> bool:
 
 
 def embed_prompts(
-    source: Source, prompts: Sequence[Inputs], device: torch.device
+    source: Model, prompts: Sequence[Inputs], device: torch.device
 ) -> Generator[Event, None, list[Inputs]]:
     """Run the tower once, so that a replay can take each prompt as the text model receives it."""
     stream = Stream(Skeleton(source.config, code=source.code), source.tensors, device)

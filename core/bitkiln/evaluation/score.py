@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bitkiln.evaluation.bookmark import Bookmark
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.model.names import natural_order
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.walk.replay import BatchState, Replay
@@ -29,7 +29,7 @@ Layers = tuple[LayerError, ...]
 
 
 def walk_together(
-    sources: Sequence[Source],
+    sources: Sequence[Model],
     inputs: Sequence[dict[str, Tensor]],
     device: torch.device,
     bookmark: Bookmark,
@@ -69,8 +69,8 @@ def walk_together(
 
 
 def score_text(
-    original: Source,
-    others: Sequence[Source],
+    original: Model,
+    others: Sequence[Model],
     windows: Tensor,
     device: torch.device,
     bookmark: Bookmark | None = None,
@@ -91,7 +91,7 @@ def score_text(
     return [_quality(*row) for row in zip(divergences, layers, others, strict=True)]
 
 
-def _quality(divergence: Divergence, layers: Layers, other: Source) -> Quality:
+def _quality(divergence: Divergence, layers: Layers, other: Model) -> Quality:
     per_token = divergence.per_token
     kl, top1 = divergence.mean, divergence.agreement
     if not math.isfinite(kl):
@@ -111,7 +111,7 @@ def _quality(divergence: Divergence, layers: Layers, other: Source) -> Quality:
     return summarized(quality)
 
 
-def measuring_notes(other: Source) -> tuple[str, ...]:
+def measuring_notes(other: Model) -> tuple[str, ...]:
     notes = walk_notes(other.skeleton)
     if other.checkpoint.rounds_activations:
         notes.append(

@@ -13,7 +13,7 @@ from bitkiln.evaluation import transcripts
 from bitkiln.evaluation.bookmark import Bookmark
 from bitkiln.evaluation.outputs import Tally, drop_unsaved_pooler, result
 from bitkiln.evaluation.score import measuring_notes, walk_together
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.model.walk.replay import BatchState, Replay, StopPass
 from bitkiln.records import tasks
 from bitkiln.records.errors import BitkilnError
@@ -26,8 +26,8 @@ _AT_ONCE = 8
 
 
 def score_task(
-    original: Source,
-    others: Sequence[Source],
+    original: Model,
+    others: Sequence[Model],
     samples: Samples,
     device: torch.device,
     bookmark: Bookmark | None = None,

@@ -36,14 +36,14 @@ def save_calibration_windows(workspaces: Sequence[Workspace], corpus: Corpus | N
                 cut[count] = _cut(workspace, corpus, count)
             _save(workspace, "text", TOKENS, *cut[count])
         if plan.measure and _hears(workspace) and not workspace.is_done(_CLIPS):
-            clips = choose.held_out(SampleEncoder(workspace.transformers_source), corpus)
+            clips = choose.held_out(SampleEncoder(workspace.model), corpus)
             tensors = _flat([clip.inputs for clip in clips.items])
             record = Calibration(corpus.label, 0, inputs=clips.description)
             _save(workspace, _CLIPS, f"{_CLIPS}.safetensors", tensors, record)
 
 
 def _cut(workspace: Workspace, corpus: Corpus, count: int) -> tuple[Inputs, Calibration]:
-    source, task = workspace.transformers_source, tasks.TASKS.get(workspace.plan.task)
+    source, task = workspace.model, tasks.TASKS.get(workspace.plan.task)
     tensors, text, what = {}, corpus, ""
     if choose.takes_samples(task, corpus):
         batches, what = choose.for_calibration(
@@ -64,7 +64,7 @@ def calibration_batches(
     workspace: Workspace, size: Callable[[int], int], device: torch.device
 ) -> Generator[Event, None, list[Inputs]]:
     """`size` says how many windows of a length go into a batch."""
-    source, tensors = workspace.transformers_source, _load(workspace, TOKENS)
+    source, tensors = workspace.model, _load(workspace, TOKENS)
     cut, batches = tensors.pop(_WINDOWS, None), _batches(tensors)
     if batches and source.task is tasks.VISION_LANGUAGE:
         batches = yield from pictures.embed_prompts(source, batches, device)
@@ -82,7 +82,7 @@ def measuring_samples(workspace: Workspace) -> choose.Samples:
     if _hears(workspace) and (record := workspace.load_mark(_CLIPS, Calibration)):
         clips = _batches(_load(workspace, f"{_CLIPS}.safetensors"))
         return choose.Samples([Sample(clip) for clip in clips], record.inputs)
-    encoder = SampleEncoder(workspace.transformers_source)
+    encoder = SampleEncoder(workspace.model)
     return choose.for_measuring(encoder, default_corpus("measure"))
 
 
@@ -96,8 +96,8 @@ def save_measuring_windows(workspace: Workspace) -> None:
 def measuring_windows(workspace: Workspace) -> Tensor:
     if workspace.is_done(_WINDOWS):
         return _load(workspace, f"{_WINDOWS}.safetensors")[_WINDOWS]
-    skeleton = workspace.transformers_source.skeleton
-    tokenizer = workspace.transformers_source.beside.tokenizer
+    skeleton = workspace.model.skeleton
+    tokenizer = workspace.model.beside.tokenizer
     return windows.cut_windows(
         default_corpus("measure"), tokenizer, skeleton, windows.MEASURE_WINDOWS
     )

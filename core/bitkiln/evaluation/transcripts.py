@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.walk.stream import HELD_BYTES, Stream
 from bitkiln.records.events import Event
@@ -24,7 +24,7 @@ _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\s\u0e00-\u0e7f\u3040-\u9fff
 
 
 def transcribe(
-    source: Source, settings: Source, samples: Sequence[Sample], device: torch.device, stage: str
+    source: Model, settings: Model, samples: Sequence[Sample], device: torch.device, stage: str
 ) -> Generator[Event, None, list[Tensor]]:
     """Each clip's tokens, with the prompt and the end. `settings` is the original."""
     stream = Stream(Skeleton(source.config, code=source.code), source.tensors, device, HELD_BYTES)
@@ -37,7 +37,7 @@ def transcribe(
 
 
 @torch.no_grad()
-def generate(model: Any, settings: Source, inputs: Inputs) -> list[Tensor]:
+def generate(model: Any, settings: Model, inputs: Inputs) -> list[Tensor]:
     """Greedily."""
     config = type(model.generation_config).from_model_config(model.config)
     named = config.to_dict() | settings.beside.json("generation_config.json")

@@ -1,6 +1,5 @@
 """What the pipeline needs to know of a tensor type, and of an output format."""
 
-import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -10,19 +9,19 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.reading.source import Component, Model
 from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.grid import Grid, Rounded
-from bitkiln.records.choosing.runtimes import RUNTIMES
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Part, Plan, Role, Weight
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.records.types import TYPES
+from bitkiln.runtimes import Runnable
 from bitkiln.storage.tensors.source import Chunked
 
-S = TypeVar("S", Source, Component)
+S = TypeVar("S", Model, Component)
 Add = Callable[[Weight, Mapping[str, Chunked]], None]
 Peak = Callable[[str], float]
 """Reads the source's tensor of a key, and gives its largest magnitude."""
@@ -216,9 +215,13 @@ class Format(ABC, Generic[S]):
     def snippet(self, plan: Plan, location: str) -> str:
         """Code that loads the output from `location`, its Hub id or folder."""
 
-    def run_line(self, plan: Plan, location: str, runtime: str) -> str | None:
-        """The command that runs the output in a runtime. None for one that takes the snippet."""
-        return RUNTIMES[runtime].line.format(shlex.quote(location)) or None
+    def runnable(self, plan: Plan, location: str) -> Runnable:
+        """What a runtime's command has to name."""
+        return Runnable(location=location)
+
+    def companions(self) -> Sequence[Recipe]:
+        """Further parts that an output of this format needs beside it, such as a projector."""
+        return ()
 
 
 def first_fit(weight: Weight, codecs: Sequence[Codec]) -> Weight:

@@ -7,7 +7,7 @@ from typing import Any
 
 from bitkiln.formats import vllm
 from bitkiln.formats.base import Codec, expect, failed, kept
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.formats.shards import Shards
 from bitkiln.formats.snippets import SENTENCE_TRANSFORMERS, snippet
 from bitkiln.model import classes
@@ -22,8 +22,8 @@ from bitkiln.storage.text_files import parse_json
 Quantization = Mapping[str, Any]
 
 
-class HfCheckpoint(Shards[Source]):
-    source_type = Source
+class HfCheckpoint(Shards[Model]):
+    source_type = Model
     text_tensor = "\0"
     """A substring of the names of tensors that hold JSON text, whose length varies."""
 

@@ -15,7 +15,7 @@ from bitkiln.records.types import DENSE, TYPES, QuantType
 
 if TYPE_CHECKING:
     from bitkiln.formats.base import Format
-    from bitkiln.formats.reading.source import Component, Source
+    from bitkiln.formats.reading.source import Source
 
 _NONE = QuantType(
     "none",
@@ -51,17 +51,17 @@ for _name in ("mxfp4", "awq", "gptq", "aqlm", "vptq"):
     register([], reader=f"{_name}:READER")
 
 
-def types_for(source: "Source | Component") -> tuple[str, ...]:
+def types_for(source: "Source") -> tuple[str, ...]:
     """The types of every format that can hold this source."""
     fitting = (names for names, writer in _writers(source) if not writer.obstacle(source))
     return tuple(name for names in fitting for name in names)
 
 
-def format_for(recipe: Recipe, source: "Source | Component") -> "Format[Any]":
+def format_for(recipe: Recipe, source: "Source") -> "Format[Any]":
     """The source decides between formats that share a type. It may have been opened for any."""
-    from bitkiln.formats.reading.source import Source
+    from bitkiln.formats.reading.source import Model
 
-    if isinstance(source, Source):
+    if isinstance(source, Model):
         source = source.with_experts(split=TYPES[recipe.type].splits_experts)
     writer = next((writer for names, writer in _writers(source) if recipe.type in names), None)
     problem = (

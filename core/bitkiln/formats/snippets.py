@@ -2,7 +2,7 @@
 
 import json
 
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.model.skeleton import CAUSAL, ENCODER_DECODER, VISION_LANGUAGE
 from bitkiln.records import tasks, types
 from bitkiln.records.plan import Plan
@@ -77,7 +77,7 @@ _PROMPTS = {
 }
 
 
-def snippet(plan: Plan, location: str, source: Source, library: str) -> str:
+def snippet(plan: Plan, location: str, source: Model, library: str) -> str:
     task, files = source.task, plan.side_files
     if task and has_tokenizer(files):
         pools = task is tasks.EMBEDDING and source.beside.modules
@@ -93,7 +93,7 @@ def snippet(plan: Plan, location: str, source: Source, library: str) -> str:
     return _model(plan, location, task)
 
 
-def _sentence_transformers(plan: Plan, location: str, source: Source) -> str:
+def _sentence_transformers(plan: Plan, location: str, source: Model) -> str:
     name, call = "CrossEncoder", _PREDICT
     if source.task is tasks.EMBEDDING:
         prompts = source.beside.json("config_sentence_transformers.json").get("prompts")
@@ -108,7 +108,7 @@ def _sentence_transformers(plan: Plan, location: str, source: Source) -> str:
     return "\n".join([*lines, f"model = {name}(repo{options}{_trust(plan)})", call])
 
 
-def _pipeline(plan: Plan, location: str, task: Task, source: Source) -> str:
+def _pipeline(plan: Plan, location: str, task: Task, source: Model) -> str:
     call = _CALLS[task]
     if task is tasks.VISION_LANGUAGE and source.skeleton.model_type in _TILING:
         call = call.replace("answer = ", _NO_TILES).replace("=20)", "=20, processor_kwargs=whole)")

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from bitkiln.evaluation.measure import open_written
 from bitkiln.evaluation.tokens import save_measuring_windows
-from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.reading.source import Source
 from bitkiln.model.stacks import unsplit
 from bitkiln.records.events import Event
 from bitkiln.storage.tensors.decoded import add_decoded
@@ -32,7 +32,7 @@ def before_measuring(workspaces: Sequence[Workspace]) -> Iterator[Event]:
 
 
 def _decode(
-    stage: str, workspaces: Sequence[Workspace], sources: dict[str, Source | Component]
+    stage: str, workspaces: Sequence[Workspace], sources: dict[str, Source]
 ) -> Iterator[Event]:
     """As much as the disk holds. A slice decodes the rest itself."""
     first = workspaces[0]

@@ -17,7 +17,7 @@ from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.results.report import Report
 from bitkiln.source.fingerprint import Fingerprint
-from bitkiln.source.open import Repos
+from bitkiln.source.repos import Repos
 from bitkiln.storage.disk import files_under, new_file
 from bitkiln.storage.hub.calls import Refused
 from bitkiln.storage.publish.changes import Changes, Incoming

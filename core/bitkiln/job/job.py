@@ -7,7 +7,7 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Plan
 from bitkiln.records.request import Request
 from bitkiln.records.results.report import Report
-from bitkiln.source.open import Repos
+from bitkiln.source.repos import Repos
 from bitkiln.text.corpus import Corpus
 
 

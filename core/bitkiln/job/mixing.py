@@ -12,7 +12,7 @@ def settle_mix(workspace: Workspace) -> None:
     """Put it in the plan's place. A resumed job does so again, with the same result."""
     found, plan = workspace.load_mark(SENSITIVITY, Sensitivities), workspace.plan
     assert found
-    paths = workspace.transformers_source.names.paths
+    paths = workspace.model.names.paths
     weights, mix = Mixer(workspace.format, decide(workspace.format)).choose(found.costs, paths)
     note = f"The mix is not measured, because {found.problem}. Bits are spread evenly instead."
     notes = dict.fromkeys([*plan.notes, *[note] * bool(found.problem)])

@@ -16,8 +16,10 @@ from bitkiln.records.plan import Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.results.report import Report
+from bitkiln.runtimes import RUNTIMES
 from bitkiln.source.fingerprint import Fingerprint
-from bitkiln.source.open import Repos, open_source
+from bitkiln.source.open import open_source
+from bitkiln.source.repos import Repos
 from bitkiln.workspace import Workspace
 
 
@@ -95,7 +97,9 @@ class Output:
             manifest=first.stored.digests,
             destinations=tuple(own.changes.destination for own in self._deliveries),
             snippet=workspace.format.snippet(plan, place),
-            run_line=workspace.format.run_line(plan, place, runtime) if runtime else None,
+            run_line=RUNTIMES[runtime].run_line(workspace.format.runnable(plan, place))
+            if runtime
+            else None,
             notes=tuple(dict.fromkeys([*report.notes, *notes, *left_out(plan.files)])),
             warnings=tuple(dict.fromkeys([*report.warnings, *warnings])),
         )

@@ -21,7 +21,7 @@ from bitkiln.records.plan import Outlook, Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.source.locate import open_repos
-from bitkiln.source.open import Repos
+from bitkiln.source.repos import Repos
 from bitkiln.storage.publish.hub import default_repo_name
 from bitkiln.storage.publish.metadata import CardCheck
 from bitkiln.text.corpus import calibration_corpus

@@ -185,7 +185,7 @@ def _need(stage: Stage, workspaces: Parts) -> GpuNeed:
 
 
 def block_count(workspace: Workspace) -> int:
-    return max(len(text_blocks(workspace.transformers_source.skeleton)), 1)
+    return max(len(text_blocks(workspace.model.skeleton)), 1)
 
 
 def _within(event: Event, group: Parts, number: int, count: int) -> Event:

@@ -83,7 +83,7 @@ def _prepare(run: Run, workspaces: Parts) -> None:
         only = workspace.plan.side_files if workspace.plan.standalone else None
         names = write_side_files(workspace.repos, workspace.source, workspace.output, only)
         if workspace.plan.standalone:
-            workspace.transformers_source.beside.fetch()
+            workspace.model.beside.fetch()
         else:
             _write_config(workspace)
         workspace.marks.watch("prepare", [workspace.output / name for name in names])
@@ -104,7 +104,7 @@ def _sharing_sensitivities(run: Run, workspaces: Parts) -> list[Parts]:
     groups: list[list[Workspace]] = []
     for workspace in sorted(workspaces, key=lambda own: own.plan.name):
         shares = workspace.plan.shares_sensitivities
-        if group := next((group for group in groups if shares(group[0].workspace.plan)), None):
+        if group := next((group for group in groups if shares(group[0].plan)), None):
             group.append(workspace)
         else:
             groups.append([workspace])

@@ -2,7 +2,7 @@
 
 from bitkiln.records.request import Request
 from bitkiln.source.licence import merged_card
-from bitkiln.source.open import Repos
+from bitkiln.source.repos import Repos
 from bitkiln.storage.publish.metadata import CardCheck
 
 

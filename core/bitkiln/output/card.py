@@ -1,6 +1,5 @@
 """The text and the metadata of an output's card."""
 
-import shlex
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -24,6 +23,7 @@ from bitkiln.records.wording import (
     table,
     types_table,
 )
+from bitkiln.runtimes import RUNTIMES, Runnable
 from bitkiln.source.card import SourceCard
 
 
@@ -34,7 +34,7 @@ def card_body(report: Report, source: SourceCard, location: str, files: Collecti
         return f"![{text}]({name})" if name in files else ""
 
     local, kind = location.startswith("./"), types.TYPES[report.recipe.type]
-    shell_line = kind.shell_line.format("." if local else shlex.quote(location))
+    shell_line = kind.family == types.MLX and RUNTIMES["mlx"].run_line(Runnable(location=location))
     title = f"{report.source.name.rpartition('/')[2]}-{'GGUF' if report.file else kind.name}"
     sections = [
         f"# {plain(title if local else location.rpartition('/')[2])}",
@@ -45,7 +45,7 @@ def card_body(report: Report, source: SourceCard, location: str, files: Collecti
         "## Use",
         f"It loads in {report.loads_in}, with no code from bitkiln."
         + " Run this in the model's folder." * local,
-        shell_line and fenced(shell_line, "sh"),
+        fenced(shell_line, "sh") if shell_line else "",
         fenced(report.snippet, report.snippet_language),
         "## Quality",
         *_quality(report, plot(ERROR_PLOT, "Error by layer")),

@@ -118,7 +118,7 @@ def _model_files(
     workspaces: Sequence[Workspace],
 ) -> tuple[dict[str, Path], list[Uploaded], dict[str, str]]:
     """Those on the disk, those that are only uploaded, and the digests of both."""
-    files, uploaded, digests = {}, [], {}
+    files, uploaded, digests = dict[str, Path](), [], {}
     # Parts may share a file, such as the licence. The first part's copy is taken.
     for workspace in reversed(workspaces):
         files |= {name: workspace.output / name for name in files_under(workspace.output)}

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bitkiln.evaluation.measure import Measured
-from bitkiln.formats.reading.source import Component
 from bitkiln.planning.candidates import Candidates
 from bitkiln.records.advice import Message, Option, Use
-from bitkiln.records.choosing.runtimes import home_of
 from bitkiln.records.errors import BitkilnError, PastLimit
 from bitkiln.records.plan import Plan
 from bitkiln.records.tasks import TASKS
 from bitkiln.records.types import GGUF, TYPES
 from bitkiln.records.wording import human_bytes
+from bitkiln.runtimes import home_of
 from bitkiln.workspace import Workspace
 
 # Each further bit halves the rounding error and so quarters the KL. Real types gain a little less.
@@ -70,7 +69,7 @@ def _likely_to_pass(workspace: Workspace, kl: float, max_kl: float, bounded: boo
             return Message(Use("size", text), ", which would probably pass.")
     family, rounded = TYPES[plan.recipe.type].family, replace(plan.recipe, calibration=None)
     candidates = Candidates(source, replace(rounded, method="nearest", quant_storage="uint8"))
-    ladder = home_of(family, diffusion=isinstance(source, Component)).ladder
+    ladder = home_of(family, diffusion=source.diffusion).ladder
     for draft in filter(None, map(candidates.draft, reversed(ladder))):
         more = (replace(plan, weights=draft.weights).bits_per_weight or 0) - (
             plan.bits_per_weight or 0

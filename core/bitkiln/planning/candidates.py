@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bitkiln.formats.base import Format
-from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.reading.source import Source
 from bitkiln.formats.registry import format_for
 from bitkiln.planning.estimate import Estimator, Size, Work
 from bitkiln.planning.speed import speed_of
@@ -60,7 +60,7 @@ class Draft:
 class Candidates:
     """`refusals` says why a type gave no draft."""
 
-    def __init__(self, source: Source | Component, recipe: Recipe) -> None:
+    def __init__(self, source: Source, recipe: Recipe) -> None:
         self._source = source
         self._recipe = replace(recipe, calibration=None)
         self._drafts: dict[str, Draft] = {}
@@ -80,7 +80,7 @@ class Candidates:
         return self._drafts.get(name)
 
 
-def able_types(source: Source | Component, names: Sequence[str]) -> tuple[str, ...]:
+def able_types(source: Source, names: Sequence[str]) -> tuple[str, ...]:
     """Without those that refuse this model's layers. Other formats refuse by its family alone."""
     plain = Candidates(source, Recipe())
     small = len(source.tensors.infos) <= _FEW_TENSORS

@@ -5,15 +5,13 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 
-from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.reading.source import Source
 from bitkiln.formats.registry import format_for, types_for
-from bitkiln.planning.budget import Budget
 from bitkiln.planning.candidates import Candidates, Draft, able_types
 from bitkiln.planning.estimate import Estimator
 from bitkiln.planning.kv_cache import cache_of_config
 from bitkiln.records.advice import Message, Option, Use
-from bitkiln.records.choosing.choice import Candidate, Choice, Memory
-from bitkiln.records.choosing.runtimes import RUNTIMES, Runtime, home_of
+from bitkiln.records.choice import Candidate, Choice, Memory
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import DAILY_GPU_SECONDS, limits
 from bitkiln.records.plan import Plan, stages_of
@@ -21,7 +19,9 @@ from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.types import GGUF, MLX, TYPES
 from bitkiln.records.wording import human_bytes, human_seconds, memory_sum
-from bitkiln.source.open import Repos, open_source
+from bitkiln.runtimes import RUNTIMES, Runtime, home_of
+from bitkiln.source.open import open_source
+from bitkiln.source.repos import Repos
 
 _ANYWHERE = ("nf4", "w4a16", "fp8", "q8_0")
 _RENAMED = (GGUF, MLX)
@@ -70,7 +70,7 @@ class Chooser:
                 TYPES[name].family in _RENAMED
             )
             why = "; ".join(filter(None, [lead + named, method_why])) + "."
-            return Choice(why, self._budget.memory(size) if goal.fit else None, goal.context)
+            return Choice(why, self._needed(size) if goal.fit else None, goal.context)
         if not (goal.open_type or goal.runtime or goal.fit or method_why):
             return None
         why = "; ".join(filter(None, [self._why(name), method_why])) + "."
@@ -100,7 +100,7 @@ class Chooser:
         return Choice(why, self._memory(own), goal.context, tuple(rows))
 
     @cached_property
-    def _source(self) -> Source | Component:
+    def _source(self) -> Source:
         request = self._request
         return open_source(self._repos, request.recipe, pickles=not request.access.hosted)
 
@@ -113,16 +113,15 @@ class Chooser:
         if self._goal.runtime:
             return RUNTIMES[self._goal.runtime]
         family = TYPES[self._request.recipe.type].family
-        return home_of(family, diffusion=isinstance(self._source, Component))
+        return home_of(family, diffusion=self._source.diffusion)
 
     @cached_property
     def _kv_cache(self) -> int:
         cache = cache_of_config(self._source.config)
         return cache.bytes_for(self._goal.context) if cache else 0
 
-    @cached_property
-    def _budget(self) -> Budget:
-        return Budget(self._goal.fit or 0, self._kv_cache, self._runtime.system_share)
+    def _needed(self, weights: int) -> Memory:
+        return self._runtime.memory(weights, self._kv_cache, self._goal.fit or 0)
 
     def _chosen(self) -> Recipe:
         """A format alone with a memory size is a mix, unless its largest type fits."""
@@ -130,7 +129,13 @@ class Chooser:
         recipe = replace(self._request.recipe, type=best.name)
         if not self._goal.family or self._runtime.diffusion or best.name == self._runtime.ladder[0]:
             return recipe
-        return self._named([replace(recipe, size=self._budget.weights)])[0]
+        return self._named(
+            [
+                replace(
+                    recipe, size=self._runtime.room_for_weights(self._kv_cache, self._goal.fit or 0)
+                )
+            ]
+        )[0]
 
     def _named(self, recipes: Sequence[Recipe]) -> list[Recipe]:
         """A mix takes the name of the stock type nearest in size that no other output has."""
@@ -163,7 +168,7 @@ class Chooser:
         return mix
 
     def _check_size(self, size: int) -> None:
-        if not (memory := self._budget.memory(size)).fits:
+        if not (memory := self._needed(size)).fits:
             raise BitkilnError(
                 f"That size does not fit: {memory_sum(memory, self._goal.context)}. ",
                 "Give a smaller ",
@@ -178,7 +183,7 @@ class Chooser:
         if not self._goal.fit:
             return None
         unpacked = TYPES[draft.name].family in self._runtime.unpacks
-        return self._budget.memory(draft.dense_bytes if unpacked else draft.output_bytes)
+        return self._needed(draft.dense_bytes if unpacked else draft.output_bytes)
 
     def _fits(self, draft: Draft) -> bool:
         memory = self._memory(draft)
@@ -188,7 +193,7 @@ class Chooser:
         return ", ".join(
             runtime.label
             for name, runtime in RUNTIMES.items()
-            if TYPES[draft.name].family in runtime.families
+            if TYPES[draft.name].family in runtime.formats
             and runtime.diffusion == self._runtime.diffusion
             and not draft.format.obstacle_in(name)
         )
@@ -206,13 +211,13 @@ class Chooser:
         return able_types(self._source, names)
 
     def _check_kind(self, runtime: Runtime) -> None:
-        if runtime.diffusion != isinstance(self._source, Component):
+        if runtime.diffusion != self._source.diffusion:
             raise BitkilnError(
                 f"{runtime.label} does not run {self._source.kind} models. ", self._elsewhere(), "."
             )
 
     def _elsewhere(self) -> Option:
-        diffusion, offered = isinstance(self._source, Component), types_for(self._source)
+        diffusion, offered = self._source.diffusion, types_for(self._source)
         able = tuple(
             name
             for name, runtime in RUNTIMES.items()
@@ -249,7 +254,7 @@ class Chooser:
         advice: str = "Choose a smaller model or a device with more memory."
         if smaller:
             advice = Message(Use("type", smaller.name), ", which does.")
-        elif Budget(memory.device, 0, self._runtime.system_share).weights > memory.weights:
+        elif self._runtime.room_for_weights(0, memory.device) > memory.weights:
             advice = Message("Give a shorter ", Option("context"), ", or choose a smaller model.")
         return BitkilnError(
             f"{lead}: {memory_sum(memory, self._goal.context)}. ",

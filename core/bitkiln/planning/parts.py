@@ -7,7 +7,8 @@ from bitkiln.records.limits import limits
 from bitkiln.records.plan import Plan, stages_of
 from bitkiln.records.request import Request
 from bitkiln.records.wording import human_bytes, human_seconds
-from bitkiln.source.open import Repos, open_source
+from bitkiln.source.open import open_source
+from bitkiln.source.repos import Repos
 from bitkiln.storage.mirror.mirror import bytes_to_fetch
 
 _FEWER = "Make fewer types at a time."

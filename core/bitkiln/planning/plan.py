@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from bitkiln.formats.diffusers import pipeline_of
-from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.reading.source import Component, Model, Source
 from bitkiln.formats.registry import format_for, types_for
 from bitkiln.planning import resources
 from bitkiln.planning.dense_share import dense_note
@@ -27,8 +27,9 @@ from bitkiln.records.tensors import TO_RECIPE
 from bitkiln.records.wording import human_bytes
 from bitkiln.source.baseline import RESTORED_NOTE, baseline_of
 from bitkiln.source.licence import merged_card
-from bitkiln.source.open import Repos, open_source
+from bitkiln.source.open import open_source
 from bitkiln.source.release import is_first_release
+from bitkiln.source.repos import Repos
 from bitkiln.source.side_files import side_files
 from bitkiln.storage.mirror.mirror import bytes_to_fetch
 from bitkiln.storage.repo import Repo
@@ -106,7 +107,7 @@ def make_plan(
         )
     else:
         notes += (*dense_note(plan, partial(_decide_again, repos, not hosted)),)
-    if corpus and recipe.calibration and isinstance(source, Source):
+    if corpus and recipe.calibration and isinstance(source, Model):
         notes += (calibration_note(source, runs.task, corpus, plan.parameters, format.more_text),)
     return replace(plan, notes=notes, index_file=format.index_file(plan.parts))
 
@@ -119,7 +120,7 @@ def origin_of(repo: Repo) -> Origin:
     return Origin(repo.name, None if repo.folder else repo.commit, repo.focus, repo.restricted)
 
 
-def _check_source(source: Source | Component, recipe: Recipe, rounds_again: bool) -> None:
+def _check_source(source: Source, recipe: Recipe, rounds_again: bool) -> None:
     checkpoint = source.checkpoint
     if rounds_again and not recipe.requantize:
         instead = "Start from its original"
@@ -138,7 +139,7 @@ def _check_source(source: Source | Component, recipe: Recipe, rounds_again: bool
         )
 
 
-def _bytes_beside(repos: Repos, source: Source | Component, side_bytes: int) -> int:
+def _bytes_beside(repos: Repos, source: Source, side_bytes: int) -> int:
     """Side files are held twice, as fetched and in the output."""
     shards = {span.file for key in source.tensors.infos for span in source.tensors.spans(key)}
     headers = 0 if repos.model.folder else FIRST_READ * len(shards)
@@ -146,7 +147,7 @@ def _bytes_beside(repos: Repos, source: Source | Component, side_bytes: int) -> 
     return 2 * side_bytes + headers + adapter
 
 
-def _to_fetch(repo: Repo, source: Source | Component) -> dict[str, int]:
+def _to_fetch(repo: Repo, source: Source) -> dict[str, int]:
     """Bytes by key. A span that several keys share counts once."""
     absent = {}
     seen = set()
@@ -157,7 +158,7 @@ def _to_fetch(repo: Repo, source: Source | Component) -> dict[str, int]:
     return absent
 
 
-def _notes(plan: Plan, repos: Repos, source: Source | Component, rounds_again: bool) -> list[str]:
+def _notes(plan: Plan, repos: Repos, source: Source, rounds_again: bool) -> list[str]:
     notes = []
     if plan.adapter:
         notes.append(f"The adapter {plan.adapter.name} is merged into {plan.source.name}.")

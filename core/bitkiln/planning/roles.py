@@ -6,7 +6,7 @@ from dataclasses import replace
 from bitkiln.compat.transformers import fp32_patterns
 from bitkiln.formats import vllm
 from bitkiln.formats.base import changed
-from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.reading.source import Component, Model, Source
 from bitkiln.model.experts import holds_experts, stack_is_transposed
 from bitkiln.model.names import natural_order
 from bitkiln.model.roles import Roles
@@ -20,16 +20,17 @@ _REBUILT = re.compile(
 )
 
 
-def describe(source: Source | Component, recipe: Recipe) -> list[Weight]:
+def describe(source: Source, recipe: Recipe) -> list[Weight]:
     """A record for each tensor, which starts as kept, tied or dropped."""
     keys = sorted(source.tensors.infos, key=natural_order)
     if isinstance(source, Component):
         return [_diffusion_weight(source, key, recipe) for key in keys]
+    assert isinstance(source, Model)
     return _mark_ties(list(map(_Transformers(source, recipe).weight, keys)), source)
 
 
 class _Transformers:
-    def __init__(self, source: Source, recipe: Recipe) -> None:
+    def __init__(self, source: Model, recipe: Recipe) -> None:
         self._source = source
         self._auto = recipe.dtype == "auto"
         self._roles = Roles(source.skeleton)
@@ -95,7 +96,7 @@ class _Transformers:
         return DTYPE_NAMES[wanted.dtype]
 
 
-def _mark_ties(weights: list[Weight], source: Source) -> list[Weight]:
+def _mark_ties(weights: list[Weight], source: Model) -> list[Weight]:
     """Where a file holds both of a tied pair, one copy will do, unless the two differ."""
     by_key = {weight.key: weight for weight in weights}
     keys = source.names.keys

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.reading.source import Model, Source
 from bitkiln.model.pooling import KNOWN_MODULES
 from bitkiln.model.walk import supported
 from bitkiln.records import tasks
@@ -39,7 +39,7 @@ class Running:
         return bool(self.task and self.task.reads == "text")
 
 
-def obstacle(source: Source, files: tuple[str, ...]) -> str | None:
+def obstacle(source: Model, files: tuple[str, ...]) -> str | None:
     """Why the model cannot be run one block at a time, or None. `files` lie beside it."""
     task = source.task
     if not task or task.reads not in ("pictures", "audio"):
@@ -53,7 +53,7 @@ def obstacle(source: Source, files: tuple[str, ...]) -> str | None:
     return "it has no tokenizer" if needs_text and not has_tokenizer(files) else None
 
 
-def measured_task(source: Source, files: tuple[str, ...]) -> Task | None:
+def measured_task(source: Model, files: tuple[str, ...]) -> Task | None:
     """For a model that can be run."""
     if source.task is tasks.VISION_LANGUAGE and not has_processor(files):
         return tasks.TEXT
@@ -62,11 +62,11 @@ def measured_task(source: Source, files: tuple[str, ...]) -> Task | None:
 
 
 def running(
-    source: Source | Component, files: tuple[str, ...], recipe: Recipe, corpus: Corpus | None
+    source: Source, files: tuple[str, ...], recipe: Recipe, corpus: Corpus | None
 ) -> Running:
     """Refuses to calibrate a model that cannot be run, or that lacks its recordings."""
     name, problem = source.kind, "it does not run on text alone"
-    if isinstance(source, Source):
+    if isinstance(source, Model):
         name, problem = source.skeleton.model_type, obstacle(source, files) or ""
     calibrated = recipe.method == "calibrated"
     if problem and recipe.size:
@@ -77,7 +77,7 @@ def running(
             Use("method", "nearest"),
             ".",
         )
-    if problem or not isinstance(source, Source):
+    if problem or not isinstance(source, Model):
         return Running()
     task = measured_task(source, files)
     if not task or task.reads != "audio" or (corpus and not corpus.part):
@@ -105,7 +105,7 @@ def no_mix(cause: str) -> BitkilnError:
 
 
 def calibration_note(
-    source: Source, task: Task | None, corpus: Corpus, parameters: int, more_text: bool = False
+    source: Model, task: Task | None, corpus: Corpus, parameters: int, more_text: bool = False
 ) -> str:
     """What calibration reads of a user's corpus. Refuses one that does not suit the model."""
     count = windows.calibration_count(parameters, more_text)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bitkiln.formats.base import Format, changed, kept
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.planning.patterns import NamePatterns
 from bitkiln.planning.roles import describe
 from bitkiln.records.advice import Option, Use
@@ -21,7 +21,7 @@ def decide(format: Format[Any]) -> tuple[Weight, ...]:
         else weight
         for weight in describe(source, recipe)
     ]
-    layers = list(source.skeleton.linears) if isinstance(source, Source) else []
+    layers = list(source.skeleton.linears) if isinstance(source, Model) else []
     weights = format.assign(_apply_keep(weights, recipe.keep, layers, _tied_layers(source)))
     if format.rounds:
         _require_something_quantized(weights)
@@ -40,7 +40,7 @@ def decide(format: Format[Any]) -> tuple[Weight, ...]:
 
 def _tied_layers(source: object) -> dict[str, str]:
     """By key, the other layer that computes with a tensor: the head, for a tied embedding."""
-    if not isinstance(source, Source):
+    if not isinstance(source, Model):
         return {}
     pairs = [pair for tie in source.skeleton.ties.items() for pair in (tie, tie[::-1])]
     keys = source.names.keys

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from bitkiln.records.choosing.choice import Choice
+from bitkiln.records.choice import Choice
 from bitkiln.records.destination import Destination
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.files import SourceFile

@@ -9,8 +9,8 @@ from typing import Any
 from bitkiln.options import OPTIONS, JobOptions, parse_fields, rows_of
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Option, Use
-from bitkiln.records.choosing.goal import Goal, read_options
 from bitkiln.records.errors import BitkilnError
+from bitkiln.records.goal import Goal, read_options
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.values import clean_text
 

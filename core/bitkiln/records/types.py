@@ -14,8 +14,6 @@ class QuantType:
     """Other names that a user may give for it."""
     group_sizes: tuple[int, ...] = ()
     """Those that `--group-size` may choose."""
-    shell_line: str = ""
-    """For the card, beside the snippet: a command that runs the output at `{}`."""
     pipeline_tag: str = ""
     """For the card, where an output serves only this task whatever its source did."""
     splits_experts: bool = False

@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Iterable
 
 from bitkiln.records.advice import Option, Use
-from bitkiln.records.choosing.runtimes import RUNTIMES
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.sizes import parse_bytes, size_list
 from bitkiln.records.types import TYPES, unaliased
+from bitkiln.runtimes import RUNTIMES
 
 _QUOTES = ('""', "''", "``", "\u201c\u201d", "\u2018\u2019")
 _SPELLINGS = {

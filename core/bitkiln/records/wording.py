@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from bitkiln.records.choosing.choice import Memory
-from bitkiln.records.choosing.runtimes import RUNTIMES
+from bitkiln.records.choice import Memory
 from bitkiln.records.plan import Kept
 from bitkiln.records.results.quality import CLOSE_KL, Quality
 from bitkiln.records.results.report import Report
+from bitkiln.runtimes import RUNTIMES
 
 _MARKS = re.compile(r"[\\`*_\[\]<>|&~$@]|^[#+=-]|(?<=\w):(?=//)|(?<=www)\.")
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.model.pooling import Pooling
 from bitkiln.records import tasks
 from bitkiln.records.errors import BitkilnError
@@ -37,7 +37,7 @@ class Sample:
 class SampleEncoder:
     """Prepares inputs as the library that runs `source` does."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Model) -> None:
         assert source.task
         self.task, self._source, self._beside = source.task, source, source.beside
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.storage.file_kinds import is_legal
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.text_files import TOKENIZER_FILE, has_tokenizer, read_json
@@ -34,7 +34,7 @@ Made = dict[str, Callable[[Path], str]]
 """Generated files. Each function takes the folder of copied files, and gives the text."""
 
 
-def combine(base: Files, adapter: Files, source: Source) -> tuple[dict[str, SideFile], Made]:
+def combine(base: Files, adapter: Files, source: Model) -> tuple[dict[str, SideFile], Made]:
     """The merged model's files. A base's file that a loader would prefer is dropped."""
     own_folders = {name.partition("/")[0] for name in adapter if "/" in name}
     own_tokenizer, own_template = has_tokenizer(adapter), _has_own_template(base, adapter)
@@ -95,7 +95,7 @@ def _end_token(files: Files) -> object:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _generation(settings: dict[str, Any], ends: list[int], source: Source, folder: Path) -> str:
+def _generation(settings: dict[str, Any], ends: list[int], source: Model, folder: Path) -> str:
     """`generate` stops only at the tokens in this file, whatever the tokenizer says."""
     if not settings:
         inherited = transformers.GenerationConfig.from_model_config(source.skeleton.config)

@@ -6,22 +6,20 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from bitkiln.formats.reading.source import SideFiles, Source
+from bitkiln.formats.reading.source import Model, SideFiles
 from bitkiln.model.config import without_redirects
 from bitkiln.records.errors import BitkilnError
 from bitkiln.source.licence import merged_card
+from bitkiln.source.repos import Repos
 from bitkiln.source.side_files import is_setting, side_files, write_side_files
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.find import open_weights
 from bitkiln.storage.text_files import decode_text, has_tokenizer, parse_json, write_json
 from bitkiln.text.windows import load_tokenizer
-
-if TYPE_CHECKING:
-    from bitkiln.source.open import Repos
 
 _MODULES = "modules.json"
 
@@ -29,8 +27,9 @@ _MODULES = "modules.json"
 class RepoSideFiles(SideFiles):
     """Reads the files as an output would have them, with an adapter's in place of the base's."""
 
-    def __init__(self, repos: "Repos", source: Callable[[], Source], pickles: bool = False) -> None:
+    def __init__(self, repos: Repos, source: Callable[[], Model], pickles: bool = False) -> None:
         self._repos, self._source, self._pickles = repos, source, pickles
+        self.derived = repos.derived
 
     @cached_property
     def _files(self) -> dict[str, bytes]:

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
-from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.reading.source import Source
 from bitkiln.records.results.report import Report
 from bitkiln.records.types import GGUF
 from bitkiln.records.version import REPORT_FILE
-from bitkiln.source.open import Repos
+from bitkiln.source.repos import Repos
 from bitkiln.storage.digests import file_identity, file_sha256
 from bitkiln.storage.repo import FolderRepo, Repo
 
@@ -24,7 +24,7 @@ _SHA256_DIGITS, _CHUNK = 64, 1 << 24
 class Fingerprint:
     """A local source's weights are read whole for it, once it is needed. The Hub lists digests."""
 
-    def __init__(self, repos: Repos, source: Source | Component, out: Path | None) -> None:
+    def __init__(self, repos: Repos, source: Source, out: Path | None) -> None:
         self._repos, self._source, self._out = repos, source, out
 
     @cached_property

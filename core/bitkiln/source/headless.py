@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.model import classes
 from bitkiln.model.skeleton import CAUSAL
 from bitkiln.records import tasks
 
 
-def headless(source: Source, build: Callable[[dict[str, Any]], Source]) -> Source:
+def headless(source: Model, build: Callable[[dict[str, Any]], Model]) -> Model:
     """sentence-transformers builds the class without a head, so the output must suit that one."""
     skeleton = source.skeleton
     bare = classes.class_for(classes.BARE, skeleton.model_type)

@@ -1,18 +1,15 @@
 """The licence of a model with an adapter merged into it, which is bound by both of theirs."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from bitkiln.source.card import SourceCard, read_card
-
-if TYPE_CHECKING:
-    from bitkiln.source.open import Repos
+from bitkiln.source.repos import Repos
 
 _FIELDS = ("license", "license_name", "license_link")
 _PERMISSIVE = ("apache", "mit", "bsd", "isc", "cc0", "unlicense", "zlib", "wtfpl")
 
 
-def merged_card(repos: "Repos") -> tuple[SourceCard, str | None]:
+def merged_card(repos: Repos) -> tuple[SourceCard, str | None]:
     """The base's card with both cards' tags and the stricter licence, and a note on that."""
     base = read_card(repos.model)
     adapter = read_card(repos.adapter) if repos.adapter else base

@@ -8,7 +8,7 @@ from bitkiln.model.adapter.settings import CONFIG
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError, Interrupted, concerning
-from bitkiln.source.open import Repos, same_place
+from bitkiln.source.repos import Repos, same_place
 from bitkiln.storage.locate import open_repo
 from bitkiln.storage.repo import Repo
 

@@ -2,13 +2,13 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from bitkiln.compat.transformers import method_sources
 from bitkiln.formats.reading.checkpoint import Checkpoint, open_checkpoint
 from bitkiln.formats.reading.packed import Unpacked
-from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.reading.source import Component, Model, Source
 from bitkiln.model import classes
 from bitkiln.model.adapter.adapter import Adapter
 from bitkiln.model.adapter.settings import CONFIG
@@ -24,26 +24,19 @@ from bitkiln.records.tensors import FROM_RECIPE, commonest_dtype
 from bitkiln.records.types import TYPES
 from bitkiln.source.beside import RepoSideFiles
 from bitkiln.source.headless import headless
-from bitkiln.storage.repo import Repo
+from bitkiln.source.repos import Repos, same_place
 from bitkiln.storage.tensors.source import TensorSource
 
 
-@dataclass(frozen=True)
-class Repos:
-    model: Repo
-    adapter: Repo | None = None
-
-    @property
-    def all(self) -> list[Repo]:
-        return [self.model, self.adapter] if self.adapter else [self.model]
-
-
-def same_place(one: Repo, other: Repo) -> bool:
-    return (one.name, one.commit, one.focus) == (other.name, other.commit, other.focus)
-
-
-def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source | Component:
+def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source:
     """Reads configs and headers only. The skeleton has the dtype that the recipe asks for."""
+    how = recipe.dtype, recipe.trust_remote_code, recipe.include, pickles
+    if how not in repos.opened:
+        repos.opened[how] = _open(repos, recipe, pickles)
+    return repos.opened[how].with_experts(split=TYPES[recipe.type].splits_experts)
+
+
+def _open(repos: Repos, recipe: Recipe, pickles: bool) -> Source:
     checkpoint = open_checkpoint(repos.model, pickles=pickles, include=recipe.include)
     if checkpoint.problem:
         raise BitkilnError(
@@ -65,12 +58,14 @@ def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source | Comp
     if isinstance(tensors, Unpacked):
         for key in tensors.packed.keys() & skeleton.tensors.keys():
             tensors.reshape(key, tuple(skeleton.tensors[key].shape), transposed=False)
-    return Component(checkpoint, config, tensors, skeleton, dtype)
+    return Component(
+        checkpoint=checkpoint, config=config, tensors=tensors, skeleton=skeleton, dtype=dtype
+    )
 
 
 def _transformers_source(
     checkpoint: Checkpoint, repos: Repos, recipe: Recipe, pickles: bool
-) -> Source:
+) -> Model:
     """The repo's own code is run only if it is trusted and transformers' class does not fit."""
     config, trusted = checkpoint.config, recipe.trust_remote_code
     check_counts(config)
@@ -104,7 +99,7 @@ def _build(
     repos: Repos,
     recipe: Recipe,
     pickles: bool,
-) -> Source:
+) -> Model:
     tensors, adapter = checkpoint.tensors, None
     if repos.adapter:
         files = {name.removeprefix(checkpoint.prefix) for name in repos.model.files}
@@ -129,9 +124,18 @@ def _build(
         tensors = adapter.merge(tensors, names)
         names, notes = Names(skeleton, tensors.infos), notes + adapter.notes
     beside = RepoSideFiles(repos, lambda: source, pickles)
-    source: Source = Source(
-        checkpoint, adapter, config, code, tensors, skeleton, names, beside, tuple(notes)
-    ).with_experts(split=TYPES[recipe.type].splits_experts)
+    source: Model = Model(
+        checkpoint=checkpoint,
+        config=config,
+        tensors=tensors,
+        skeleton=skeleton,
+        dtype=skeleton.dtype,
+        adapter=adapter,
+        code=code,
+        notes=tuple(notes),
+        names=names,
+        beside=beside,
+    )
     return source
 
 

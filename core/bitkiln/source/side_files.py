@@ -8,9 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from bitkiln.formats.reading.source import Component, Source
+from bitkiln.formats.reading.source import Component, Model, Source
 from bitkiln.model.adapter.adapter import Adapter
 from bitkiln.model.adapter.settings import CONFIG
 from bitkiln.records.advice import Option
@@ -20,6 +19,7 @@ from bitkiln.records.limits import MB, limits
 from bitkiln.records.types import GGUF
 from bitkiln.source.adapter_files import Made, SideFile, combine
 from bitkiln.source.files import Folder, matches
+from bitkiln.source.repos import Repos
 from bitkiln.storage.disk import is_inner_name
 from bitkiln.storage.file_kinds import (
     gguf_files,
@@ -41,9 +41,6 @@ from bitkiln.storage.text_files import (
     encoding_of,
     refuse_lfs_pointer,
 )
-
-if TYPE_CHECKING:
-    from bitkiln.source.open import Repos
 
 _CHUNK = 1 << 24
 _CONFIG = re.compile(r".*(config[^/]*|speaker_embeddings_path)\.json")
@@ -113,11 +110,11 @@ def is_setting(name: str) -> bool:
     return not (is_for_readers(name) or weights)
 
 
-def side_files(repos: "Repos", source: Source | Component) -> SideFilePlan:
+def side_files(repos: Repos, source: Source) -> SideFilePlan:
     checkpoint, adapter = source.checkpoint, source.adapter
     model, prefix = repos.model, checkpoint.prefix
     # Other weights beside a GGUF file or a pipeline's component are no part of it.
-    config = source.config if isinstance(source, Source) and checkpoint.format != GGUF else None
+    config = source.config if isinstance(source, Model) and checkpoint.format != GGUF else None
     size = sum(info.nbytes for info in checkpoint.stored.infos.values())
     used = _weight_files(model, checkpoint.stored)
     if f"{prefix}config.json" in model.files and (config or isinstance(source, Component)):
@@ -134,7 +131,7 @@ def side_files(repos: "Repos", source: Source | Component) -> SideFilePlan:
     legal = (f for f in Folder(home, "", {}, None, 0).files() if is_legal(f.name))
     copied, made = _copies(home, "", legal) | _copies(model, prefix, files), Made()
     owners = [model] * len(files)
-    if isinstance(source, Source) and adapter and not adapter.built_in:
+    if isinstance(source, Model) and adapter and not adapter.built_in:
         theirs = list(_account_adapter(adapter, source, size, folder.modules))
         theirs = _included(theirs, adapter.prefix, checkpoint.include, unmatched)
         copied, made = combine(copied, _copies(adapter.repo, adapter.prefix, theirs), source)
@@ -176,7 +173,7 @@ def _adapter_files(adapter: Adapter) -> dict[str, str]:
 
 
 def _account_adapter(
-    adapter: Adapter, source: Source, size: int, modules: tuple[str, ...]
+    adapter: Adapter, source: Model, size: int, modules: tuple[str, ...]
 ) -> Iterable[SourceFile]:
     used = _adapter_files(adapter)
     for file in Folder(adapter.repo, adapter.prefix, used, source.config, size, modules).files():
@@ -200,7 +197,7 @@ def _included(
     return found
 
 
-def _beside_gguf(files: list[SourceFile], source: Source | Component) -> Iterator[SourceFile]:
+def _beside_gguf(files: list[SourceFile], source: Source) -> Iterator[SourceFile]:
     """A GGUF file holds its own tokenizer and settings, and its tower is a second file."""
     repo, prefix = source.checkpoint.repo, source.checkpoint.prefix
     own = gguf_files(source.checkpoint.quantization["file"], repo.files)
@@ -220,7 +217,7 @@ def _beside_gguf(files: list[SourceFile], source: Source | Component) -> Iterato
             yield file
 
 
-def _fits(projector: str, source: Source | Component) -> bool:
+def _fits(projector: str, source: Source) -> bool:
     """A local projector that names no model is this model's only if it has the model's width."""
     repo = source.checkpoint.repo
     if gguf_model(projector) or not repo.folder:
@@ -233,7 +230,7 @@ def _fits(projector: str, source: Source | Component) -> bool:
 
 
 def write_side_files(
-    repos: "Repos", source: Source | Component, folder: Path, only: Container[str] | None = None
+    repos: Repos, source: Source, folder: Path, only: Container[str] | None = None
 ) -> tuple[str, ...]:
     found = side_files(repos, source)
     names = found.names if only is None else {n for n in (*found.names, *found.copied) if n in only}

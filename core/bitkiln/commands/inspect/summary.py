@@ -10,7 +10,6 @@ from bitkiln.formats.gguf import read as gguf
 from bitkiln.formats.reading.checkpoint import open_checkpoint
 from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.numerics.sparsity import SparsityTally
-from bitkiln.planning.budget import Budget
 from bitkiln.planning.kv_cache import Cache, cache_of_config, cache_of_gguf
 from bitkiln.planning.plan import origin_of
 from bitkiln.records.access import Access
@@ -21,6 +20,7 @@ from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.results.inspection import GPU_SIZES_GB, Inspection, Sparsity
 from bitkiln.records.types import COMPRESSED, GGUF
 from bitkiln.records.values import check_flag, clean_text
+from bitkiln.runtimes import Runtime
 from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.storage.locate import open_repo
 from bitkiln.storage.repo import Repo
@@ -56,7 +56,7 @@ def inspect_repo(
     subject = _gguf(repo, file, weights) if file else _safetensors(repo, pickles)
     inventory = subject.inventory
     cache = subject.cache.bytes_for(context) if subject.cache else None
-    memory = Budget(0, cache or 0).memory(inventory.bytes).needed
+    memory = Runtime().memory(inventory.bytes, cache or 0).needed
     return Inspection(
         source=address(origin_of(repo)),
         format=subject.format,

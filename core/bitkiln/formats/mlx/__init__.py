@@ -24,7 +24,6 @@ TYPES = tuple(
         calibrates=True,
         aliases=(MLX,) if bits == 4 else (),
         group_sizes=GROUP_SIZES,
-        shell_line=f'mlx_lm.generate --model {{}} --prompt "{PROMPT}"',
         pipeline_tag="text-generation",
         mixes=True,
     )

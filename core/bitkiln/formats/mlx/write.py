@@ -15,7 +15,7 @@ from bitkiln.formats.mlx.codecs import Affine
 from bitkiln.formats.mlx.config import Settings, is_known
 from bitkiln.formats.mlx.families import CONVOLUTION, FAMILIES, PLUS_ONE, PROJECTIONS, WRAPPED
 from bitkiln.formats.mlx.read import dense_infos
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.formats.shards import Shards
 from bitkiln.formats.snippets import repo_line
 from bitkiln.model import experts
@@ -43,20 +43,20 @@ if tokenizer.chat_template:
 print(generate(model, tokenizer, prompt, max_tokens=20))"""
 
 
-class Mlx(Shards[Source]):
-    source_type = Source
+class Mlx(Shards[Model]):
+    source_type = Model
     library = "mlx"
     framework = "mlx"
     roles = ("linear", "expert", "stack", "head", "embedding", "router")
 
-    def __init__(self, recipe: Recipe, source: Source) -> None:
+    def __init__(self, recipe: Recipe, source: Model) -> None:
         super().__init__(recipe, source)
         self._settings = Settings(source.skeleton)
         self._family = self._settings.family
         self._bits, self._group = BITS[recipe.type], recipe.group_size or DEFAULT_GROUP_SIZE
 
     @classmethod
-    def obstacle(cls, source: Source) -> str | None:
+    def obstacle(cls, source: Model) -> str | None:
         skeleton = source.skeleton
         if not is_known(skeleton):
             return (

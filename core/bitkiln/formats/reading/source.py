@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
@@ -20,6 +20,9 @@ from bitkiln.storage.tensors.source import TensorSource
 
 class SideFiles(ABC):
     """The files other than weights, read on demand. An adapter's take precedence."""
+
+    derived: dict[object, Any]
+    """What formats have made of them. A job's parts share it."""
 
     @abstractmethod
     def fetch(self) -> None:
@@ -52,30 +55,54 @@ class SideFiles(ABC):
         """The weights of a sentence-transformers module, in fp32."""
 
 
-@dataclass(frozen=True)
-class Source:
+@dataclass(frozen=True, kw_only=True)
+class Source(ABC):
+    """What a part is made from: a transformers model, or a component of a diffusers pipeline."""
+
     checkpoint: Checkpoint
-    adapter: Adapter | None
     config: dict[str, Any]
-    code: dict[str, bytes] | None
-    """The repo's Python files, when the model needs them and the user trusts them."""
     tensors: TensorSource
+    skeleton: Skeleton | DiffusionSkeleton
+    dtype: str
+    adapter: Adapter | None = None
+    code: dict[str, bytes] | None = None
+    """The repo's Python files, when the model needs them and the user trusts them."""
+    notes: tuple[str, ...] = ()
+    """Where bitkiln departs from what the source's config says."""
+    diffusion: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def kind(self) -> str: ...
+
+    @abstractmethod
+    def first_misfit(self) -> str | None:
+        """How the tensors differ from those that the config describes."""
+
+    def with_experts(self, *, split: bool) -> Self:
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Source):
+    """One that transformers builds, and that bitkiln can run."""
+
     skeleton: Skeleton
     names: Names
     beside: SideFiles
-    notes: tuple[str, ...] = ()
-    """Where bitkiln departs from what the source's config says."""
     split: bool = False
     """Whether each expert's matrices are tensors of their own, however the files hold them."""
 
-    def with_experts(self, *, split: bool) -> "Source":
-        if split == self.split:
-            return self
+    def with_experts(self, *, split: bool) -> Self:
+        return self if split == self.split else self._resplit
+
+    @cached_property
+    def _resplit(self) -> Self:
         tensors = unsplit(self.tensors)
-        if split and (apart := Unstacked(tensors, self.names)).differs:
+        if not self.split and (apart := Unstacked(tensors, self.names)).differs:
             tensors = apart
         names = self.names if tensors is self.tensors else Names(self.skeleton, tensors.infos)
-        return replace(self, tensors=tensors, names=names, split=split)
+        return replace(self, tensors=tensors, names=names, split=not self.split)
 
     @property
     def kind(self) -> str:
@@ -84,10 +111,6 @@ class Source:
     @cached_property
     def task(self) -> Task | None:
         return task_of(self.skeleton, [kind for kind, _ in self.beside.modules])
-
-    @property
-    def dtype(self) -> str:
-        return self.skeleton.dtype
 
     def first_misfit(self) -> str | None:
         return first_misfit(self.names, self.tensors.infos)
@@ -99,19 +122,16 @@ class Source:
         return same and (None in samples or len(samples) == 1)
 
 
-@dataclass(frozen=True)
-class Component:
+@dataclass(frozen=True, kw_only=True)
+class Component(Source):
     """One model of a diffusers pipeline."""
 
-    checkpoint: Checkpoint
-    config: dict[str, Any]
-    tensors: TensorSource
     skeleton: DiffusionSkeleton
-    dtype: str
-    kind: str = DIFFUSION
-    adapter: None = None
-    code: None = None
-    notes: tuple[str, ...] = ()
+    diffusion: ClassVar[bool] = True
+
+    @property
+    def kind(self) -> str:
+        return DIFFUSION
 
     def first_misfit(self) -> str | None:
         return self.skeleton.first_misfit(self.tensors.infos)

@@ -8,7 +8,7 @@ from torch import nn
 
 from bitkiln.compat.transformers import unstacks_when_quantized
 from bitkiln.formats.hf_checkpoint import HfCheckpoint
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.formats.snippets import repo_line
 from bitkiln.formats.vllm import checked
 from bitkiln.model import experts
@@ -27,7 +27,7 @@ class Served(HfCheckpoint):
     interleaved_types: tuple[str, ...] = ()
     """The types in which vLLM takes experts with interleaved gate and up rows."""
 
-    def __init__(self, recipe: Recipe, source: Source) -> None:
+    def __init__(self, recipe: Recipe, source: Model) -> None:
         super().__init__(recipe, source)
         if self.transformers_obstacle:
             self.library = "vllm"

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from bitkiln.formats.base import Format
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.formats.vllm.served import Served
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.planning.rehearsal import verdicts
@@ -18,7 +18,7 @@ _ALTERNATIVES = ("w4a16", "fp8", "nf4")
 
 
 def rehearsed(plan: Plan, format: Format[Any]) -> Plan:
-    if not isinstance(format.source, Source):
+    if not isinstance(format.source, Model):
         return plan
     skeleton = format.source.skeleton
     if isinstance(format, Served) and not format.transformers_obstacle:

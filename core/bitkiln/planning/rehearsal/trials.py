@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bitkiln.compat.transformers import build
 from bitkiln.formats.encoder import Encoder
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.formats.registry import format_for
 from bitkiln.formats.vllm.served import Served
 from bitkiln.model.skeleton import Skeleton
@@ -24,7 +24,8 @@ from bitkiln.planning.weights import decide
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.types import BITSANDBYTES
-from bitkiln.source.open import Repos, open_source
+from bitkiln.source.open import open_source
+from bitkiln.source.repos import Repos
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.source import Chunked
 from bitkiln.text.windows import model_inputs
@@ -113,12 +114,12 @@ class TinyModel:
             assert found is not None and expected is not None
             _compare(found, expected, _OUTPUT_TOLERANCE)
 
-    def _open(self, name: str, recipe: Recipe) -> Source:
+    def _open(self, name: str, recipe: Recipe) -> Model:
         source = open_source(Repos(FolderRepo(self._folder / name)), recipe, pickles=False)
-        assert isinstance(source, Source)
+        assert isinstance(source, Model)
         return source
 
-    def _dense_model(self, source: Source, dtype: torch.dtype) -> Any:
+    def _dense_model(self, source: Model, dtype: torch.dtype) -> Any:
         tensors = unsplit(source.tensors)
         state = {key: tensors.read(key) for key in tensors.infos}
         config = Skeleton(source.config).config

@@ -8,7 +8,8 @@ from bitkiln.formats.gguf.write import kind_of
 from bitkiln.formats.registry import format_for
 from bitkiln.planning.weights import decide
 from bitkiln.records.recipe import Recipe
-from bitkiln.source.open import Repos, open_source
+from bitkiln.source.open import open_source
+from bitkiln.source.repos import Repos
 from bitkiln.storage.repo import FolderRepo
 from support import families, llama_cpp
 

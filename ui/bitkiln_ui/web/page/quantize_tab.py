@@ -5,10 +5,10 @@ from html import escape
 
 import gradio as gr
 
-from bitkiln.records.choosing.runtimes import RUNTIMES
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.results.report import Report
 from bitkiln.records.types import TYPES
+from bitkiln.runtimes import RUNTIMES
 from bitkiln_ui import views
 from bitkiln_ui.compat.gradio import event_data
 from bitkiln_ui.jobs.messages import Order, Outcome
@@ -103,7 +103,7 @@ class QuantizeTab:
         offered = (
             name
             for name in found.types or TYPES
-            if not runtime or TYPES[name].family in runtime.families
+            if not runtime or TYPES[name].family in runtime.formats
         )
         state = (
             f'<div class="planned" data-asked="{escape(str(event_data(event)))}" '

@@ -1,12 +1,10 @@
-"""What a file is called, what it says about itself, and the lines that run it."""
+"""What a file is called, and what it says about itself."""
 
 import re
-import shlex
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.records.results.report import Calibration
 from bitkiln.records.version import VERSION
 
@@ -55,7 +53,7 @@ def sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def history(source: Source, method: str, calibration: Calibration | None) -> dict[str, Any]:
+def history(source: Model, method: str, calibration: Calibration | None) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     card, repos = (
         source.beside.card(),
@@ -74,38 +72,3 @@ def history(source: Source, method: str, calibration: Calibration | None) -> dic
         entries["bitkiln.calibration.text"] = calibration.text
         entries["bitkiln.calibration.tokens"] = calibration.tokens
     return entries
-
-
-def commands(location: str, file: str, label: str, chats: bool) -> dict[str, str]:
-    """By runtime, and for `all`. `location` is a Hub id or a folder."""
-    private = []
-    if (absolute := Path(location).is_absolute()) or location.startswith("./"):
-        # A card's lines are run in its folder, and so hold wherever that is moved.
-        path = shlex.quote(f"{location}/{file}" if absolute else f"./{file}")
-        whole = path if absolute else f'"$PWD"/{shlex.quote(file)}'
-        name = file.removesuffix(".gguf").lower()[-80:].lstrip("-._")
-        model, studio = f"-m {path}", f"lms import --copy {path}"
-        lines = [
-            f"""modelfile=$(mktemp) && printf 'FROM "%s"\\n' {whole} > "$modelfile\"""",
-            f'ollama create {name} -f "$modelfile" && ollama run {name}',
-        ]
-    else:
-        model = f"-hf {shlex.quote(f'{location}:{label}')}"
-        download = f'{shlex.join(["hf", "download", location, file])} --local-dir "$folder"'
-        studio = f'folder=$(mktemp -d) && {download} && lms import "$folder"/{shlex.quote(file)}'
-        lines = [
-            f"ollama run {shlex.quote(f'hf.co/{location}:{label}')}",
-            "# A private repo needs ~/.ollama/id_ed25519.pub",
-            "# added at https://huggingface.co/settings/keys",
-        ]
-        private = ["# For a private repo, llama.cpp needs HF_TOKEN in its environment."]
-    plain = [
-        "# This model has no chat template. To continue a text:",
-        f'llama-completion {model} -p "The capital of France is" -n 20',
-    ]
-    return {
-        "all": "\n".join([f"llama-cli {model}", *private, *lines, *([] if chats else plain)]),
-        "llama.cpp": "\n".join([*([f"llama-cli {model}"] if chats else plain), *private]),
-        "ollama": "\n".join(lines),
-        "lmstudio": f"{studio}\nlms chat",
-    }

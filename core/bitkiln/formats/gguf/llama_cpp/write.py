@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from bitkiln.formats.gguf.llama_cpp.tokenizers.write import Vocabulary
 from bitkiln.formats.gguf.read import dense_view
 from bitkiln.formats.gguf.write import GgufFile, kind_of, widened_note
 from bitkiln.formats.reading.packed import Unpacked
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.reading.source import Model
 from bitkiln.model.attention import sliding_window
 from bitkiln.numerics.grid import COARSE_SCALE
 from bitkiln.records.advice import Option, Use
@@ -31,6 +31,7 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Part, Plan, Weight
 from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import FROM_RECIPE, TensorInfo
+from bitkiln.runtimes import RUNTIMES, Runnable
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.gguf.read import read_file
 from bitkiln.storage.tensors.gguf.write import header_size, padded, write_gguf
@@ -42,8 +43,8 @@ _LONGEST_TEXT_NAME = 512
 _SMALLEST_PEAK = COARSE_SCALE * CODECS["Q8_0"].max_level
 
 
-class LlamaCpp(GgufFile[Source]):
-    source_type = Source
+class LlamaCpp(GgufFile[Model]):
+    source_type = Model
     library = "gguf"
     roles = ("linear", "expert", "stack", "head", "embedding", "special")
     standalone = True
@@ -52,7 +53,7 @@ class LlamaCpp(GgufFile[Source]):
     more_text = True
 
     @classmethod
-    def obstacle(cls, source: Source) -> str | None:
+    def obstacle(cls, source: Model) -> str | None:
         skeleton = source.skeleton
         if not (family := family_of(skeleton)):
             known = ", ".join(
@@ -73,7 +74,10 @@ class LlamaCpp(GgufFile[Source]):
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.source.beside, self.family)
+        beside = self.source.beside
+        if Vocabulary not in beside.derived:
+            beside.derived[Vocabulary] = Vocabulary(beside, self.family)
+        return cast(Vocabulary, beside.derived[Vocabulary])
 
     @property
     def architecture(self) -> str:
@@ -346,14 +350,12 @@ class LlamaCpp(GgufFile[Source]):
         return self.family.settings()
 
     def snippet(self, plan: Plan, location: str) -> str:
-        return self._commands(plan, location)["all"]
+        model = self.runnable(plan, location)
+        return "\n".join(RUNTIMES[name].run_line(model) or "" for name in ("llama.cpp", "ollama"))
 
-    def run_line(self, plan: Plan, location: str, runtime: str) -> str:
-        return self._commands(plan, location)[runtime]
-
-    def _commands(self, plan: Plan, location: str) -> dict[str, str]:
+    def runnable(self, plan: Plan, location: str) -> Runnable:
         chats = "tokenizer.chat_template" in self.vocabulary.metadata
-        return naming.commands(location, plan.parts[0].file, self.label, chats)
+        return Runnable(location=location, file=plan.parts[0].file, type=self.label, chats=chats)
 
 
 def _is_written(weight: Weight) -> bool:

@@ -5,12 +5,12 @@ from typing import Any
 
 from bitkiln.options import AUTO, CONTEXT, GoalOptions, parse, rows_of
 from bitkiln.records.advice import Option, Use
-from bitkiln.records.choosing.runtimes import RUNTIMES
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe, type_names
 from bitkiln.records.sizes import size_list
 from bitkiln.records.types import GGUF, MLX, TYPES
 from bitkiln.records.values import clean_text
+from bitkiln.runtimes import RUNTIMES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ def read_options(**options: Any) -> tuple[tuple[Recipe, ...], Goal]:
 def _check_loads(runtime: str, names: list[str]) -> None:
     found = RUNTIMES[runtime]
     for name in names:
-        if TYPES[name].family not in found.families:
+        if TYPES[name].family not in found.formats:
             raise BitkilnError(
                 f"{found.label} does not load {name}. ",
                 Use("type", (AUTO, found.usual[0])),

@@ -1,1 +1,0 @@
-"""Choosing a type from where the output will run."""
