@@ -5,7 +5,7 @@ import pytest
 
 import bitkiln
 from bitkiln.job import progress
-from bitkiln.output.weights import PartWriter
+from bitkiln.output.weights import ShardWriter
 from bitkiln.planning import shards
 from support import tiny
 from support.hub_jobs import SOURCE, TEXT, Jobs, tensor_bytes, weight_files
@@ -52,12 +52,12 @@ def jobs(hub, model, monkeypatch):
 @pytest.fixture
 def written(monkeypatch):
     """The names of the parts that this process has begun to write."""
-    names, write = [], PartWriter.write
+    names, write = [], ShardWriter.write
 
     def recorded(writer, part):
         for number, event in enumerate(write(writer, part)):
             names.extend([part.file] * (number == 0))
             yield event
 
-    monkeypatch.setattr(PartWriter, "write", recorded)
+    monkeypatch.setattr(ShardWriter, "write", recorded)
     return names

@@ -84,7 +84,7 @@ def test_fetching_quantizing_and_uploading_overlap(jobs, hub, budget, size):
             working.set()
 
     plan = preview(jobs.request(LARGE, hosted=True))
-    first = {weight.module for weight in plan.weights if weight.key in plan.parts[0].keys}
+    first = {weight.module for weight in plan.weights if weight.key in plan.shards[0].keys}
     hub.fail("PUT", "", call=hold_upload)
     last = max(name for name in hub.files(LARGE) if name.endswith(".safetensors"))
     # The first request for the last shard reads its header.

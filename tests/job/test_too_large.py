@@ -125,7 +125,7 @@ def test_a_70b_model_streams_on_a_space_and_calibrates_on_a_gpu_job(
     plan = preview(jobs.request(seventy_billion, hosted=True))
     assert plan.streamed
     assert plan.disk_bytes < 50e9 < plan.source_bytes
-    assert len(plan.parts) < 100
+    assert len(plan.shards) < 100
     words = shlex.split(refused(seventy_billion, method="calibrated"))
     options = dict(zip(words[3:11:2], words[4:11:2], strict=True))
     assert options["--flavor"] == "l40sx1"

@@ -16,11 +16,11 @@ from bitkiln.evaluation.tokens import calibration_batches
 from bitkiln.formats.encoder import Encoder
 from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.model.walk.replay import BatchState, Replay
+from bitkiln.part import Deadline, Part
 from bitkiln.records.events import Event
 from bitkiln.records.plan import Weight
 from bitkiln.records.results.report import Calibration
 from bitkiln.storage.tensors.safetensors import write_tensors
-from bitkiln.workspace import Deadline, Workspace
 
 STREAMS = "streams.pt"
 _SAVE_EVERY_SECONDS = 20
@@ -29,33 +29,31 @@ _SAVE_EVERY_SECONDS = 20
 class _Walk:
     """The state of one type's calibration."""
 
-    def __init__(self, workspace: Workspace, replay: Replay, start: int, streams: Streams) -> None:
-        self.workspace = workspace
-        self.encoder = Encoder(workspace.format, workspace.plan.quantized, replay.device)
+    def __init__(self, part: Part, replay: Replay, start: int, streams: Streams) -> None:
+        self.part = part
+        self.encoder = Encoder(part.format, part.plan.quantized, replay.device)
         self.start, self.streams = start, streams
-        weights, blocks = workspace.plan.quantized, replay.blocks
+        weights, blocks = part.plan.quantized, replay.blocks
         self.outside = [w for w in weights if not any(within(w.module, block) for block in blocks)]
 
     def weights_in(self, block: str) -> list[Weight]:
         """Omits weights that will be stored dense, since they leave no error to cancel."""
-        inside = (w for w in self.workspace.plan.quantized if within(w.module, block))
+        inside = (w for w in self.part.plan.quantized if within(w.module, block))
         return [weight for weight in inside if self.encoder.revised(weight).codec]
 
 
-def calibrate(
-    workspaces: Sequence[Workspace], device: torch.device, deadline: Deadline
-) -> Iterator[Event]:
+def calibrate(parts: Sequence[Part], device: torch.device, deadline: Deadline) -> Iterator[Event]:
     """Stops between blocks when the deadline is near, having done at least one.
 
     Several types go through each block together, so that the original runs once for each text.
     """
-    source = workspaces[0].to_run(workspaces[0].model)
+    source = parts[0].to_run(parts[0].model)
     replay = Replay(Skeleton(source.config, code=source.code), source.tensors, device)
     if replay.skeleton.language_model:
         accept_embedded(replay.skeleton)
     walks = []
-    for workspace in workspaces:
-        walks.append(_Walk(workspace, replay, *(yield from _resume(workspace, replay))))
+    for part in parts:
+        walks.append(_Walk(part, replay, *(yield from _resume(part, replay))))
     total, saved = len(replay.blocks), time.monotonic()
     for index in range(min(walk.start for walk in walks), total):
         began, active = time.monotonic(), [walk for walk in walks if walk.start <= index]
@@ -65,7 +63,7 @@ def calibrate(
         more = index + 1 < total or any(walk.outside for walk in walks)
         if more and (out_of_time or time.monotonic() - saved > _SAVE_EVERY_SECONDS):
             for walk in active:
-                _save(walk.workspace, index + 1, walk.streams)
+                _save(walk.part, index + 1, walk.streams)
             saved = time.monotonic()
             if out_of_time:
                 return
@@ -73,12 +71,12 @@ def calibrate(
         began, solved = time.monotonic(), Solved()
         for _ in solve_outside(replay, walk.outside, walk.encoder, walk.streams, solved):
             yield Event("calibrate", "the embeddings and the head", total - 0.5, total)
-        _store(walk.workspace, "outside", solved)
-        _finish(walk.workspace, [*map(str, range(total)), "outside"])
+        _store(walk.part, "outside", solved)
+        _finish(walk.part, [*map(str, range(total)), "outside"])
         later = walks[walks.index(walk) + 1 :]
         if any(w.outside for w in later) and not deadline.allows(time.monotonic() - began + 1):
             for waiting in later:
-                _save(waiting.workspace, total, waiting.streams)
+                _save(waiting.part, total, waiting.streams)
             return
     yield Event("calibrate", f"block {total} of {total}", total, total)
 
@@ -93,7 +91,7 @@ def _solve_block(replay: Replay, index: int, walks: Sequence[_Walk]) -> Iterator
         for _ in zip_longest(*(solver.run() for solver in solvers)):
             yield
     for walk, solver in zip(walks, solvers, strict=True):
-        _store(walk.workspace, str(index), solver.solved)
+        _store(walk.part, str(index), solver.solved)
 
 
 def _shared_passes(walks: Sequence[_Walk]) -> list[LastPass | None]:
@@ -106,42 +104,38 @@ def _shared_passes(walks: Sequence[_Walk]) -> list[LastPass | None]:
     return list(map(passes.get, firsts))
 
 
-def _resume(workspace: Workspace, replay: Replay) -> Generator[Event, None, tuple[int, Streams]]:
-    if (workspace.folder / STREAMS).exists():
-        state = torch.load(
-            workspace.folder / STREAMS, map_location=replay.device, weights_only=True
-        )
-        if all(workspace.is_done(f"block-{index}") for index in range(state["block"])):
+def _resume(part: Part, replay: Replay) -> Generator[Event, None, tuple[int, Streams]]:
+    if (part.folder / STREAMS).exists():
+        state = torch.load(part.folder / STREAMS, map_location=replay.device, weights_only=True)
+        if all(part.is_done(f"block-{index}") for index in range(state["block"])):
             sides = ([BatchState(**batch) for batch in side] for side in state["streams"])
             return state["block"], Streams(*sides)
-    size = partial(windows_per_batch, workspace.plan.quantized, device=replay.device)
-    batches = yield from calibration_batches(workspace, size, replay.device)
+    size = partial(windows_per_batch, part.plan.quantized, device=replay.device)
+    batches = yield from calibration_batches(part, size, replay.device)
     states = [BatchState(batch) for batch in batches]
     return 0, Streams(states, list(states))
 
 
-def _save(workspace: Workspace, block: int, streams: Streams) -> None:
+def _save(part: Part, block: int, streams: Streams) -> None:
     sides = [[vars(state) for state in side] for side in (streams.original, streams.quantized)]
-    workspace.save_state("streams", STREAMS, {"block": block, "streams": sides})
+    part.save_state("streams", STREAMS, {"block": block, "streams": sides})
 
 
-def _store(workspace: Workspace, name: str, solved: Solved) -> None:
-    write_tensors(path := workspace.solved / f"{name}.safetensors", solved.tensors)
+def _store(part: Part, name: str, solved: Solved) -> None:
+    write_tensors(path := part.solved / f"{name}.safetensors", solved.tensors)
     record = Calibration("", 0, solved.starved_experts, tuple(solved.fallback_layers))
-    workspace.mark_done(f"block-{name}", record, [path])
+    part.mark_done(f"block-{name}", record, [path])
 
 
-def _finish(workspace: Workspace, names: list[str]) -> None:
-    blocks = [
-        found for name in names if (found := workspace.load_mark(f"block-{name}", Calibration))
-    ]
-    text = workspace.load_mark("text", Calibration)
+def _finish(part: Part, names: list[str]) -> None:
+    blocks = [found for name in names if (found := part.load_mark(f"block-{name}", Calibration))]
+    text = part.load_mark("text", Calibration)
     assert text
     whole = replace(
         text,
         starved_experts=sum(block.starved_experts for block in blocks),
         fallback_layers=tuple(layer for block in blocks for layer in block.fallback_layers),
     )
-    workspace.mark_done("calibrate", whole)
-    workspace.marks.forget("streams")
-    (workspace.folder / STREAMS).unlink(missing_ok=True)
+    part.mark_done("calibrate", whole)
+    part.marks.forget("streams")
+    (part.folder / STREAMS).unlink(missing_ok=True)

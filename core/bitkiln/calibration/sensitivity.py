@@ -23,11 +23,11 @@ from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.model.walk.backward import Backward, Gradients
 from bitkiln.model.walk.replay import BatchState, first_tensor
 from bitkiln.numerics.solver.kl import KlEstimator
+from bitkiln.part import Deadline, Part
 from bitkiln.planning.mix import Mixer, label
 from bitkiln.planning.weights import decide
 from bitkiln.records.events import Event
 from bitkiln.text.windows import SENSITIVITY_TOKENS
-from bitkiln.workspace import Deadline, Workspace
 
 SENSITIVITY, GRADIENTS, INPUT = "sensitivity", "gradients", "input-"
 _WINDOWS_PER_BATCH = 2
@@ -45,10 +45,10 @@ class Sensitivities:
 
 
 def find_sensitivities(
-    workspaces: Sequence[Workspace], device: torch.device, deadline: Deadline
+    parts: Sequence[Part], device: torch.device, deadline: Deadline
 ) -> Iterator[Event]:
     """For sizes that share a format and method. Stops between blocks near the deadline."""
-    walk, began = _Walk(workspaces, device), time.monotonic()
+    walk, began = _Walk(parts, device), time.monotonic()
     try:
         for event in walk.run():
             if event:
@@ -60,15 +60,15 @@ def find_sensitivities(
         found = Sensitivities(walk.costs)
     except _NoGradient as error:
         found = Sensitivities({}, str(error))
-    # The first workspace holds the saved states, so it is marked done last.
-    for workspace in reversed(workspaces):
-        workspace.mark_done(SENSITIVITY, found)
-    walk.forget(GRADIENTS, *(n for n in workspaces[0].marks.names() if n.startswith(INPUT)))
+    # The first part holds the saved states, so it is marked done last.
+    for part in reversed(parts):
+        part.mark_done(SENSITIVITY, found)
+    walk.forget(GRADIENTS, *(n for n in parts[0].marks.names() if n.startswith(INPUT)))
 
 
-def saved_share(workspace: Workspace, blocks: int) -> float:
-    inputs = sum(name.startswith(INPUT) for name in workspace.marks.names()) / (blocks + 1)
-    return 1 - 0.8 * inputs if workspace.is_done(GRADIENTS) else 0.2 * inputs
+def saved_share(part: Part, blocks: int) -> float:
+    inputs = sum(name.startswith(INPUT) for name in part.marks.names()) / (blocks + 1)
+    return 1 - 0.8 * inputs if part.is_done(GRADIENTS) else 0.2 * inputs
 
 
 class _NoGradient(Exception):
@@ -76,8 +76,8 @@ class _NoGradient(Exception):
 
 
 class _Walk:
-    def __init__(self, workspaces: Sequence[Workspace], device: torch.device) -> None:
-        self._workspace = first = workspaces[0]
+    def __init__(self, parts: Sequence[Part], device: torch.device) -> None:
+        self._part = first = parts[0]
         source = first.to_run(first.model)
         self._replay = replay = Backward(
             Skeleton(source.config, code=source.code), source.tensors, device
@@ -86,11 +86,9 @@ class _Walk:
             accept_embedded(replay.skeleton)
         self._calibrated = first.plan.recipe.method != "nearest"
         self._codecs: dict[str, dict[str, Codec]] = {}
-        for workspace in workspaces:
-            for weight, codecs in (
-                Mixer(workspace.format, decide(workspace.format)).codecs().items()
-            ):
-                path = workspace.model.names.paths[weight.key]
+        for part in parts:
+            for weight, codecs in Mixer(part.format, decide(part.format)).codecs().items():
+                path = part.model.names.paths[weight.key]
                 # transformers may rearrange a tensor as it loads it.
                 if self._matrix(path, replay.skeleton.tensors[path]).shape[1] == weight.matrix[1]:
                     self._codecs.setdefault(path, {}).update({label(c): c for c in codecs})
@@ -115,14 +113,14 @@ class _Walk:
                 yield None
 
     def forget(self, *names: str) -> None:
-        self._workspace.marks.forget(*names)
+        self._part.marks.forget(*names)
         for name in names:
-            (self._workspace.folder / f"{name}.pt").unlink(missing_ok=True)
+            (self._part.folder / f"{name}.pt").unlink(missing_ok=True)
 
     def _forward(self, top: int) -> Iterator[Event | None]:
         replay, total = self._replay, len(self._replay.blocks)
         for place in range(top + 1):
-            if self._workspace.is_done(f"{INPUT}{place}"):
+            if self._part.is_done(f"{INPUT}{place}"):
                 continue
             if place:
                 states, before = [], self._states(place - 1)
@@ -132,7 +130,7 @@ class _Walk:
                         yield Event(SENSITIVITY, f"block {place} of {total}", place, 5 * total + 4)
             else:
                 batches = yield from calibration_batches(
-                    self._workspace, lambda length: _WINDOWS_PER_BATCH, replay.device
+                    self._part, lambda length: _WINDOWS_PER_BATCH, replay.device
                 )
                 step = max(sum(map(_tokens, batches)) // SENSITIVITY_TOKENS, 1)
                 states = list(map(BatchState, batches[::step]))
@@ -154,7 +152,7 @@ class _Walk:
                     if above:
                         below.append(replay.through_block(state, above[number], parameters))
                     else:
-                        probe = partial(_probe, self._workspace.plan.measures_text, number)
+                        probe = partial(_probe, self._part.plan.measures_text, number)
                         below.append(replay.through_head(state, probe, parameters))
                 if (number + 1) % every == 0 or state is states[-1]:
                     self._collect(place, held, estimators)
@@ -207,12 +205,12 @@ class _Walk:
         return [BatchState(**fields) for fields in self._load(f"{INPUT}{place}")]
 
     def _save(self, name: str, state: object) -> None:
-        self._workspace.save_state(name, f"{name}.pt", state)
+        self._part.save_state(name, f"{name}.pt", state)
 
     def _load(self, name: str) -> Any:
-        if not self._workspace.is_done(name):
+        if not self._part.is_done(name):
             return None
-        path = self._workspace.folder / f"{name}.pt"
+        path = self._part.folder / f"{name}.pt"
         return torch.load(path, map_location=self._replay.device, weights_only=True)
 
 

@@ -28,7 +28,7 @@ _NARROW = (torch.bfloat16, torch.float16)
 
 def load_model(source: str, recipe: Recipe, access: Access, device: str) -> tuple[Any, Any]:
     """`recipe.type` is what to quantize to while loading."""
-    if types.TYPES[recipe.type].family not in (types.BITSANDBYTES, types.DENSE):
+    if types.TYPES[recipe.type].format not in (types.BITSANDBYTES, types.DENSE):
         raise BitkilnError(
             f"transformers cannot quantize to {recipe.type} while loading. Use nf4, fp4 or int8."
         )

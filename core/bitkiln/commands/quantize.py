@@ -13,10 +13,11 @@ from bitkiln.job.fall_back import fall_back
 from bitkiln.job.job import Job
 from bitkiln.job.planning import outlook_of, plan_job
 from bitkiln.job.progress import Progress
-from bitkiln.job.runner import Gpu, Run
+from bitkiln.job.runner import LendGpu, Run
 from bitkiln.job.stages import run_stages
 from bitkiln.job.work_folder import open_parts
-from bitkiln.planning.devices import Card, card_of
+from bitkiln.part import Deadline
+from bitkiln.planning.devices import Gpu, gpu_of
 from bitkiln.planning.resources import choose_device
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore, relay
@@ -26,21 +27,20 @@ from bitkiln.records.request import Request
 from bitkiln.records.results.report import Report
 from bitkiln.storage.disk import full_disk_interrupts
 from bitkiln.storage.hub.waits import waits_shown
-from bitkiln.workspace import Deadline
 
 
 @full_disk_interrupts()
 def run(
     request: Request,
     emit: Emit = ignore,
-    gpu: Gpu | None = None,
+    gpu: LendGpu | None = None,
     claimed: Callable[[Path], None] = lambda folder: None,
 ) -> Report:
     """Plan, open the job's folder, and run the stages. `claimed` is told that folder."""
     with waits_shown(emit):
         emit(Event("plan", "reading the config and the headers"))
         limit = Deadline(3600 * limits().max_job_hours * request.access.hosted or math.inf)
-        job = plan_job(request, _card(request, "cuda" if gpu else None))
+        job = plan_job(request, _gpu(request, "cuda" if gpu else None))
         try:
             _run(_announced(job, emit), emit, gpu, claimed, limit)
         except BitkilnError as error:
@@ -64,13 +64,14 @@ def _announced(job: Job, emit: Emit) -> Job:
 
 
 def _run(
-    job: Job, emit: Emit, gpu: Gpu | None, claimed: Callable[[Path], None], limit: Deadline
+    job: Job, emit: Emit, gpu: LendGpu | None, claimed: Callable[[Path], None], limit: Deadline
 ) -> None:
-    with open_parts(job, emit, claimed) as workspaces:
-        progress = Progress([workspace.plan for workspace in workspaces], emit)
-        on_refusal = partial(fall_back, workspaces, job.request, progress, limit)
-        card = torch.device("cuda")
-        run = Run(workspaces, card, job=job, emit=progress, gpu=gpu, on_refusal=on_refusal)
+    with open_parts(job, emit, claimed) as parts:
+        progress = Progress([part.plan for part in parts], emit)
+        on_refusal = partial(fall_back, parts, job.request, progress, limit)
+        run = Run(
+            parts, torch.device("cuda"), job=job, emit=progress, gpu=gpu, on_refusal=on_refusal
+        )
         with waits_shown(progress), ExitStack() as reservations:
             for output in job.outputs:
                 assert output.destinations
@@ -90,8 +91,8 @@ def preview(request: Request, device: str | None = None) -> Plan:
 @full_disk_interrupts()
 def look_ahead(request: Request, device: str | None = None) -> Outlook:
     """`device` names one that is lent, and that this process cannot see."""
-    return outlook_of(plan_job(request, _card(request, device), preview=True))
+    return outlook_of(plan_job(request, _gpu(request, device), preview=True))
 
 
-def _card(request: Request, lent: str | None) -> Card | None:
-    return card_of(lent or choose_device(request.device), lent=bool(lent))
+def _gpu(request: Request, lent: str | None) -> Gpu | None:
+    return gpu_of(lent or choose_device(request.device), lent=bool(lent))

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from bitkiln.part import Deadline, Part
 from bitkiln.records.events import Event
-from bitkiln.workspace import Deadline, Workspace
 
 T = TypeVar("T")
 
@@ -53,30 +53,30 @@ class Bookmark:
         found: T = self.values[name]
         return found
 
-    def load(self, workspaces: Sequence[Workspace], device: torch.device) -> None:
+    def load(self, parts: Sequence[Part], device: torch.device) -> None:
         """What was saved for just these types, if anything."""
-        saved = workspaces[0].load_mark(MARK, Saved)
-        if saved and saved.types == _types(workspaces):
-            path = workspaces[0].folder / _FILE
+        saved = parts[0].load_mark(MARK, Saved)
+        if saved and saved.types == _types(parts):
+            path = parts[0].folder / _FILE
             self.values = torch.load(path, map_location=device, weights_only=True)
             self.share = saved.share
 
-    def save(self, workspaces: Sequence[Workspace]) -> None:
+    def save(self, parts: Sequence[Part]) -> None:
         if self._last >= 0:
-            saved = Saved(_types(workspaces), self.share)
-            workspaces[0].save_state(MARK, _FILE, self.values, saved)
-            for other in workspaces[1:]:
+            saved = Saved(_types(parts), self.share)
+            parts[0].save_state(MARK, _FILE, self.values, saved)
+            for other in parts[1:]:
                 other.mark_done(MARK, Saved((), self.share))
 
 
-def saved_share(workspace: Workspace) -> float:
-    return saved.share if (saved := workspace.load_mark(MARK, Saved)) else 0
+def saved_share(part: Part) -> float:
+    return saved.share if (saved := part.load_mark(MARK, Saved)) else 0
 
 
-def drop_bookmark(workspace: Workspace) -> None:
-    workspace.marks.forget(MARK)
-    (workspace.folder / _FILE).unlink(missing_ok=True)
+def drop_bookmark(part: Part) -> None:
+    part.marks.forget(MARK)
+    (part.folder / _FILE).unlink(missing_ok=True)
 
 
-def _types(workspaces: Sequence[Workspace]) -> tuple[str, ...]:
-    return tuple(workspace.plan.recipe.name for workspace in workspaces)
+def _types(parts: Sequence[Part]) -> tuple[str, ...]:
+    return tuple(part.plan.recipe.name for part in parts)

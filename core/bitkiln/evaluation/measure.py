@@ -12,6 +12,7 @@ from bitkiln.evaluation.score import score_text, score_weights
 from bitkiln.evaluation.task import score_task
 from bitkiln.evaluation.tokens import measuring_samples, measuring_windows
 from bitkiln.formats.reading.source import Model, Source
+from bitkiln.part import Deadline, Part
 from bitkiln.records import tasks
 from bitkiln.records.errors import OUT_OF_GPU_MEMORY, GpuFailed
 from bitkiln.records.events import Event
@@ -20,7 +21,6 @@ from bitkiln.records.results.quality import Quality, summarized
 from bitkiln.source.open import open_source
 from bitkiln.source.repos import Repos
 from bitkiln.storage.repo import FolderRepo
-from bitkiln.workspace import Deadline, Workspace
 
 
 @dataclass(frozen=True)
@@ -30,109 +30,107 @@ class Measured:
 
 
 def measure(
-    workspaces: Sequence[Workspace], device: torch.device, deadline: Deadline, *, on_gpu: bool
+    parts: Sequence[Part], device: torch.device, deadline: Deadline, *, on_gpu: bool
 ) -> Iterator[Event]:
     """The original runs once for all types. If that fails, the CPU tries each alone.
 
     A GPU leaves a bookmark when it fails, or when the deadline is near.
     """
-    first, qualities = workspaces[0], []
-    alike = all(w.plan.task and w.plan.task == first.plan.task for w in workspaces)
+    first, qualities = parts[0], []
+    alike = all(w.plan.task and w.plan.task == first.plan.task for w in parts)
     if on_gpu:
-        qualities = yield from _on_gpu(workspaces, device, Bookmark(deadline))
+        qualities = yield from _on_gpu(parts, device, Bookmark(deadline))
         if not qualities:
             return
-    elif workspaces[1:] and alike:
+    elif parts[1:] and alike:
         with suppress(Exception):
-            qualities = yield from _run(workspaces, device, Bookmark())
-    for number, workspace in enumerate(workspaces):
+            qualities = yield from _run(parts, device, Bookmark())
+    for number, part in enumerate(parts):
         if qualities:
-            quality = summarized(qualities[number], workspace.plan.baseline)
-            workspace.mark_done("measure", Measured(quality))
+            quality = summarized(qualities[number], part.plan.baseline)
+            part.mark_done("measure", Measured(quality))
         else:
-            yield from _measure_alone(workspace, device)
-        drop_bookmark(workspace)
+            yield from _measure_alone(part, device)
+        drop_bookmark(part)
 
 
 def _on_gpu(
-    workspaces: Sequence[Workspace], device: torch.device, bookmark: Bookmark
+    parts: Sequence[Part], device: torch.device, bookmark: Bookmark
 ) -> Generator[Event, None, list[Quality]]:
     try:
-        return (yield from _run(workspaces, device, bookmark, on_gpu=True))
+        return (yield from _run(parts, device, bookmark, on_gpu=True))
     except OutOfTime:
-        bookmark.save(workspaces)
+        bookmark.save(parts)
         return []
     except Exception as error:
         # A broken GPU may not give its tensors back.
         with suppress(Exception):
-            bookmark.save(workspaces)
+            bookmark.save(parts)
         if "out of memory" in str(error):
             raise GpuFailed(OUT_OF_GPU_MEMORY) from error
         raise GpuFailed(f"Measuring failed on the GPU ({type(error).__name__}).") from error
 
 
 def _run(
-    workspaces: Sequence[Workspace], device: torch.device, bookmark: Bookmark, on_gpu: bool = False
+    parts: Sequence[Part], device: torch.device, bookmark: Bookmark, on_gpu: bool = False
 ) -> Generator[Event, None, list[Quality]]:
-    workspace, written = workspaces[0], []
-    for own in workspaces:
+    part, written = parts[0], []
+    for own in parts:
         output = open_written(own)
         assert isinstance(output, Model)
         written.append(own.to_run(output, own.plan.recipe.name))
-    source = workspace.to_run(workspace.model)
-    bookmark.load(workspaces, device)
-    if not workspace.plan.measures_text:
-        samples = measuring_samples(workspace)
+    source = part.to_run(part.model)
+    bookmark.load(parts, device)
+    if not part.plan.measures_text:
+        samples = measuring_samples(part)
         return (yield from score_task(source, written, samples, device, bookmark))
-    windows = measuring_windows(workspace)
+    windows = measuring_windows(part)
     qualities = yield from score_text(source, written, windows, device, bookmark)
-    if workspace.plan.task != tasks.VISION_LANGUAGE.name:
+    if part.plan.task != tasks.VISION_LANGUAGE.name:
         return qualities
     try:
-        samples = measuring_samples(workspace)
+        samples = measuring_samples(part)
         return (yield from score_pictures(source, written, qualities, samples, device, bookmark))
     except Exception as error:
         if on_gpu:
             raise
-        note = f"The model could not be run on a picture: {_cause(error, workspace)}"
+        note = f"The model could not be run on a picture: {_cause(error, part)}"
         return [replace(quality, notes=(*quality.notes, note)) for quality in qualities]
 
 
-def open_written(workspace: Workspace) -> Source:
-    recipe = Recipe(trust_remote_code=workspace.plan.recipe.trust_remote_code)
-    return open_source(Repos(FolderRepo(workspace.output)), recipe, pickles=False)
+def open_written(part: Part) -> Source:
+    recipe = Recipe(trust_remote_code=part.plan.recipe.trust_remote_code)
+    return open_source(Repos(FolderRepo(part.output)), recipe, pickles=False)
 
 
-def _measure_alone(workspace: Workspace, device: torch.device) -> Iterator[Event]:
+def _measure_alone(part: Part, device: torch.device) -> Iterator[Event]:
     try:
-        quality = yield from _best_measure(workspace, open_written(workspace), device)
-        measured = Measured(summarized(quality, workspace.plan.baseline))
+        quality = yield from _best_measure(part, open_written(part), device)
+        measured = Measured(summarized(quality, part.plan.baseline))
     except Exception as error:
-        measured = Measured(None, f"Quality could not be measured: {_cause(error, workspace)}")
-    workspace.mark_done("measure", measured)
+        measured = Measured(None, f"Quality could not be measured: {_cause(error, part)}")
+    part.mark_done("measure", measured)
 
 
 def _best_measure(
-    workspace: Workspace, written: Source, device: torch.device
+    part: Part, written: Source, device: torch.device
 ) -> Generator[Event, None, Quality]:
     notes: tuple[str, ...] = ()
-    if (workspace.plan.task or workspace.plan.measures_text) and isinstance(written, Model):
+    if (part.plan.task or part.plan.measures_text) and isinstance(written, Model):
         try:
-            (quality,) = yield from _run([workspace], device, Bookmark())
+            (quality,) = yield from _run([part], device, Bookmark())
             return quality
         except Exception as error:
-            reads = tasks.TASKS.get(workspace.plan.task, tasks.TEXT).reads
-            notes = (f"The model could not be run on {reads}: {_cause(error, workspace)}",)
-    changed = workspace.plan.quantized or [
-        w for w in workspace.plan.weights if w.linear and w.output_bytes
-    ]
+            reads = tasks.TASKS.get(part.plan.task, tasks.TEXT).reads
+            notes = (f"The model could not be run on {reads}: {_cause(error, part)}",)
+    changed = part.plan.quantized or [w for w in part.plan.weights if w.linear and w.output_bytes]
     quality = yield from score_weights(
-        workspace.source.tensors, written.tensors, [w.key for w in changed]
+        part.source.tensors, written.tensors, [w.key for w in changed]
     )
     return replace(quality, notes=notes)
 
 
-def _cause(error: Exception, workspace: Workspace) -> str:
+def _cause(error: Exception, part: Part) -> str:
     """Fit for the card: one line, and no path of this machine."""
-    text = " ".join(str(error).replace(str(workspace.folder), "").split())
+    text = " ".join(str(error).replace(str(part.folder), "").split())
     return text[:300] or type(error).__name__

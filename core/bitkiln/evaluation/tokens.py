@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bitkiln.evaluation import pictures, transcripts
 from bitkiln.media import defaults
+from bitkiln.part import Part
 from bitkiln.records import tasks
 from bitkiln.records.events import Event
 from bitkiln.records.results.report import Calibration
@@ -17,33 +18,32 @@ from bitkiln.samples.encode import Inputs, Sample, SampleEncoder
 from bitkiln.storage.disk import new_file
 from bitkiln.text import windows
 from bitkiln.text.corpus import Corpus, default_corpus
-from bitkiln.workspace import Workspace
 
 TOKENS = "tokens.safetensors"
 _CLIPS = "clips"
 _WINDOWS = "windows"
 
 
-def save_calibration_windows(workspaces: Sequence[Workspace], corpus: Corpus | None) -> None:
+def save_calibration_windows(parts: Sequence[Part], corpus: Corpus | None) -> None:
     """The corpus is cut once for each count of windows. Recordings are also kept to measure on."""
     cut: dict[int, tuple[Inputs, Calibration]] = {}
-    for workspace in workspaces if corpus else ():
+    for part in parts if corpus else ():
         assert corpus
-        plan = workspace.plan
-        if plan.recipe.runs_on_text and not workspace.is_done("text"):
-            count = windows.calibration_count(plan.parameters, workspace.format.more_text)
+        plan = part.plan
+        if plan.recipe.runs_on_text and not part.is_done("text"):
+            count = windows.calibration_count(plan.parameters, part.format.more_text)
             if count not in cut:
-                cut[count] = _cut(workspace, corpus, count)
-            _save(workspace, "text", TOKENS, *cut[count])
-        if plan.measure and _hears(workspace) and not workspace.is_done(_CLIPS):
-            clips = choose.held_out(SampleEncoder(workspace.model), corpus)
+                cut[count] = _cut(part, corpus, count)
+            _save(part, "text", TOKENS, *cut[count])
+        if plan.measure and _hears(part) and not part.is_done(_CLIPS):
+            clips = choose.held_out(SampleEncoder(part.model), corpus)
             tensors = _flat([clip.inputs for clip in clips.items])
             record = Calibration(corpus.label, 0, inputs=clips.description)
-            _save(workspace, _CLIPS, f"{_CLIPS}.safetensors", tensors, record)
+            _save(part, _CLIPS, f"{_CLIPS}.safetensors", tensors, record)
 
 
-def _cut(workspace: Workspace, corpus: Corpus, count: int) -> tuple[Inputs, Calibration]:
-    source, task = workspace.model, tasks.TASKS.get(workspace.plan.task)
+def _cut(part: Part, corpus: Corpus, count: int) -> tuple[Inputs, Calibration]:
+    source, task = part.model, tasks.TASKS.get(part.plan.task)
     tensors, text, what = {}, corpus, ""
     if choose.takes_samples(task, corpus):
         batches, what = choose.for_calibration(
@@ -61,10 +61,10 @@ def _cut(workspace: Workspace, corpus: Corpus, count: int) -> tuple[Inputs, Cali
 
 
 def calibration_batches(
-    workspace: Workspace, size: Callable[[int], int], device: torch.device
+    part: Part, size: Callable[[int], int], device: torch.device
 ) -> Generator[Event, None, list[Inputs]]:
     """`size` says how many windows of a length go into a batch."""
-    source, tensors = workspace.model, _load(workspace, TOKENS)
+    source, tensors = part.model, _load(part, TOKENS)
     cut, batches = tensors.pop(_WINDOWS, None), _batches(tensors)
     if batches and source.task is tasks.VISION_LANGUAGE:
         batches = yield from pictures.embed_prompts(source, batches, device)
@@ -78,45 +78,45 @@ def calibration_batches(
     return [{name: t.to(device) for name, t in batch.items()} for batch in chain(texts, batches)]
 
 
-def measuring_samples(workspace: Workspace) -> choose.Samples:
-    if _hears(workspace) and (record := workspace.load_mark(_CLIPS, Calibration)):
-        clips = _batches(_load(workspace, f"{_CLIPS}.safetensors"))
+def measuring_samples(part: Part) -> choose.Samples:
+    if _hears(part) and (record := part.load_mark(_CLIPS, Calibration)):
+        clips = _batches(_load(part, f"{_CLIPS}.safetensors"))
         return choose.Samples([Sample(clip) for clip in clips], record.inputs)
-    encoder = SampleEncoder(workspace.model)
+    encoder = SampleEncoder(part.model)
     return choose.for_measuring(encoder, default_corpus("measure"))
 
 
-def save_measuring_windows(workspace: Workspace) -> None:
+def save_measuring_windows(part: Part) -> None:
     """So that a slice need not load the tokenizer."""
-    if workspace.plan.measures_text and not workspace.is_done(_WINDOWS):
-        tensors = {_WINDOWS: measuring_windows(workspace).contiguous()}
-        _save(workspace, _WINDOWS, f"{_WINDOWS}.safetensors", tensors, Calibration("", 0))
+    if part.plan.measures_text and not part.is_done(_WINDOWS):
+        tensors = {_WINDOWS: measuring_windows(part).contiguous()}
+        _save(part, _WINDOWS, f"{_WINDOWS}.safetensors", tensors, Calibration("", 0))
 
 
-def measuring_windows(workspace: Workspace) -> Tensor:
-    if workspace.is_done(_WINDOWS):
-        return _load(workspace, f"{_WINDOWS}.safetensors")[_WINDOWS]
-    skeleton = workspace.model.skeleton
-    tokenizer = workspace.model.beside.tokenizer
+def measuring_windows(part: Part) -> Tensor:
+    if part.is_done(_WINDOWS):
+        return _load(part, f"{_WINDOWS}.safetensors")[_WINDOWS]
+    skeleton = part.model.skeleton
+    tokenizer = part.model.beside.tokenizer
     return windows.cut_windows(
         default_corpus("measure"), tokenizer, skeleton, windows.MEASURE_WINDOWS
     )
 
 
-def _hears(workspace: Workspace) -> bool:
-    task = tasks.TASKS.get(workspace.plan.task)
+def _hears(part: Part) -> bool:
+    task = tasks.TASKS.get(part.plan.task)
     return bool(task and task.reads == "audio")
 
 
-def _save(workspace: Workspace, mark: str, file: str, tensors: Inputs, record: Calibration) -> None:
-    with new_file(path := workspace.folder / file) as stream:
+def _save(part: Part, mark: str, file: str, tensors: Inputs, record: Calibration) -> None:
+    with new_file(path := part.folder / file) as stream:
         stream.write(save(tensors))
-    workspace.mark_done(mark, record, [path])
+    part.mark_done(mark, record, [path])
 
 
-def _load(workspace: Workspace, file: str) -> Inputs:
+def _load(part: Part, file: str) -> Inputs:
     # Not mapped: a mapped file that is cut short kills the process.
-    return load((workspace.folder / file).read_bytes())
+    return load((part.folder / file).read_bytes())
 
 
 def _flat(batches: Sequence[Inputs]) -> Inputs:

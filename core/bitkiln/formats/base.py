@@ -13,7 +13,7 @@ from bitkiln.formats.reading.source import Component, Model
 from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.grid import Grid, Rounded
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.plan import Part, Plan, Role, Weight
+from bitkiln.records.plan import Plan, Role, Shard, Weight
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import TensorInfo
@@ -188,7 +188,7 @@ class Format(ABC, Generic[S]):
         return self.outputs(weight, {key: Chunked(info) for key, info in infos.items()})
 
     @abstractmethod
-    def parts(self, groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
+    def shards(self, groups: Sequence[Sequence[str]]) -> tuple[Shard, ...]:
         """A weight file for each group of keys."""
 
     @abstractmethod
@@ -203,8 +203,8 @@ class Format(ABC, Generic[S]):
     def config(self, plan: Plan) -> dict[str, Any]:
         """The output's config.json."""
 
-    def index_file(self, parts: Sequence[Part]) -> str | None:
-        """The file that says which part holds each tensor."""
+    def index_file(self, shards: Sequence[Shard]) -> str | None:
+        """The file that says which shard holds each tensor."""
         return None
 
     @abstractmethod

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bitkiln.formats.base import Add, Format, S
-from bitkiln.records.plan import Part, Weight
+from bitkiln.records.plan import Shard, Weight
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.safetensors import header_room, read_header, write_shard
@@ -21,16 +21,16 @@ class Shards(Format[S]):
     framework = "pt"
     """The `format` in each file's metadata."""
 
-    def parts(self, groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
+    def shards(self, groups: Sequence[Sequence[str]]) -> tuple[Shard, ...]:
         if len(groups) == 1:
-            return (Part(f"{self.stem}.safetensors", tuple(groups[0])),)
+            return (Shard(f"{self.stem}.safetensors", tuple(groups[0])),)
         return tuple(
-            Part(f"{self.stem}-{number:05}-of-{len(groups):05}.safetensors", tuple(keys))
+            Shard(f"{self.stem}-{number:05}-of-{len(groups):05}.safetensors", tuple(keys))
             for number, keys in enumerate(groups, 1)
         )
 
-    def index_file(self, parts: Sequence[Part]) -> str | None:
-        return f"{self.stem}.safetensors.index.json" if len(parts) > 1 else None
+    def index_file(self, shards: Sequence[Shard]) -> str | None:
+        return f"{self.stem}.safetensors.index.json" if len(shards) > 1 else None
 
     def file_bytes(self, weight: Weight) -> int:
         layout = self.layout(weight).items()

@@ -100,7 +100,7 @@ def _sentence_transformers(plan: Plan, location: str, source: Model) -> str:
         marks = isinstance(prompts, dict) and prompts.get("query")
         name, call = "SentenceTransformer", _ENCODE if marks else _ENCODE_ALIKE
     lines, options = [f"from sentence_transformers import {name}", "", repo_line(location)], ""
-    if types.TYPES[plan.recipe.type].family == types.COMPRESSED:
+    if types.TYPES[plan.recipe.type].format == types.COMPRESSED:
         # It calls `forward` itself, and so skips the hook that unpacks at the first pass.
         lines.insert(1, "from transformers import CompressedTensorsConfig")
         lines.append('unpack = {"quantization_config": CompressedTensorsConfig(dequantize=True)}')

@@ -4,29 +4,29 @@ from pathlib import Path
 
 from bitkiln.calibration.run import STREAMS
 from bitkiln.calibration.sensitivity import GRADIENTS, INPUT, SENSITIVITY
-from bitkiln.workspace import Workspace
+from bitkiln.part import Part
 
 
-def audit(workspace: Workspace) -> list[str]:
+def audit(part: Part) -> list[str]:
     """Forget the damaged marks and those that depend on them. Returns the damaged ones."""
-    marks = workspace.marks
+    marks = part.marks
     damaged = [name for name in marks.names() if not marks.is_sound(name)]
-    blocks = {_block_mark(path): path for path in workspace.solved.glob("*.safetensors")}
+    blocks = {_block_mark(path): path for path in part.solved.glob("*.safetensors")}
     unmarked = [name for name in blocks if not marks.has(name)]
     if any(name.startswith("block-") for name in damaged + unmarked):
         marks.forget("calibrate")
     marks.forget(*damaged)
-    if workspace.plan.recipe.size and not marks.has(SENSITIVITY):
+    if part.plan.recipe.size and not marks.has(SENSITIVITY):
         # New sensitivities may give a different mix.
         marks.forget(*(name for name in marks.names() if not _precedes_mix(name)))
-    if "calibrate" in workspace.plan.stages() and not marks.has("calibrate"):
+    if "calibrate" in part.plan.stages() and not marks.has("calibrate"):
         # Calibrating again may give different weights, which must not be mixed with the old.
         marks.forget(*(name for name in marks.names() if not is_calibration(name)))
     for name, path in blocks.items():
         if not marks.has(name):
             path.unlink()
     if not marks.has("streams"):
-        (workspace.folder / STREAMS).unlink(missing_ok=True)
+        (part.folder / STREAMS).unlink(missing_ok=True)
     return damaged
 
 

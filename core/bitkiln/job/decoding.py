@@ -8,36 +8,34 @@ from bitkiln.evaluation.measure import open_written
 from bitkiln.evaluation.tokens import save_measuring_windows
 from bitkiln.formats.reading.source import Source
 from bitkiln.model.stacks import unsplit
+from bitkiln.part import SOURCE, Part
 from bitkiln.records.events import Event
 from bitkiln.storage.tensors.decoded import add_decoded
 from bitkiln.storage.work_folder import bytes_in, disk_budget, kept_bytes
-from bitkiln.workspace import SOURCE, Workspace
 
 _BLOCK = re.compile(r".*?\.\d+\.|.*")
 # The rest is for saved hidden states.
 _DISK_SHARE = 0.9
 
 
-def before_walking(stage: str, workspaces: Sequence[Workspace]) -> Iterator[Event]:
-    return _decode(stage, workspaces, {SOURCE: workspaces[0].source})
+def before_walking(stage: str, parts: Sequence[Part]) -> Iterator[Event]:
+    return _decode(stage, parts, {SOURCE: parts[0].source})
 
 
-def before_measuring(workspaces: Sequence[Workspace]) -> Iterator[Event]:
+def before_measuring(parts: Sequence[Part]) -> Iterator[Event]:
     # Measuring meets the same fault again, and reports it without failing the job.
     with suppress(Exception):
-        for workspace in workspaces:
-            save_measuring_windows(workspace)
-        written = {workspace.plan.recipe.name: open_written(workspace) for workspace in workspaces}
-        yield from _decode("measure", workspaces, {SOURCE: workspaces[0].source, **written})
+        for part in parts:
+            save_measuring_windows(part)
+        written = {part.plan.recipe.name: open_written(part) for part in parts}
+        yield from _decode("measure", parts, {SOURCE: parts[0].source, **written})
 
 
-def _decode(
-    stage: str, workspaces: Sequence[Workspace], sources: dict[str, Source]
-) -> Iterator[Event]:
+def _decode(stage: str, parts: Sequence[Part], sources: dict[str, Source]) -> Iterator[Event]:
     """As much as the disk holds. A slice decodes the rest itself."""
-    first = workspaces[0]
+    first = parts[0]
     held = bytes_in(first.root)
-    to_come = sum(w.plan.output_bytes for w in workspaces) * (stage != "measure")
+    to_come = sum(w.plan.output_bytes for w in parts) * (stage != "measure")
     room = _DISK_SHARE * disk_budget(first.root, held) - held - to_come
     room -= kept_bytes() * first.hosted
     for name, source in sources.items():

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bitkiln.job.progress import Progress
+from bitkiln.part import Deadline, Part
 from bitkiln.planning.resources import AUTO_MEASURE_SECONDS
 from bitkiln.records.errors import OUT_OF_GPU_MEMORY, Interrupted
 from bitkiln.records.events import Event
 from bitkiln.records.limits import limits
 from bitkiln.records.request import Request
 from bitkiln.records.wording import human_seconds
-from bitkiln.workspace import Deadline, Workspace
 
 
 def fall_back(
-    workspaces: Sequence[Workspace],
+    parts: Sequence[Part],
     request: Request,
     progress: Progress,
     limit: Deadline,
@@ -24,14 +24,14 @@ def fall_back(
     """`shares` says how much of each stage is done, and `limit` is the end of the job's time."""
 
     def seconds_on_cpu(measure: bool) -> float:
-        for workspace in workspaces:
-            plan = workspace.plan
-            workspace.plan = replace(plan, device="cpu", gpu=None, measure=plan.measure and measure)
-        progress.switch([workspace.plan for workspace in workspaces], shares)
+        for part in parts:
+            plan = part.plan
+            part.plan = replace(plan, device="cpu", gpu=None, measure=plan.measure and measure)
+        progress.switch([part.plan for part in parts], shares)
         return progress.seconds_left
 
     left = seconds_on_cpu(measure=True)
-    measuring = max(w.plan.stages().get("measure", 0) for w in workspaces) * (1 - shares["measure"])
+    measuring = max(w.plan.stages().get("measure", 0) for w in parts) * (1 - shares["measure"])
     slow = measuring > AUTO_MEASURE_SECONDS and refusal != OUT_OF_GPU_MEMORY
     if dropped := bool(request.measure is None and measuring and (slow or not limit.allows(left))):
         left = seconds_on_cpu(measure=False)

@@ -9,6 +9,7 @@ from bitkiln.formats.registry import format_for
 from bitkiln.job.destinations import Destinations
 from bitkiln.output.delivery import Delivery, planned_files, prepare_delivery
 from bitkiln.output.report import report_of
+from bitkiln.part import Part
 from bitkiln.records.destination import Destination
 from bitkiln.records.events import Emit
 from bitkiln.records.files import left_out, missing_weights
@@ -20,7 +21,6 @@ from bitkiln.runtimes import RUNTIMES
 from bitkiln.source.fingerprint import Fingerprint
 from bitkiln.source.open import open_source
 from bitkiln.source.repos import Repos
-from bitkiln.workspace import Workspace
 
 
 @dataclass(kw_only=True, eq=False)
@@ -60,35 +60,35 @@ class Output:
         names = planned_files(list(filter(self.holds, plans)), joins_measured=self.joins_measured)
         return self.destinations.check(names) if self.destinations else []
 
-    def prepare(self, workspaces: Sequence[Workspace]) -> None:
+    def prepare(self, parts: Sequence[Part]) -> None:
         """Write each place's card and report, for what it holds by now."""
         places = self.destinations
         assert places
         fingerprint = self.fingerprint.value if self.fingerprint else None
-        self.reports = [report_of(own, fingerprint) for own in _types(workspaces)]
+        self.reports = [report_of(own, fingerprint) for own in _types(parts)]
         with places.looked_at_again() as found:
             location = places.hub.repo_id if places.hub else f"./{Path(found[0].place).name}"
             self._deliveries = [
                 prepare_delivery(
-                    workspaces, self.reports, partial(places.changes, own), location, places.cards
+                    parts, self.reports, partial(places.changes, own), location, places.cards
                 )
                 for own in found
             ]
         files = (path for own in self._deliveries for path in own.files.values())
-        first = workspaces[0]
+        first = parts[0]
         first.marks.watch("card", (path for path in files if path.is_relative_to(first.folder)))
 
-    def publish(self, workspaces: Sequence[Workspace], emit: Emit) -> None:
+    def publish(self, parts: Sequence[Part], emit: Emit) -> None:
         """`emit` hears of each place that has the output."""
         assert self.destinations
-        where = self.destinations.publish(self._deliveries, workspaces[0].plan.source.name, emit)
-        pairs = zip(_types(workspaces), self.reports, strict=True)
+        where = self.destinations.publish(self._deliveries, parts[0].plan.source.name, emit)
+        pairs = zip(_types(parts), self.reports, strict=True)
         self.reports = [self._result(own, replace(report, **where)) for own, report in pairs]
 
-    def _result(self, workspace: Workspace, report: Report) -> Report:
+    def _result(self, part: Part, report: Report) -> Report:
         """With what is for the user alone."""
         assert self.destinations
-        plan, first, runtime = workspace.plan, self._deliveries[0], self.request.goal.runtime
+        plan, first, runtime = part.plan, self._deliveries[0], self.request.goal.runtime
         place, notes = first.changes.contents.place, (n for d in self._deliveries for n in d.notes)
         warnings = (*missing_weights(plan.files), *self.destinations.visibility_warnings())
         return replace(
@@ -96,8 +96,8 @@ class Output:
             files=first.stored.files,
             manifest=first.stored.digests,
             destinations=tuple(own.changes.destination for own in self._deliveries),
-            snippet=workspace.format.snippet(plan, place),
-            run_line=RUNTIMES[runtime].run_line(workspace.format.runnable(plan, place))
+            snippet=part.format.snippet(plan, place),
+            run_line=RUNTIMES[runtime].run_line(part.format.runnable(plan, place))
             if runtime
             else None,
             notes=tuple(dict.fromkeys([*report.notes, *notes, *left_out(plan.files)])),
@@ -131,5 +131,5 @@ def outputs_of(request: Request, repos: Repos) -> list[Output]:
     return outputs
 
 
-def _types(workspaces: Sequence[Workspace]) -> list[Workspace]:
-    return [workspace for workspace in workspaces if not workspace.plan.companion_in]
+def _types(parts: Sequence[Part]) -> list[Part]:
+    return [part for part in parts if not part.plan.companion_in]

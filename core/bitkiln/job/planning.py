@@ -13,7 +13,7 @@ from bitkiln.job.visibility import card_notes, visibility_warnings
 from bitkiln.job.work_folder import interrupted_method, settings_of, usable_disk
 from bitkiln.output.gate import check_measurable
 from bitkiln.planning.choose import Chooser, choose_method
-from bitkiln.planning.devices import Card
+from bitkiln.planning.devices import Gpu
 from bitkiln.planning.parts import check_room
 from bitkiln.planning.plan import make_plan
 from bitkiln.records.errors import BitkilnError, concerning
@@ -28,7 +28,7 @@ from bitkiln.text.corpus import calibration_corpus
 
 
 @concerning("source")
-def plan_job(request: Request, card: Card | None, *, preview: bool = False) -> Job:
+def plan_job(request: Request, gpu: Gpu | None, *, preview: bool = False) -> Job:
     """A `preview` explains its choices, and goes on past a destination that is refused."""
     recipe = request.recipe
     repos = open_repos(request.source, request.access, recipe.revision, recipe.adapter)
@@ -42,7 +42,7 @@ def plan_job(request: Request, card: Card | None, *, preview: bool = False) -> J
     if any(recipe.size and in_use(recipe) for recipe in job.request.recipes):
         job = _with_outputs(chooser.request(in_use), repos, preview)
     disk = usable_disk(job)
-    job, why = _with_plans(job, card, disk), ""
+    job, why = _with_plans(job, gpu, disk), ""
     if request.goal.open_method and not job.plans[0].needs_recordings:
         method, why = choose_method(job.plans, request.access.hosted)
         # The estimate varies a little from run to run, and a change would lose the saved work.
@@ -50,7 +50,7 @@ def plan_job(request: Request, card: Card | None, *, preview: bool = False) -> J
         if earlier == "calibrated" != method and any(own.can_calibrate for own in job.plans):
             method, why = earlier, "it is calibrated, as its interrupted run was"
         if method != "nearest":
-            job = _with_plans(_with_method(job, method), card, disk)
+            job = _with_plans(_with_method(job, method), gpu, disk)
     if request.goal.max_kl:
         check_measurable(job.plans)
     try:
@@ -116,13 +116,13 @@ def _find_destinations(outputs: Sequence[Output], job: Request, repos: Repos) ->
         output.destinations = destinations
 
 
-def _with_plans(job: Job, card: Card | None, disk: int) -> Job:
+def _with_plans(job: Job, gpu: Gpu | None, disk: int) -> Job:
     with concerning("calibration"):
         corpus = calibration_corpus(job.request.calibrating)
 
     def plan(output: Output, recipe: Recipe, measure: bool | None) -> Plan:
         request = replace(output.request, recipes=(recipe,), measure=measure)
-        return make_plan(request, job.repos, card, disk, estimate, corpus)
+        return make_plan(request, job.repos, gpu, disk, estimate, corpus)
 
     plans = []
     for recipe in job.request.recipes:

@@ -22,7 +22,7 @@ class Progress:
 
     def __init__(self, plans: Sequence[Plan], emit: Emit) -> None:
         self._planned, self._emit = stages_of(plans), emit
-        self._several_files = len(plans[0].parts) > 1
+        self._several_files = len(plans[0].shards) > 1
         self._lock = threading.Lock()
         self._left = dict(self._planned)
         self._shares: dict[str, float] = {}

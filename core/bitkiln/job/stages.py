@@ -25,14 +25,14 @@ from bitkiln.job.runner import (
 )
 from bitkiln.output.gate import check_kl
 from bitkiln.output.verify import verify
-from bitkiln.output.weights import PartWriter
+from bitkiln.output.weights import ShardWriter
+from bitkiln.part import Deadline, Part
 from bitkiln.planning.estimate import Work
 from bitkiln.planning.resources import memory_budget
 from bitkiln.records.events import Event, ignore
 from bitkiln.records.plan import Estimate
 from bitkiln.source.side_files import write_side_files
 from bitkiln.storage.text_files import write_json
-from bitkiln.workspace import Deadline, Workspace
 
 
 def run_stages(run: Run) -> Generator[Event, None, None]:
@@ -42,35 +42,35 @@ def run_stages(run: Run) -> Generator[Event, None, None]:
 def advance(folder: Path, device: str, seconds: float) -> Generator[Event, None, None]:
     """One GPU slice: what fits in `seconds`, and at least one block."""
     deadline = Deadline(seconds)
-    return run_slice(Run(Workspace.reopen(folder), torch.device(device), deadline), STAGES)
+    return run_slice(Run(Part.reopen(folder), torch.device(device), deadline), STAGES)
 
 
 def estimate(work: Work) -> Estimate:
     return Estimate(**{stage.name: stage.estimate(work) for stage in STAGES if stage.estimate})
 
 
-def _one_by_one(run: Run, workspaces: Parts) -> list[Parts]:
-    return [[workspace] for workspace in workspaces]
+def _one_by_one(run: Run, parts: Parts) -> list[Parts]:
+    return [[part] for part in parts]
 
 
-def _as_memory_allows(run: Run, workspaces: Parts) -> list[Parts]:
+def _as_memory_allows(run: Run, parts: Parts) -> list[Parts]:
     """Types that walk the model together share the original's pass."""
-    memory, gpu = memory_budget(), workspaces[0].plan.gpu
+    memory, gpu = memory_budget(), parts[0].plan.gpu
     if run.on_gpu and gpu:
         # Each slice must form the same groups, and the CPU be able to take them over.
         memory = min(memory, gpu.memory) if gpu.lent else torch.cuda.mem_get_info()[0]
-    size = max(memory // max(w.plan.memory_bytes + 1 for w in workspaces), 1)
-    return [workspaces[start : start + size] for start in range(0, len(workspaces), size)]
+    size = max(memory // max(w.plan.memory_bytes + 1 for w in parts), 1)
+    return [parts[start : start + size] for start in range(0, len(parts), size)]
 
 
-def _in_fixed_groups(run: Run, workspaces: Parts) -> list[Parts]:
+def _in_fixed_groups(run: Run, parts: Parts) -> list[Parts]:
     """A bookmark serves one list of types, in whatever order they were asked for."""
-    return _as_memory_allows(run, sorted(workspaces, key=lambda own: own.plan.name))
+    return _as_memory_allows(run, sorted(parts, key=lambda own: own.plan.name))
 
 
-def _by_output(run: Run, workspaces: Parts) -> list[Parts]:
-    outputs = dict.fromkeys(map(run.output_of, workspaces))
-    return [[own for own in workspaces if output.holds(own.plan)] for output in outputs]
+def _by_output(run: Run, parts: Parts) -> list[Parts]:
+    outputs = dict.fromkeys(map(run.output_of, parts))
+    return [[own for own in parts if output.holds(own.plan)] for output in outputs]
 
 
 def _job(run: Run) -> Job:
@@ -78,108 +78,108 @@ def _job(run: Run) -> Job:
     return run.job
 
 
-def _prepare(run: Run, workspaces: Parts) -> None:
-    for workspace in run.workspaces:
-        only = workspace.plan.side_files if workspace.plan.standalone else None
-        names = write_side_files(workspace.repos, workspace.source, workspace.output, only)
-        if workspace.plan.standalone:
-            workspace.model.beside.fetch()
+def _prepare(run: Run, parts: Parts) -> None:
+    for part in run.parts:
+        only = part.plan.side_files if part.plan.standalone else None
+        names = write_side_files(part.repos, part.source, part.output, only)
+        if part.plan.standalone:
+            part.model.beside.fetch()
         else:
-            _write_config(workspace)
-        workspace.marks.watch("prepare", [workspace.output / name for name in names])
-    save_calibration_windows(run.workspaces, _job(run).corpus)
+            _write_config(part)
+        part.marks.watch("prepare", [part.output / name for name in names])
+    save_calibration_windows(run.parts, _job(run).corpus)
 
 
-def _write_config(workspace: Workspace) -> None:
-    write_json(path := workspace.output / "config.json", workspace.format.config(workspace.plan))
-    workspace.marks.watch("config", [path])
+def _write_config(part: Part) -> None:
+    write_json(path := part.output / "config.json", part.format.config(part.plan))
+    part.marks.watch("config", [path])
 
 
-def _fetch(run: Run, workspaces: Parts) -> None:
-    for workspace in run.workspaces:
-        transfers.fetch(workspace, run.emit, everything=bool(_job(run).corpus))
+def _fetch(run: Run, parts: Parts) -> None:
+    for part in run.parts:
+        transfers.fetch(part, run.emit, everything=bool(_job(run).corpus))
 
 
-def _sharing_sensitivities(run: Run, workspaces: Parts) -> list[Parts]:
-    groups: list[list[Workspace]] = []
-    for workspace in sorted(workspaces, key=lambda own: own.plan.name):
-        shares = workspace.plan.shares_sensitivities
+def _sharing_sensitivities(run: Run, parts: Parts) -> list[Parts]:
+    groups: list[list[Part]] = []
+    for part in sorted(parts, key=lambda own: own.plan.name):
+        shares = part.plan.shares_sensitivities
         if group := next((group for group in groups if shares(group[0].plan)), None):
-            group.append(workspace)
+            group.append(part)
         else:
-            groups.append([workspace])
+            groups.append([part])
     return list(groups)
 
 
-def _sensitivity(run: Run, workspaces: Parts) -> Iterator[Event]:
-    return sensitivity.find_sensitivities(workspaces, run.device, run.deadline)
+def _sensitivity(run: Run, parts: Parts) -> Iterator[Event]:
+    return sensitivity.find_sensitivities(parts, run.device, run.deadline)
 
 
-def _mix(run: Run, workspaces: Parts) -> None:
-    for workspace in workspaces:
-        settle_mix(workspace)
-        if not workspace.plan.standalone:
-            _write_config(workspace)
+def _mix(run: Run, parts: Parts) -> None:
+    for part in parts:
+        settle_mix(part)
+        if not part.plan.standalone:
+            _write_config(part)
 
 
-def _calibrate(run: Run, workspaces: Parts) -> Iterator[Event]:
-    return calibrate(workspaces, run.device, run.deadline)
+def _calibrate(run: Run, parts: Parts) -> Iterator[Event]:
+    return calibrate(parts, run.device, run.deadline)
 
 
-def _calibrated_share(workspace: Workspace) -> float:
-    solved = sum(name.startswith("block-") for name in workspace.marks.names())
-    return solved / (block_count(workspace) + 1)
+def _calibrated_share(part: Part) -> float:
+    solved = sum(name.startswith("block-") for name in part.marks.names())
+    return solved / (block_count(part) + 1)
 
 
-def _quantize(run: Run, workspaces: Parts) -> Iterator[Event]:
-    """It also fetches and uploads each part, unless that is done."""
-    workspace, destinations = workspaces[0], run.output_of(workspaces[0]).destinations
+def _quantize(run: Run, parts: Parts) -> Iterator[Event]:
+    """It also fetches and uploads each shard, unless that is done."""
+    part, destinations = parts[0], run.output_of(parts[0]).destinations
     assert destinations
-    writer = PartWriter(workspace, run.device)
-    with transfers.Transfers(workspace, destinations, run.emit).running() as fetched:
-        for part in fetched:
-            yield from writer.write(part)
+    writer = ShardWriter(part, run.device)
+    with transfers.Transfers(part, destinations, run.emit).running() as fetched:
+        for shard in fetched:
+            yield from writer.write(shard)
 
 
-def _written(workspace: Workspace) -> bool:
-    return all(workspace.is_done(part.file) for part in workspace.plan.parts)
+def _written(part: Part) -> bool:
+    return all(part.is_done(shard.file) for shard in part.plan.shards)
 
 
-def _verify(run: Run, workspaces: Parts) -> Iterator[Event]:
+def _verify(run: Run, parts: Parts) -> Iterator[Event]:
     yield Event("verify", "checking every tensor against the config")
-    for workspace in workspaces:
-        verify(workspace)
+    for part in parts:
+        verify(part)
 
 
-def _measure(run: Run, workspaces: Parts) -> Iterator[Event]:
-    return measure(workspaces, run.device, run.deadline, on_gpu=run.on_gpu)
+def _measure(run: Run, parts: Parts) -> Iterator[Event]:
+    return measure(parts, run.device, run.deadline, on_gpu=run.on_gpu)
 
 
-def _gate(run: Run, workspaces: Parts) -> None:
+def _gate(run: Run, parts: Parts) -> None:
     goal = _job(run).request.goal
-    for workspace in workspaces:
-        if goal.max_kl and not workspace.plan.companion_in:
-            check_kl(workspace, goal.max_kl, bounded=bool(goal.fit))
+    for part in parts:
+        if goal.max_kl and not part.plan.companion_in:
+            check_kl(part, goal.max_kl, bounded=bool(goal.fit))
 
 
-def _card(run: Run, workspaces: Parts) -> Iterator[Event]:
+def _card(run: Run, parts: Parts) -> Iterator[Event]:
     yield Event("card", "writing the model card")
-    run.output_of(workspaces[0]).prepare(workspaces)
+    run.output_of(parts[0]).prepare(parts)
 
 
-def _commit(run: Run, workspaces: Parts) -> Iterator[Event]:
+def _commit(run: Run, parts: Parts) -> Iterator[Event]:
     request = _job(run).request
     pushes = request.push is not None
     yield Event("publish", "committing" if pushes else "saving", 1, 1, final=True)
-    check_files(workspaces)
-    for workspace in workspaces:
-        workspace.marks.unwatch()
+    check_files(parts)
+    for part in parts:
+        part.marks.unwatch()
     several = len(_job(run).outputs) > 1 or (pushes and request.out)
-    run.output_of(workspaces[0]).publish(workspaces, run.emit if several else ignore)
+    run.output_of(parts[0]).publish(parts, run.emit if several else ignore)
 
 
-def _marked(name: str) -> Callable[[Workspace], bool]:
-    return lambda workspace: workspace.is_done(name)
+def _marked(name: str) -> Callable[[Part], bool]:
+    return lambda part: part.is_done(name)
 
 
 STAGES = (
@@ -191,7 +191,7 @@ STAGES = (
         Work.sensitivity_seconds,
         _marked(sensitivity.SENSITIVITY),
         together=_sharing_sensitivities,
-        share=lambda workspace: sensitivity.saved_share(workspace, block_count(workspace)),
+        share=lambda part: sensitivity.saved_share(part, block_count(part)),
         before_slices=partial(decoding.before_walking, "sensitivity"),
     ),
     Stage("mix", _mix, done=lambda w: not w.plan.recipe.size or w.plan.mix is not None),
@@ -205,7 +205,7 @@ STAGES = (
         before_slices=partial(decoding.before_walking, "calibrate"),
     ),
     Stage("quantize", _quantize, Work.quantize_seconds, _written, True, _one_by_one),
-    # Uploads the parts that an earlier run wrote.
+    # Uploads the shards that an earlier run wrote.
     Stage("publish", _quantize, Work.upload_seconds, overlaps=True, together=_one_by_one),
     Stage("verify", _verify, done=_marked("verify")),
     Stage(

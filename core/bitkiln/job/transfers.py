@@ -1,4 +1,4 @@
-"""Fetching, writing and uploading a job's parts, all three at once."""
+"""Fetching, writing and uploading a job's shards, all three at once."""
 
 import math
 import threading
@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from contextvars import copy_context
 
 from bitkiln.job.destinations import Destinations
+from bitkiln.part import Part, upload_mark
 from bitkiln.records.errors import Interrupted
 from bitkiln.records.events import Emit, Event
-from bitkiln.records.plan import Part
+from bitkiln.records.plan import Shard
 from bitkiln.records.tensors import Span
 from bitkiln.records.wording import human_bytes
 from bitkiln.storage.mirror.mirror import Mirror
 from bitkiln.storage.repo import Repo
-from bitkiln.workspace import Workspace, upload_mark
 
 _STOPPING_SECONDS = 2
 
@@ -52,49 +52,49 @@ def fetch_whole(repo: Repo, spans: Sequence[Span], emit: Emit) -> None:
     Downloads(repo, spans, emit).fetch(spans)
 
 
-def fetch(workspace: Workspace, emit: Emit, *, everything: bool) -> None:
+def fetch(part: Part, emit: Emit, *, everything: bool) -> None:
     """The adapter, and with `everything` the model too. Otherwise `Transfers` fetches that."""
-    if adapter := workspace.source.adapter:
+    if adapter := part.source.adapter:
         fetch_whole(adapter.repo, adapter.spans(), emit)
     if everything:
-        fetch_whole(workspace.repos.model, _spans(workspace, workspace.plan.parts), emit)
+        fetch_whole(part.repos.model, _spans(part, part.plan.shards), emit)
 
 
 class Transfers:
-    """Three threads, each of which takes the parts in order. The first failure ends them all.
+    """Three threads, each of which takes the shards in order. The first failure ends them all.
 
-    A streamed part books its source and its output before it is fetched, and each is given back
-    when it is deleted. So the disk holds no more than the plan says, however uneven the parts are.
+    A streamed shard books its source and its output before it is fetched, and each is given back
+    when it is deleted. So the disk holds no more than the plan says, however uneven the shards are.
     """
 
-    def __init__(self, workspace: Workspace, destinations: Destinations, emit: Emit) -> None:
-        self._workspace, self._destinations, self._emit = workspace, destinations, emit
-        self._parts = workspace.plan.parts
-        # Measuring reads the source of finished parts too.
-        measures = workspace.plan.measure and not workspace.is_done("measure")
+    def __init__(self, part: Part, destinations: Destinations, emit: Emit) -> None:
+        self._part, self._destinations, self._emit = part, destinations, emit
+        self._shards = part.plan.shards
+        # Measuring reads the source of finished shards too.
+        measures = part.plan.measure and not part.is_done("measure")
         self._needs = [
-            {*_spans(workspace, [part])} if measures or not workspace.is_done(part.file) else set()
-            for part in self._parts
+            {*_spans(part, [shard])} if measures or not part.is_done(shard.file) else set()
+            for shard in self._shards
         ]
         # An untied head may read the embedding's bytes again.
         self._last_use = {span: n for n, spans in enumerate(self._needs) for span in spans}
-        self._downloads = Downloads(workspace.repos.model, list(self._last_use), emit)
-        self._free = workspace.plan.disk_bytes if workspace.plan.streamed else math.inf
+        self._downloads = Downloads(part.repos.model, list(self._last_use), emit)
+        self._free = part.plan.disk_bytes if part.plan.streamed else math.inf
         self._fetched = self._written = self._uploaded = 0
         self._failure: BaseException | None = None
         self._left_behind = False
         self._changed = threading.Condition()
 
     @contextmanager
-    def running(self) -> Iterator[Iterator[Part]]:
-        """Each part once it is fetched. The caller writes it before asking for the next."""
-        for part in self._parts:
-            if self._workspace.is_done(part.file):
-                self._drop({*_spans(self._workspace, [part])} - self._last_use.keys())
+    def running(self) -> Iterator[Iterator[Shard]]:
+        """Each shard once it is fetched. The caller writes it before asking for the next."""
+        for shard in self._shards:
+            if self._part.is_done(shard.file):
+                self._drop({*_spans(self._part, [shard])} - self._last_use.keys())
         threads = [self._start(self._fetch), self._start(self._upload)]
         try:
             yield self._to_write()
-            self._wait(lambda: self._uploaded == len(self._parts))
+            self._wait(lambda: self._uploaded == len(self._shards))
         except BaseException as error:
             self._fail(error)
             # The client cannot stop an upload. After a fault, let it finish so that it is kept.
@@ -108,11 +108,11 @@ class Transfers:
 
     def _fetch(self) -> None:
         booked: set[Span] = set()
-        for number, part in enumerate(self._parts):
+        for number, shard in enumerate(self._shards):
             size = self._downloads.mirror.copied_bytes(self._needs[number] - booked)
-            self._book(size + self._output_bytes(part))
+            self._book(size + self._output_bytes(shard))
             booked |= self._needs[number]
-            wanted, streamed = self._needs[number], self._workspace.plan.streamed
+            wanted, streamed = self._needs[number], self._part.plan.streamed
             if not streamed:
                 # A file can be compared with its hash only when all of it is here.
                 files = {span.file for span in wanted}
@@ -122,10 +122,10 @@ class Transfers:
                 self._fetched += 1
                 self._changed.notify_all()
 
-    def _to_write(self) -> Iterator[Part]:
-        for number, part in enumerate(self._parts):
+    def _to_write(self) -> Iterator[Shard]:
+        for number, shard in enumerate(self._shards):
             self._wait(lambda: self._fetched > self._written)
-            yield part
+            yield shard
             freed = self._drop({s for s in self._needs[number] if self._last_use[s] == number})
             with self._changed:
                 self._written += 1
@@ -133,20 +133,20 @@ class Transfers:
                 self._changed.notify_all()
 
     def _upload(self) -> None:
-        workspace, sent, total = self._workspace, 0, sum(map(self._output_bytes, self._parts))
-        for part in self._parts:
+        part, sent, total = self._part, 0, sum(map(self._output_bytes, self._shards))
+        for shard in self._shards:
             self._wait(lambda: self._written > self._uploaded)
-            path, size = workspace.output / part.file, self._output_bytes(part)
-            if self._destinations.hub and not workspace.is_done(upload_mark(part)):
-                self._emit(Event("publish", f"uploading {part.file}", sent, total))
-                uploaded = self._destinations.upload(path, part.file)
+            path, size = part.output / shard.file, self._output_bytes(shard)
+            if self._destinations.hub and not part.is_done(upload_mark(shard)):
+                self._emit(Event("publish", f"uploading {shard.file}", sent, total))
+                uploaded = self._destinations.upload(path, shard.file)
                 if self._left_behind:
                     return
                 if uploaded:
-                    workspace.mark_done(upload_mark(part), uploaded)
-                self._emit(Event("publish", f"uploaded {part.file}", sent + size, total))
-            if workspace.plan.streamed and workspace.is_done(upload_mark(part)):
-                workspace.marks.release(part.file)
+                    part.mark_done(upload_mark(shard), uploaded)
+                self._emit(Event("publish", f"uploaded {shard.file}", sent + size, total))
+            if part.plan.streamed and part.is_done(upload_mark(shard)):
+                part.marks.release(shard.file)
                 path.unlink(missing_ok=True)
             sent += size
             with self._changed:
@@ -161,14 +161,14 @@ class Transfers:
             self._free -= size
 
     def _drop(self, spans: set[Span]) -> int:
-        if not self._workspace.plan.streamed:
+        if not self._part.plan.streamed:
             return 0
         size = self._downloads.mirror.copied_bytes(spans)
         self._downloads.mirror.drop(list(spans))
         return size
 
-    def _output_bytes(self, part: Part) -> int:
-        return sum(self._workspace.weights[key].output_bytes for key in part.keys)
+    def _output_bytes(self, shard: Shard) -> int:
+        return sum(self._part.weights[key].output_bytes for key in shard.keys)
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         with self._changed:
@@ -194,7 +194,7 @@ class Transfers:
         return thread
 
 
-def _spans(workspace: Workspace, parts: Iterable[Part]) -> list[Span]:
+def _spans(part: Part, shards: Iterable[Shard]) -> list[Span]:
     return [
-        span for part in parts for key in part.keys for span in workspace.source.tensors.spans(key)
+        span for shard in shards for key in shard.keys for span in part.source.tensors.spans(key)
     ]

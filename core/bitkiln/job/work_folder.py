@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bitkiln.job.job import Job
 from bitkiln.job.resuming import resume
+from bitkiln.part import Part, part_folder
 from bitkiln.records.events import Emit, Event
 from bitkiln.records.plan import Plan
 from bitkiln.storage.digests import file_identity
@@ -21,7 +22,6 @@ from bitkiln.storage.work_folder import (
     make_room,
     place_of,
 )
-from bitkiln.workspace import Workspace, variant_folder
 
 # The cache takes whole files, of which the plan counts only the tensors that it needs.
 _SPARE = 1.2
@@ -39,12 +39,12 @@ def interrupted_method(job: Job) -> str | None:
     """The method of the run that left work for this job's first type."""
     if not job.identity:
         return None
-    saved = Workspace.saved_plan(_folder(job, place_of(job.identity, job.request.output_path)))
+    saved = Part.saved_plan(_folder(job, place_of(job.identity, job.request.output_path)))
     return saved.recipe.method if saved and saved.name == job.plans[0].name else None
 
 
 @contextmanager
-def open_parts(job: Job, emit: Emit, claimed: Callable[[Path], None]) -> Iterator[list[Workspace]]:
+def open_parts(job: Job, emit: Emit, claimed: Callable[[Path], None]) -> Iterator[list[Part]]:
     assert job.identity
     hosted, first = job.request.access.hosted, job.plans[0]
     with claim(job.identity, settings_of(job), job.request.output_path) as work:
@@ -60,23 +60,21 @@ def open_parts(job: Job, emit: Emit, claimed: Callable[[Path], None]) -> Iterato
             Mirror(work.path / "source", model, use_cache=use_cache),
             adapter and Mirror(work.path / "adapter", adapter, use_cache=False),
         )
-        workspaces, damaged = [], []
+        parts, damaged = [], []
         for plan in job.plans:
-            workspaces.append(
-                Workspace(folder := _folder(job, work.path, plan), plan, repos, hosted)
-            )
+            parts.append(Part(folder := _folder(job, work.path, plan), plan, repos, hosted))
             if work.resumed and (destinations := job.output_of(plan).destinations):
-                damaged += resume(workspaces[-1], Workspace.saved_plan(folder), destinations)
+                damaged += resume(parts[-1], Part.saved_plan(folder), destinations)
             else:
-                workspaces[-1].save()
+                parts[-1].save()
         if damaged:
             names = ", ".join(damaged[:3]) + ", and more" * (len(damaged) > 3)
             emit(Event("plan", f"Some saved work is damaged and is redone: {names}.", notice=True))
-        yield workspaces
+        yield parts
 
 
 def _folder(job: Job, root: Path, plan: Plan | None = None) -> Path:
-    return variant_folder(root, (plan or job.plans[0]).name, len(job.plans) > 1)
+    return part_folder(root, (plan or job.plans[0]).name, len(job.plans) > 1)
 
 
 def settings_of(job: Job) -> dict[str, str]:

@@ -34,7 +34,7 @@ def card_body(report: Report, source: SourceCard, location: str, files: Collecti
         return f"![{text}]({name})" if name in files else ""
 
     local, kind = location.startswith("./"), types.TYPES[report.recipe.type]
-    shell_line = kind.family == types.MLX and RUNTIMES["mlx"].run_line(Runnable(location=location))
+    shell_line = kind.format == types.MLX and RUNTIMES["mlx"].run_line(Runnable(location=location))
     title = f"{report.source.name.rpartition('/')[2]}-{'GGUF' if report.file else kind.name}"
     sections = [
         f"# {plain(title if local else location.rpartition('/')[2])}",
@@ -64,7 +64,7 @@ def card_body(report: Report, source: SourceCard, location: str, files: Collecti
 
 def card_metadata(report: Report, inherited: Mapping[str, Any], library: str) -> dict[str, Any]:
     kind, metadata = types.TYPES[report.recipe.type], dict[str, Any]()
-    quantized = kind.family != types.DENSE
+    quantized = kind.format != types.DENSE
     if report.source.on_hub:
         metadata["base_model"] = report.source.name
         if quantized:
@@ -73,7 +73,7 @@ def card_metadata(report: Report, inherited: Mapping[str, Any], library: str) ->
     if kind.pipeline_tag:
         metadata["pipeline_tag"] = kind.pipeline_tag
     metadata["library_name"] = library
-    tags = ["bitkiln", *[kind.family, kind.name] * quantized, *metadata.pop("tags", ())]
+    tags = ["bitkiln", *[kind.format, kind.name] * quantized, *metadata.pop("tags", ())]
     return metadata | {"tags": list(dict.fromkeys(tags))}
 
 

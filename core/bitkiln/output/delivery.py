@@ -13,8 +13,9 @@ from bitkiln.formats.registry import format_for
 from bitkiln.output import card_edits
 from bitkiln.output.card import card_body, card_metadata
 from bitkiln.output.collection import draw_plots, gathered
+from bitkiln.part import Part, upload_mark
 from bitkiln.records.file_names import CARD_FILE, PLOTS
-from bitkiln.records.plan import Part, Plan
+from bitkiln.records.plan import Plan, Shard
 from bitkiln.records.results.quality import summarized
 from bitkiln.records.results.report import Report
 from bitkiln.records.version import REPORT_FILE
@@ -25,7 +26,6 @@ from bitkiln.storage.publish.changes import Changes
 from bitkiln.storage.publish.hub import Uploaded
 from bitkiln.storage.publish.manifest import Stored, sealed
 from bitkiln.storage.publish.metadata import CardCheck
-from bitkiln.workspace import Workspace, upload_mark
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Delivery:
     files: Mapping[str, Path]
     """By their names in the destination."""
     uploaded: Sequence[Uploaded]
-    """Parts that are on the Hub already, and no longer on the disk."""
+    """Shards that are on the Hub already, and no longer on the disk."""
     stored: Stored
     notes: tuple[str, ...]
     """For the result only."""
@@ -48,7 +48,7 @@ def planned_files(plans: Sequence[Plan], *, joins_measured: bool = False) -> lis
     """Every file of an output that holds these types."""
     names = {CARD_FILE, REPORT_FILE}
     for plan in plans:
-        names |= {*plan.side_files, *(part.file for part in plan.parts)}
+        names |= {*plan.side_files, *(shard.file for shard in plan.shards)}
         names |= set(filter(None, [plan.index_file, None if plan.standalone else "config.json"]))
     measured = sum(plan.measure for plan in plans) + joins_measured
     drawn = (measured, any(plan.recipe.size for plan in plans), measured > 1)
@@ -57,7 +57,7 @@ def planned_files(plans: Sequence[Plan], *, joins_measured: bool = False) -> lis
 
 
 def prepare_delivery(
-    workspaces: Sequence[Workspace],
+    parts: Sequence[Part],
     reports: Sequence[Report],
     changes_for: Callable[[Sequence[str]], Changes],
     location: str,
@@ -67,8 +67,8 @@ def prepare_delivery(
 
     `location` is what the card's lines load: a repo's id, or `./folder`.
     """
-    first = workspaces[0]
-    files, uploaded, digests = _model_files(workspaces)
+    first = parts[0]
+    files, uploaded, digests = _model_files(parts)
     changes = changes_for([*digests, CARD_FILE, REPORT_FILE])
     contents = changes.contents
     shutil.rmtree(folder := first.folder / ("for-hub" if contents.on_hub else "for-folder"), True)
@@ -115,19 +115,19 @@ def prepare_delivery(
 
 
 def _model_files(
-    workspaces: Sequence[Workspace],
+    parts: Sequence[Part],
 ) -> tuple[dict[str, Path], list[Uploaded], dict[str, str]]:
     """Those on the disk, those that are only uploaded, and the digests of both."""
     files, uploaded, digests = dict[str, Path](), [], {}
     # Parts may share a file, such as the licence. The first part's copy is taken.
-    for workspace in reversed(workspaces):
-        files |= {name: workspace.output / name for name in files_under(workspace.output)}
-        for part in workspace.plan.parts:
-            if (path := workspace.output / part.file).exists():
-                digests[part.file] = workspace.marks.sha256_of(part.file, path)
-            elif blob := workspace.load_mark(upload_mark(part), Uploaded):
+    for part in reversed(parts):
+        files |= {name: part.output / name for name in files_under(part.output)}
+        for shard in part.plan.shards:
+            if (path := part.output / shard.file).exists():
+                digests[shard.file] = part.marks.sha256_of(shard.file, path)
+            elif blob := part.load_mark(upload_mark(shard), Uploaded):
                 uploaded.append(blob)
-                digests[part.file] = blob.sha256
+                digests[shard.file] = blob.sha256
     digests |= {name: file_sha256(path) for name, path in files.items() if name not in digests}
     return files, uploaded, digests
 
@@ -141,24 +141,24 @@ def _as_sibling(earlier: Report, new: Report, plan: Plan, changes: Changes) -> R
     )
 
 
-def _snippet(report: Report, workspace: Workspace, location: str) -> str:
+def _snippet(report: Report, part: Part, location: str) -> str:
     """Made anew for every type, since the repo or folder may have been renamed."""
     if not report.file:
-        return workspace.format.snippet(workspace.plan, location)
-    plan = replace(workspace.plan, parts=(Part(report.file, ()),))
-    return format_for(report.recipe, workspace.source).snippet(plan, location)
+        return part.format.snippet(part.plan, location)
+    plan = replace(part.plan, shards=(Shard(report.file, ()),))
+    return format_for(report.recipe, part.source).snippet(plan, location)
 
 
 def _card(
     report: Report,
-    workspace: Workspace,
+    part: Part,
     location: str,
     changes: Changes,
     check: CardCheck | None,
     files: Sequence[str],
 ) -> tuple[bytes, list[str]]:
-    source, contents = merged_card(workspace.repos)[0], changes.contents
-    metadata = card_metadata(report, source.metadata, workspace.format.library)
+    source, contents = merged_card(part.repos)[0], changes.contents
+    metadata = card_metadata(report, source.metadata, part.format.library)
     metadata, notes = check.repair(metadata) if check else (metadata, [])
     header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
     existing = contents.read(changes.places[CARD_FILE]) or b""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bitkiln.evaluation.measure import Measured
+from bitkiln.part import Part
 from bitkiln.planning.candidates import Candidates
 from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError, PastLimit
@@ -13,7 +14,6 @@ from bitkiln.records.tasks import TASKS
 from bitkiln.records.types import GGUF, TYPES
 from bitkiln.records.wording import human_bytes
 from bitkiln.runtimes import home_of
-from bitkiln.workspace import Workspace
 
 # Each further bit halves the rounding error and so quarters the KL. Real types gain a little less.
 _KL_PER_BIT = 3.3
@@ -33,10 +33,10 @@ def check_measurable(plans: Sequence[Plan]) -> None:
             )
 
 
-def check_kl(workspace: Workspace, max_kl: float, *, bounded: bool) -> None:
+def check_kl(part: Part, max_kl: float, *, bounded: bool) -> None:
     """`bounded` says that the output must fit a device, which a larger type may not."""
-    measured = workspace.load_mark("measure", Measured) or Measured(None)
-    kl, name = measured.quality.kl if measured.quality else None, workspace.plan.recipe.type
+    measured = part.load_mark("measure", Measured) or Measured(None)
+    kl, name = measured.quality.kl if measured.quality else None, part.plan.recipe.type
     if kl is None:
         raise PastLimit(
             f"The KL of {name} could not be measured, so it was not published. Leave ",
@@ -45,9 +45,9 @@ def check_kl(workspace: Workspace, max_kl: float, *, bounded: bool) -> None:
         )
     if not kl <= max_kl:
         raise PastLimit(
-            f"{name} measured a KL of {kl:.3g} against {workspace.plan.baseline}, past the limit "
+            f"{name} measured a KL of {kl:.3g} against {part.plan.baseline}, past the limit "
             f"of {max_kl:g}, so it was not published. ",
-            _likely_to_pass(workspace, kl, max_kl, bounded),
+            _likely_to_pass(part, kl, max_kl, bounded),
             " Or raise ",
             Option("max_kl"),
             " to publish this one: finished work is kept.",
@@ -55,8 +55,8 @@ def check_kl(workspace: Workspace, max_kl: float, *, bounded: bool) -> None:
         )
 
 
-def _likely_to_pass(workspace: Workspace, kl: float, max_kl: float, bounded: bool) -> str:
-    plan, source = workspace.plan, workspace.source
+def _likely_to_pass(part: Part, kl: float, max_kl: float, bounded: bool) -> str:
+    plan, source = part.plan, part.source
     calibrated = plan.recipe.method != "nearest"
     if plan.can_calibrate and not calibrated and kl * _CALIBRATED_SHARE <= max_kl:
         return Message(
@@ -67,9 +67,9 @@ def _likely_to_pass(workspace: Workspace, kl: float, max_kl: float, bounded: boo
         if math.isfinite(larger):
             text = human_bytes(1.02 * larger).replace(" ", "")
             return Message(Use("size", text), ", which would probably pass.")
-    family, rounded = TYPES[plan.recipe.type].family, replace(plan.recipe, calibration=None)
+    format, rounded = TYPES[plan.recipe.type].format, replace(plan.recipe, calibration=None)
     candidates = Candidates(source, replace(rounded, method="nearest", quant_storage="uint8"))
-    ladder = home_of(family, diffusion=source.diffusion).ladder
+    ladder = home_of(format, diffusion=source.diffusion).ladder
     for draft in filter(None, map(candidates.draft, reversed(ladder))):
         more = (replace(plan, weights=draft.weights).bits_per_weight or 0) - (
             plan.bits_per_weight or 0
@@ -84,7 +84,7 @@ def _likely_to_pass(workspace: Workspace, kl: float, max_kl: float, bounded: boo
                 *((", and a ", Option("fit"), " that has room for it") if bounded else ()),
                 ".",
             )
-    dense = "gguf_bf16" if family == GGUF else "none"
+    dense = "gguf_bf16" if format == GGUF else "none"
     return Message(
         "No quantized type is likely to pass; ", Option("type", dense), " does not round at all."
     )

@@ -3,26 +3,26 @@
 from bitkiln.evaluation.measure import Measured
 from bitkiln.output.survival import survival_warnings, tally_survival
 from bitkiln.output.verify import Verified
+from bitkiln.part import Part
 from bitkiln.records.command import command, shareable_recipe
 from bitkiln.records.files import missing_weights
 from bitkiln.records.plan import Plan
 from bitkiln.records.results.report import Calibration, Report
 from bitkiln.storage.local_paths import text_without_paths
-from bitkiln.workspace import Workspace
 
 
-def report_of(workspace: Workspace, fingerprint: str | None) -> Report:
+def report_of(part: Part, fingerprint: str | None) -> Report:
     """Without what depends on the destination. Types with a `fingerprint` can share one."""
-    plan = workspace.plan
-    measured = workspace.load_mark("measure", Measured) or Measured(None)
-    calibration = workspace.load_mark("calibrate", Calibration)
-    verified = workspace.load_mark("verify", Verified)
+    plan = part.plan
+    measured = part.load_mark("measure", Measured) or Measured(None)
+    calibration = part.load_mark("calibrate", Calibration)
+    verified = part.load_mark("verify", Verified)
     assert verified
-    text = workspace.load_mark("text", Calibration)
+    text = part.load_mark("text", Calibration)
     recipe = shareable_recipe(plan, text.text if text else None)
-    tally = tally_survival(workspace)
+    tally = tally_survival(part)
     survival = tally.result()
-    notes = (*_notes(workspace, measured, calibration), *verified.notes)
+    notes = (*_notes(part, measured, calibration), *verified.notes)
     notes += (survival.summary,) if survival else ()
     return Report(
         source=plan.source,
@@ -43,15 +43,15 @@ def report_of(workspace: Workspace, fingerprint: str | None) -> Report:
         notes=tuple(map(_publishable, notes)),
         warnings=(
             *survival_warnings(plan, tally),
-            *_warnings(plan, measured, workspace.format.rounds_again),
+            *_warnings(plan, measured, part.format.rounds_again),
         ),
         adapter_survival=survival,
         mix=plan.mix,
         snippet="",
-        snippet_language=workspace.format.snippet_language,
+        snippet_language=part.format.snippet_language,
         command=command(plan.source, recipe),
         files=(),
-        file=plan.parts[0].file if fingerprint else None,
+        file=plan.shards[0].file if fingerprint else None,
         fingerprint=fingerprint,
     )
 
@@ -61,13 +61,11 @@ def _publishable(note: str) -> str:
     return note if (clean := text_without_paths(note)) == note else clean
 
 
-def _notes(
-    workspace: Workspace, measured: Measured, calibration: Calibration | None
-) -> tuple[str, ...]:
-    notes = [*workspace.plan.notes, *(measured.quality.notes if measured.quality else ())]
+def _notes(part: Part, measured: Measured, calibration: Calibration | None) -> tuple[str, ...]:
+    notes = [*part.plan.notes, *(measured.quality.notes if measured.quality else ())]
     if measured.problem:
         notes.append(measured.problem)
-    if pruning := workspace.sparsity().sentence():
+    if pruning := part.sparsity().sentence():
         notes.append(pruning)
     if calibration and calibration.starved_experts:
         notes.append(

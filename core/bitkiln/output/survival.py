@@ -1,11 +1,11 @@
 """Judging how much of a merged adapter the written weights hold."""
 
 from bitkiln.numerics.survival import SurvivalTally
+from bitkiln.part import Part
 from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Plan
 from bitkiln.records.types import DENSE
-from bitkiln.workspace import Workspace
 
 _WARN_BELOW = 0.75
 _REFUSE_BELOW = 0.25
@@ -16,10 +16,10 @@ _DENSE_BASE = Message(
 )
 
 
-def tally_survival(workspace: Workspace) -> SurvivalTally:
+def tally_survival(part: Part) -> SurvivalTally:
     whole = SurvivalTally()
-    for part in workspace.plan.parts:
-        whole.merge(workspace.receipt(part).survival)
+    for shard in part.plan.shards:
+        whole.merge(part.receipt(shard).survival)
     return whole
 
 
@@ -27,10 +27,10 @@ def _is_requantized(plan: Plan) -> bool:
     return plan.source_format != DENSE and bool(plan.quantized)
 
 
-def check_survival(workspace: Workspace) -> None:
+def check_survival(part: Part) -> None:
     """Weights that start on a grid round back to it, unless the adapter moves them half a step."""
-    found = tally_survival(workspace).result()
-    if found and found.is_below(_REFUSE_BELOW) and _is_requantized(workspace.plan):
+    found = tally_survival(part).result()
+    if found and found.is_below(_REFUSE_BELOW) and _is_requantized(part.plan):
         raise BitkilnError(
             f"Only {found.summary} The base is quantized, and its weights round back to their old "
             f"values, so it was not published. ",

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from bitkiln.formats.base import failed
 from bitkiln.output.survival import check_survival
-from bitkiln.records.plan import Part
+from bitkiln.part import Part, upload_mark
+from bitkiln.records.plan import Shard
 from bitkiln.storage.publish.hub import Uploaded
 from bitkiln.storage.text_files import write_json
-from bitkiln.workspace import Workspace, upload_mark
 
 
 @dataclass(frozen=True)
@@ -18,27 +18,27 @@ class Verified:
     notes: tuple[str, ...] = ()
 
 
-def verify(workspace: Workspace) -> None:
+def verify(part: Part) -> None:
     """Also writes the index, once its content is known to be right."""
-    places = {part.file: workspace.receipt(part).tensors for part in workspace.plan.parts}
+    places = {shard.file: part.receipt(shard).tensors for shard in part.plan.shards}
     written = {key: info for tensors in places.values() for key, info in tensors.items()}
     if len(written) != sum(map(len, places.values())):
         raise failed("a tensor was written twice")
-    notes = workspace.format.check(workspace.plan, workspace.output, written)
-    check_survival(workspace)
-    taken = sum(_file_bytes(workspace, part) for part in workspace.plan.parts)
-    if (allowed := workspace.plan.recipe.size) and taken > allowed:
+    notes = part.format.check(part.plan, part.output, written)
+    check_survival(part)
+    taken = sum(_file_bytes(part, shard) for shard in part.plan.shards)
+    if (allowed := part.plan.recipe.size) and taken > allowed:
         raise failed(f"the weight files take {taken:,} bytes, and the size is {allowed:,}")
     size = sum(info.nbytes for info in written.values())
-    if name := workspace.plan.index_file:
+    if name := part.plan.index_file:
         weight_map = {key: file for file, tensors in places.items() for key in tensors}
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-        write_json(workspace.output / name, index)
-    files = [workspace.output / name] if name else []
-    workspace.mark_done("verify", Verified(len(written), size, taken, tuple(notes)), files)
+        write_json(part.output / name, index)
+    files = [part.output / name] if name else []
+    part.mark_done("verify", Verified(len(written), size, taken, tuple(notes)), files)
 
 
-def _file_bytes(workspace: Workspace, part: Part) -> int:
-    """A streamed part is deleted once it is uploaded."""
-    uploaded = workspace.load_mark(upload_mark(part), Uploaded)
-    return uploaded.size if uploaded else (workspace.output / part.file).stat().st_size
+def _file_bytes(part: Part, shard: Shard) -> int:
+    """A streamed shard is deleted once it is uploaded."""
+    uploaded = part.load_mark(upload_mark(shard), Uploaded)
+    return uploaded.size if uploaded else (part.output / shard.file).stat().st_size

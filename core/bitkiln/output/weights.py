@@ -14,15 +14,15 @@ from bitkiln.model.stacks import unsplit
 from bitkiln.numerics.dtypes import TORCH_DTYPES, checked_cast, checked_chunks
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.numerics.survival import SurvivalTally, sampled_columns
+from bitkiln.part import Part, Receipt
 from bitkiln.records.events import Event
-from bitkiln.records.plan import Part, Weight
+from bitkiln.records.plan import Shard, Weight
 from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.durable import synced_while_written
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.safetensors import Safetensors, read_header
 from bitkiln.storage.tensors.source import Chunked
-from bitkiln.workspace import Receipt, Workspace
 
 Encoded = tuple[Weight, dict[str, Chunked], SparsityTally]
 
@@ -30,27 +30,27 @@ Encoded = tuple[Weight, dict[str, Chunked], SparsityTally]
 _IN_FLIGHT = 36_000_000
 
 
-class PartWriter:
-    def __init__(self, workspace: Workspace, device: torch.device) -> None:
-        self._workspace, self._format = workspace, workspace.format
-        self._format.calibration = workspace.load_mark("text", Calibration)
-        self._tensors, self._threads = workspace.source.tensors, torch.get_num_threads()
-        self._encoder = Encoder(self._format, workspace.plan.quantized, device)
+class ShardWriter:
+    def __init__(self, part: Part, device: torch.device) -> None:
+        self._part, self._format = part, part.format
+        self._format.calibration = part.load_mark("text", Calibration)
+        self._tensors, self._threads = part.source.tensors, torch.get_num_threads()
+        self._encoder = Encoder(self._format, part.plan.quantized, device)
         # Dense layers keep the adapter's whole change, and would hide what quantized ones lose.
-        adapted = list(filter(self._encoder.is_adapted, workspace.plan.weights))
+        adapted = list(filter(self._encoder.is_adapted, part.plan.weights))
         self._adapted = {weight.key for weight in [w for w in adapted if w.codec] or adapted}
         self._sizes = {
-            part.file: sum(workspace.weights[key].numel for key in part.keys)
-            for part in workspace.plan.parts
+            shard.file: sum(part.weights[key].numel for key in shard.keys)
+            for shard in part.plan.shards
         }
 
-    def write(self, part: Part) -> Iterator[Event]:
-        """Does nothing if the part is finished."""
-        workspace, path = self._workspace, self._workspace.output / part.file
-        if workspace.is_done(part.file):
+    def write(self, shard: Shard) -> Iterator[Event]:
+        """Does nothing if the shard is finished."""
+        part, path = self._part, self._part.output / shard.file
+        if part.is_done(shard.file):
             return
-        done = sum(size for file, size in self._sizes.items() if workspace.is_done(file))
-        weights, sparsity = [workspace.weights[key] for key in part.keys], SparsityTally()
+        done = sum(size for file, size in self._sizes.items() if part.is_done(file))
+        weights, sparsity = [part.weights[key] for key in shard.keys], SparsityTally()
         survival = SurvivalTally()
         encoded = _encode_ahead(list(filter(_is_encoded, weights)), self._encode)
         with synced_while_written(path), self._format.writer(path, weights) as add:
@@ -69,13 +69,13 @@ class PartWriter:
                     "quantize", weight.module or weight.key, done, sum(self._sizes.values())
                 )
         receipt = Receipt(self._format.read_back(path), sparsity, survival)
-        workspace.mark_done(part.file, receipt, [path], synced=True)
+        part.mark_done(shard.file, receipt, [path], synced=True)
 
     def _encode(self, weight: Weight) -> Encoded:
         tally = SparsityTally()
         if not weight.codec:
             return self._copy(weight, tally)
-        if self._workspace.plan.recipe.method == "nearest":
+        if self._part.plan.recipe.method == "nearest":
             threads = self._threads // (2 if _two_fit(weight) else 1)
             tensors = self._encoder.nearest(weight, tally, threads)
         elif self._encoder.revised(weight).codec:
@@ -120,7 +120,7 @@ class PartWriter:
 
     @cached_property
     def _solved(self) -> Safetensors:
-        repo = FolderRepo(self._workspace.solved)
+        repo = FolderRepo(self._part.solved)
         files = [name for name in repo.files if name.endswith(".safetensors")]
         return Safetensors(repo, {k: e for f in files for k, e in read_header(repo, f).items()})
 

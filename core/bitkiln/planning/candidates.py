@@ -86,9 +86,9 @@ def able_types(source: Source, names: Sequence[str]) -> tuple[str, ...]:
     small = len(source.tensors.infos) <= _FEW_TENSORS
 
     def able(name: str) -> bool:
-        family = TYPES[name].family
-        if family == BITSANDBYTES:
+        format = TYPES[name].format
+        if format == BITSANDBYTES:
             return bool(plain.draft("int8"))
-        return not (family == COMPRESSED and small) or bool(plain.draft(name))
+        return not (format == COMPRESSED and small) or bool(plain.draft(name))
 
     return tuple(filter(able, names))

@@ -63,11 +63,11 @@ class Chooser:
         if size := plan.recipe.size:
             lead = (
                 f"The mix fills what is left of {human_bytes(goal.fit)}"
-                if goal.family and goal.fit
+                if goal.format and goal.fit
                 else "The mix keeps within the size"
             )
             named = f", and is named for the nearest type, {name}" * (
-                TYPES[name].family in _RENAMED
+                TYPES[name].format in _RENAMED
             )
             why = "; ".join(filter(None, [lead + named, method_why])) + "."
             return Choice(why, self._needed(size) if goal.fit else None, goal.context)
@@ -112,8 +112,8 @@ class Chooser:
     def _runtime(self) -> Runtime:
         if self._goal.runtime:
             return RUNTIMES[self._goal.runtime]
-        family = TYPES[self._request.recipe.type].family
-        return home_of(family, diffusion=self._source.diffusion)
+        format = TYPES[self._request.recipe.type].format
+        return home_of(format, diffusion=self._source.diffusion)
 
     @cached_property
     def _kv_cache(self) -> int:
@@ -127,7 +127,7 @@ class Chooser:
         """A format alone with a memory size is a mix, unless its largest type fits."""
         best = self._best()
         recipe = replace(self._request.recipe, type=best.name)
-        if not self._goal.family or self._runtime.diffusion or best.name == self._runtime.ladder[0]:
+        if not self._goal.format or self._runtime.diffusion or best.name == self._runtime.ladder[0]:
             return recipe
         return self._named(
             [
@@ -141,16 +141,16 @@ class Chooser:
         """A mix takes the name of the stock type nearest in size that no other output has."""
         named = [recipe for recipe in recipes if not recipe.size]
         for recipe in (recipe for recipe in recipes if recipe.size):
-            family, size = TYPES[recipe.type].family, recipe.size or 0
-            if any((TYPES[r.type].family, r.size) == (family, size) for r in named):
+            format, size = TYPES[recipe.type].format, recipe.size or 0
+            if any((TYPES[r.type].format, r.size) == (format, size) for r in named):
                 raise BitkilnError(
                     "A size makes one mix of all of a format's types. Give one ",
                     Option("type"),
-                    f" of {family}, with a list of sizes for several outputs.",
+                    f" of {format}, with a list of sizes for several outputs.",
                 )
-            if family in _RENAMED:
+            if format in _RENAMED:
                 every, taken = Candidates(self._source, recipe), {own.name for own in named}
-                drafts = filter(None, map(every.draft, home_of(family, diffusion=False).ladder))
+                drafts = filter(None, map(every.draft, home_of(format, diffusion=False).ladder))
                 nearest = sorted(drafts, key=lambda draft: abs(draft.output_bytes - size))
                 renamed = (replace(recipe, type=draft.name) for draft in nearest)
                 free = (own for own in renamed if own.name not in taken and not self._in_use(own))
@@ -182,7 +182,7 @@ class Chooser:
     def _memory(self, draft: Draft) -> Memory | None:
         if not self._goal.fit:
             return None
-        unpacked = TYPES[draft.name].family in self._runtime.unpacks
+        unpacked = TYPES[draft.name].format in self._runtime.unpacks
         return self._needed(draft.dense_bytes if unpacked else draft.output_bytes)
 
     def _fits(self, draft: Draft) -> bool:
@@ -193,7 +193,7 @@ class Chooser:
         return ", ".join(
             runtime.label
             for name, runtime in RUNTIMES.items()
-            if TYPES[draft.name].family in runtime.formats
+            if TYPES[draft.name].format in runtime.formats
             and runtime.diffusion == self._runtime.diffusion
             and not draft.format.obstacle_in(name)
         )

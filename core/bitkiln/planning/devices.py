@@ -22,37 +22,37 @@ _DOING = {"quantize": "Rounding", "measure": "Measuring", "sensitivity": "Choosi
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     memory: int
     lent: bool
     """In slices, by ZeroGPU, where each second counts against the visitor's quota."""
 
 
-def card_of(device: str, *, lent: bool) -> Card | None:
+def gpu_of(device: str, *, lent: bool) -> Gpu | None:
     if device != "cuda":
         return None
     memory = int(limits().max_gpu_memory_gb * GB)
     if not (memory or lent):
         memory = torch.cuda.get_device_properties(0).total_memory
-    return Card(memory or _ZERO_GPU_BYTES, lent)
+    return Gpu(memory or _ZERO_GPU_BYTES, lent)
 
 
-def share_out(plan: Plan, size: estimate.Size, card: Card | None) -> Plan:
-    """Give the card each stage that it can hold and is worth using for, wanted or not."""
-    if not card:
+def share_out(plan: Plan, size: estimate.Size, gpu: Gpu | None) -> Plan:
+    """Give the GPU each stage that it can hold and is worth using for, wanted or not."""
+    if not gpu:
         return plan
-    decoding = size.quantized / speed_of("cpu").decoded * card.lent
+    decoding = size.quantized / speed_of("cpu").decoded * gpu.lent
     names = (name for name in asdict(plan.cuda) if name not in _TRANSFERS)
     stages = tuple(
         name
         for name in names
-        if _memory(name, size) <= card.memory and (not card.lent or _pays(plan, name, decoding))
+        if _memory(name, size) <= gpu.memory and (not gpu.lent or _pays(plan, name, decoding))
     )
-    return replace(plan, gpu=GpuUse(stages, card.memory, card.lent, decoding))
+    return replace(plan, gpu=GpuUse(stages, gpu.memory, gpu.lent, decoding))
 
 
 def with_device(plan: Plan, size: estimate.Size) -> Plan:
-    """For a plan whose stages are settled: name its device, and say what the card cannot hold."""
+    """For a plan whose stages are settled: name its device, and say what the GPU cannot hold."""
     if not (gpu := plan.gpu):
         return plan
     # Only a model that runs has a use for a GPU in measuring, and a lent one never rounds.

@@ -9,7 +9,7 @@ from bitkiln.formats.reading.source import Component, Model, Source
 from bitkiln.formats.registry import format_for, types_for
 from bitkiln.planning import resources
 from bitkiln.planning.dense_share import dense_note
-from bitkiln.planning.devices import Card, with_device
+from bitkiln.planning.devices import Gpu, with_device
 from bitkiln.planning.estimate import Estimator, Size
 from bitkiln.planning.hf_jobs import jobs_command
 from bitkiln.planning.mix import Mixer
@@ -40,7 +40,7 @@ from bitkiln.text.corpus import Corpus
 def make_plan(
     request: Request,
     repos: Repos,
-    card: Card | None,
+    gpu: Gpu | None,
     disk: int,
     estimate: Estimator,
     corpus: Corpus | None = None,
@@ -81,7 +81,7 @@ def make_plan(
         files=sides.account(standalone=format.standalone),
     )
     setting = resources.Setting(
-        card=card,
+        gpu=gpu,
         disk=disk,
         estimate=estimate,
         hosted=hosted,
@@ -109,7 +109,7 @@ def make_plan(
         notes += (*dense_note(plan, partial(_decide_again, repos, not hosted)),)
     if corpus and recipe.calibration and isinstance(source, Model):
         notes += (calibration_note(source, runs.task, corpus, plan.parameters, format.more_text),)
-    return replace(plan, notes=notes, index_file=format.index_file(plan.parts))
+    return replace(plan, notes=notes, index_file=format.index_file(plan.shards))
 
 
 def _decide_again(repos: Repos, pickles: bool, recipe: Recipe) -> tuple[Weight, ...]:

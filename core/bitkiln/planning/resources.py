@@ -1,4 +1,4 @@
-"""Fitting a plan to the machine: its parts, its disk, its memory and its time."""
+"""Fitting a plan to the machine: its shards, its disk, its memory and its time."""
 
 import os
 import re
@@ -12,29 +12,29 @@ import torch
 
 from bitkiln.formats.base import Format
 from bitkiln.planning import estimate
-from bitkiln.planning.devices import Card, share_out
+from bitkiln.planning.devices import Gpu, share_out
 from bitkiln.planning.estimate import Estimator, Work
 from bitkiln.planning.shards import split
 from bitkiln.planning.speed import speed_of
 from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import GB, limits
-from bitkiln.records.plan import Part, Plan
+from bitkiln.records.plan import Plan, Shard
 from bitkiln.records.wording import human_bytes, human_seconds
 
 AUTO_MEASURE_SECONDS = 60
 # One is being fetched, one written and one uploaded.
-_PARTS_IN_FLIGHT = 3
+_SHARDS_IN_FLIGHT = 3
 # What the job's own records take for each tensor.
 _RECORD_BYTES = 2000
-_STREAMED_PARTS = 32
+_STREAMED_SHARDS = 32
 
 
 @dataclass(frozen=True)
 class Setting:
     """Where and how a job would run."""
 
-    card: Card | None
+    gpu: Gpu | None
     disk: int
     estimate: Estimator
     hosted: bool = False
@@ -71,7 +71,7 @@ def fit(
     work = plan.measures_text, fetched, pushed, plan.measures_task
     plan = replace(
         plan,
-        parts=split(format, plan.weights, to_fetch, pushed=setting.pushes),
+        shards=split(format, plan.weights, to_fetch, pushed=setting.pushes),
         cpu=setting.estimate(Work(size, speed_of("cpu"), *work)),
         cuda=setting.estimate(Work(size, speed_of("cuda"), *work)),
         disk_bytes=solving if calibrated else whole,
@@ -83,9 +83,9 @@ def fit(
         and solving <= setting.disk
         and estimate.calibrating_memory(size) <= memory,
     )
-    plan = share_out(plan, size, setting.card)
+    plan = share_out(plan, size, setting.gpu)
     streams = not plan.recipe.runs_on_text and format.sharded
-    # As small as parts get, since a bundle is never divided.
+    # As small as shards get, since a bundle is never divided.
     least = beside + _largest(plan, split(format, plan.weights, to_fetch, 1), to_fetch)
     needs = (least if streams and not setting.measure else plan.disk_bytes, plan.memory_bytes)
     nearest = Message(Use("method", "nearest"), ", or use a larger machine.")
@@ -99,7 +99,7 @@ def fit(
         if plan.recipe.runs_on_text:
             raise TooLarge(problem, instead, plan, *needs)
         if streams and setting.may_stream and least > setting.disk:
-            problem = _short_of("disk even part by part", least, setting.disk)
+            problem = _short_of("disk even file by file", least, setting.disk)
         if not (streams and setting.may_stream and least <= setting.disk):
             advice = "Free some, or use a larger machine."
             if streams and not setting.may_stream:
@@ -124,34 +124,34 @@ def _short_of(what: str, needed: int, there: int) -> str:
     )
 
 
-def _largest(plan: Plan, parts: Sequence[Part], to_fetch: dict[str, int]) -> int:
-    """The most disk that one part takes, with its source."""
+def _largest(plan: Plan, shards: Sequence[Shard], to_fetch: dict[str, int]) -> int:
+    """The most disk that one shard takes, with its source."""
     costs = {weight.key: weight.output_bytes + to_fetch[weight.key] for weight in plan.weights}
-    return max(sum(costs[key] for key in part.keys) for part in parts)
+    return max(sum(costs[key] for key in shard.keys) for shard in shards)
 
 
 def _streamed(
     plan: Plan, format: Format[Any], to_fetch: dict[str, int], disk: int, beside: int
 ) -> Plan:
-    """Its `disk_bytes` is what the parts under way may take together."""
+    """Its `disk_bytes` is what the shards under way may take together."""
     room = int(0.95 * (disk - beside))
     # Smaller than the disk demands, since the first fetch and the last upload overlap nothing.
-    parts = split(
+    shards = split(
         format,
         plan.weights,
         to_fetch,
-        min(room / _PARTS_IN_FLIGHT, plan.disk_bytes / _STREAMED_PARTS),
+        min(room / _SHARDS_IN_FLIGHT, plan.disk_bytes / _STREAMED_SHARDS),
     )
-    largest = _largest(plan, parts, to_fetch)
-    # Fetching further ahead evens out parts that are slow to upload, such as an embedding.
-    peak = max(min(room, 2 * _PARTS_IN_FLIGHT * largest), largest)
+    largest = _largest(plan, shards, to_fetch)
+    # Fetching further ahead evens out shards that are slow to upload, such as an embedding.
+    peak = max(min(room, 2 * _SHARDS_IN_FLIGHT * largest), largest)
     note = (
         f"Holding the source and the output would take {human_bytes(plan.disk_bytes)} of disk, and "
-        f"there is {human_bytes(disk)}. So it can only be pushed, part by part, on the CPU. "
+        f"there is {human_bytes(disk)}. So it can only be pushed, file by file, on the CPU. "
         "Calibrating and measuring would need more disk than there is."
     )
     return replace(
-        plan, parts=parts, streamed=True, gpu=None, disk_bytes=peak, notes=(*plan.notes, note)
+        plan, shards=shards, streamed=True, gpu=None, disk_bytes=peak, notes=(*plan.notes, note)
     )
 
 

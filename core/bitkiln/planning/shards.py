@@ -5,10 +5,10 @@ from typing import Any
 
 from bitkiln.formats.base import Format
 from bitkiln.records.limits import GB
-from bitkiln.records.plan import Part, Weight
+from bitkiln.records.plan import Shard, Weight
 
 SHARD_BYTES = 2 * GB
-# A part is uploaded only once it is whole, so a push overlaps more with smaller ones.
+# A shard is uploaded only once it is whole, so a push overlaps more with smaller ones.
 _PUSHED_SHARD_BYTES = GB // 2
 # The Hub takes about a hundred files in one commit.
 _MOST_SHARDS = 80
@@ -21,8 +21,8 @@ def split(
     disk: float | None = None,
     *,
     pushed: bool = False,
-) -> tuple[Part, ...]:
-    """With `disk`, a part's source and output together stay under that, where its bundles allow."""
+) -> tuple[Shard, ...]:
+    """With `disk`, a shard's source and output together stay under that, where its bundles allow."""
     bundles: dict[str, list[Weight]] = {}
     for weight in weights:
         if weight.action != "drop":
@@ -40,4 +40,4 @@ def split(
             written = needed = 0
         groups[-1] += [weight.key for weight in bundle]
         written, needed = written + writes, needed + needs
-    return format.parts(groups)
+    return format.shards(groups)

@@ -17,7 +17,7 @@ from bitkiln.runtimes import RUNTIMES
 class Goal(GoalOptions):
     open_type: bool = False
     """Whether the plan chooses the type. The recipe's is then only a placeholder."""
-    family: str | None = None
+    format: str | None = None
     """The one format that the plan chooses within."""
     open_method: bool = False
 
@@ -27,15 +27,15 @@ def read_options(**options: Any) -> tuple[tuple[Recipe, ...], Goal]:
     goal = Goal(**{name: parse(name, options.pop(name, None)) for name in rows_of(Goal)})
     runtime, fit = goal.runtime, goal.fit
     kind, method = _word("type", options.get("type")), _word("method", options.get("method"))
-    family = kind if fit and kind in (GGUF, MLX) else None
-    open_type = kind == AUTO or bool(family) or (kind is None and bool(runtime or fit))
+    format = kind if fit and kind in (GGUF, MLX) else None
+    open_type = kind == AUTO or bool(format) or (kind is None and bool(runtime or fit))
     if size_list(options.get("size")):
         # A size decides the types, so the memory is only checked.
-        if open_type and not family:
+        if open_type and not format:
             options["type"] = RUNTIMES[runtime].usual[0] if runtime else None
-        open_type, family = False, None
+        open_type, format = False, None
     open_method = method == AUTO or (method is None and bool(runtime))
-    if open_type and fit and not (runtime or family):
+    if open_type and fit and not (runtime or format):
         raise BitkilnError(
             "What fits depends on where the model will run. Say that with ",
             Option("runtime"),
@@ -51,21 +51,21 @@ def read_options(**options: Any) -> tuple[tuple[Recipe, ...], Goal]:
             ". Give that too, or leave the context out.",
         )
     if open_type:
-        options["type"] = family or (RUNTIMES[runtime].usual[0] if runtime else None)
+        options["type"] = format or (RUNTIMES[runtime].usual[0] if runtime else None)
     if open_method:
         own_text = clean_text("calibration", options.get("calibration"))
         options["method"] = "calibrated" if own_text else "nearest"
         open_method = not own_text
     if runtime:
         _check_loads(runtime, type_names(options["type"]))
-    goal = replace(goal, open_type=open_type, family=family, open_method=open_method)
+    goal = replace(goal, open_type=open_type, format=format, open_method=open_method)
     return Recipe.each(**options), goal
 
 
 def _check_loads(runtime: str, names: list[str]) -> None:
     found = RUNTIMES[runtime]
     for name in names:
-        if TYPES[name].family not in found.formats:
+        if TYPES[name].format not in found.formats:
             raise BitkilnError(
                 f"{found.label} does not load {name}. ",
                 Use("type", (AUTO, found.usual[0])),

@@ -72,7 +72,7 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Part:
+class Shard:
     """One output weight file: the unit of resuming and uploading."""
 
     file: str
@@ -169,18 +169,18 @@ class Plan:
     """Whether measuring gives KL on windows of text."""
     pipeline: Pipeline | None = None
     side_files: tuple[str, ...] = ()
-    parts: tuple[Part, ...] = ()
+    shards: tuple[Shard, ...] = ()
     device: str = "cpu"
     measure: bool = False
     streamed: bool = False
-    """Too large for the disk, so each part is fetched, uploaded and deleted in turn."""
+    """Too large for the disk, so each shard is fetched, uploaded and deleted in turn."""
     cpu: Estimate = Estimate(0, 0, 0, 0, 0)
     cuda: Estimate = Estimate(0, 0, 0, 0, 0)
     disk_bytes: int = 0
     memory_bytes: int = 0
     notes: tuple[str, ...] = ()
     index_file: str | None = None
-    """Says which part holds each tensor."""
+    """Says which shard holds each tensor."""
     standalone: bool = False
     """Whether the weight file holds the config and the tokenizer too."""
     files: tuple[SourceFile, ...] = ()
@@ -284,7 +284,7 @@ class Plan:
 
     def shares_sensitivities(self, other: "Plan") -> bool:
         one, two = (
-            (bool(own.size), TYPES[own.type].family, own.method)
+            (bool(own.size), TYPES[own.type].format, own.method)
             for own in (self.recipe, other.recipe)
         )
         return bool(self.recipe.size) and one == two

@@ -23,7 +23,7 @@ class Recipe(RecipeOptions):
     @property
     def name(self) -> str:
         """Tells the outputs of one job apart. Runtimes pick a GGUF file by its type alone."""
-        plain = not self.size or TYPES[self.type].family == GGUF
+        plain = not self.size or TYPES[self.type].format == GGUF
         return self.type if plain else f"{self.type}-{size_text(self.size or 0)}"
 
     @property
@@ -47,8 +47,8 @@ class Recipe(RecipeOptions):
                 if OPTIONS[name].taken_by(kind) or not any(map(OPTIONS[name].taken_by, kinds))
             }
             # llama.cpp's files have a dtype only for the layers that are kept.
-            mixed = any(other.family not in (GGUF, DENSE) for other in kinds)
-            if kind.family == GGUF and mixed and not own.get("keep"):
+            mixed = any(other.format not in (GGUF, DENSE) for other in kinds)
+            if kind.format == GGUF and mixed and not own.get("keep"):
                 own.pop("dtype", None)
             sizes = size_list(own.pop("size", None))
             if not (kind.calibrates or sizes) and any(other.calibrates for other in kinds):

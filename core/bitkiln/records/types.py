@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class QuantType:
     name: str
-    family: str
+    format: str
     audience: str
     loads_in: str
     calibrates: bool = False

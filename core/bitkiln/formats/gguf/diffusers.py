@@ -10,7 +10,7 @@ from bitkiln.formats.gguf import DIFFUSERS
 from bitkiln.formats.gguf.codecs import CODECS, holds
 from bitkiln.formats.gguf.write import GgufFile, kind_of, widened_note
 from bitkiln.formats.reading.source import Component
-from bitkiln.records.plan import Part, Plan, Weight
+from bitkiln.records.plan import Plan, Shard, Weight
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.gguf.read import read_file
@@ -61,13 +61,13 @@ class DiffusersGguf(Diffusers, GgufFile[Component]):
             return weight
         return replace(kept(weight, "fp16 cannot hold its values"), dtype="F32")
 
-    def parts(self, groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
+    def shards(self, groups: Sequence[Sequence[str]]) -> tuple[Shard, ...]:
         name = f"{pipeline_of(self.source).component}-{self.label}.gguf"
-        return (Part(name, tuple(groups[0])),)
+        return (Shard(name, tuple(groups[0])),)
 
     def check(self, plan: Plan, folder: Path, written: Mapping[str, TensorInfo]) -> list[str]:
         skeleton = self.loaded_skeleton(folder, written)
-        tensors = read_file(FolderRepo(folder), plan.parts[0].file).tensors
+        tensors = read_file(FolderRepo(folder), plan.shards[0].file).tensors
         planned = {weight.key: kind_of(weight) for weight in plan.weights}
         widened = []
         for key, tensor in skeleton.tensors.items():
@@ -82,7 +82,7 @@ class DiffusersGguf(Diffusers, GgufFile[Component]):
         return widened_note(widened, "in fp32, for values too large or too small for fp16")
 
     def loading_lines(self, plan: Plan, on_hub: bool) -> tuple[list[str], list[str], str]:
-        file = plan.parts[0].file
+        file = plan.shards[0].file
         lines = [
             f"{plan.loader}.from_single_file(",
             f'    hf_hub_download(repo, "{file}"),' if on_hub else f'    f"{{repo}}/{file}",',

@@ -54,7 +54,7 @@ def of_walk(skeleton: Skeleton) -> Verdict:
 
 def of_output(skeleton: Skeleton, recipe: Recipe) -> Verdict:
     """Whether transformers loads the type's output, and computes with the weights written."""
-    if _is_proven(skeleton) and TYPES[recipe.type].family in (BITSANDBYTES, COMPRESSED):
+    if _is_proven(skeleton) and TYPES[recipe.type].format in (BITSANDBYTES, COMPRESSED):
         return Verdict()
     return _verdict(skeleton, Recipe(type=recipe.type, group_size=recipe.group_size))
 

@@ -103,7 +103,7 @@ class QuantizeTab:
         offered = (
             name
             for name in found.types or TYPES
-            if not runtime or TYPES[name].family in runtime.formats
+            if not runtime or TYPES[name].format in runtime.formats
         )
         state = (
             f'<div class="planned" data-asked="{escape(str(event_data(event)))}" '

@@ -28,7 +28,7 @@ from bitkiln.model.attention import sliding_window
 from bitkiln.numerics.grid import COARSE_SCALE
 from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.plan import Part, Plan, Weight
+from bitkiln.records.plan import Plan, Shard, Weight
 from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import FROM_RECIPE, TensorInfo
 from bitkiln.runtimes import RUNTIMES, Runnable
@@ -294,8 +294,8 @@ class LlamaCpp(GgufFile[Model]):
             self.source.checkpoint.repo.model_name, adapter.repo.name if adapter else None
         )
 
-    def parts(self, groups: Sequence[Sequence[str]]) -> tuple[Part, ...]:
-        return (Part(f"{self._name}-{self.label}.gguf", tuple(groups[0])),)
+    def shards(self, groups: Sequence[Sequence[str]]) -> tuple[Shard, ...]:
+        return (Shard(f"{self._name}-{self.label}.gguf", tuple(groups[0])),)
 
     def _metadata(
         self, weights: Sequence[Weight], calibration: Calibration | None
@@ -328,7 +328,7 @@ class LlamaCpp(GgufFile[Model]):
     def check(self, plan: Plan, folder: Path, written: Mapping[str, TensorInfo]) -> list[str]:
         """The file's own settings must describe a whole model, with exactly its tensors."""
         repo = FolderRepo(folder)
-        file = read_file(repo, plan.parts[0].file)
+        file = read_file(repo, plan.shards[0].file)
         try:
             size = dense_view(repo, file, "").config["vocab_size"]
         except BitkilnError as error:
@@ -355,7 +355,7 @@ class LlamaCpp(GgufFile[Model]):
 
     def runnable(self, plan: Plan, location: str) -> Runnable:
         chats = "tokenizer.chat_template" in self.vocabulary.metadata
-        return Runnable(location=location, file=plan.parts[0].file, type=self.label, chats=chats)
+        return Runnable(location=location, file=plan.shards[0].file, type=self.label, chats=chats)
 
 
 def _is_written(weight: Weight) -> bool:

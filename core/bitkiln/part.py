@@ -18,7 +18,7 @@ from bitkiln.model.stacks import unsplit
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.numerics.survival import SurvivalTally
 from bitkiln.records.errors import Interrupted
-from bitkiln.records.plan import Part, Plan, Weight
+from bitkiln.records.plan import Plan, Shard, Weight
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.source.open import open_source
 from bitkiln.source.repos import Repos
@@ -30,13 +30,13 @@ from bitkiln.storage.tensors.decoded import Decoded
 T = TypeVar("T")
 
 SOURCE = "source"
-_VARIANTS = "variants"
+_SEVERAL = "variants"
 _DECODED = "decoded"
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """A finished part, as read back from its file. It is kept after the file is uploaded."""
+    """A finished shard, as read back from its file. It is kept after the file is uploaded."""
 
     tensors: dict[str, TensorInfo]
     sparsity: SparsityTally
@@ -52,8 +52,8 @@ class Deadline:
         return time.monotonic() + 1.5 * seconds < self._end
 
 
-class Workspace:
-    """The files of one type. A job's types share only its downloads."""
+class Part:
+    """One model in one format: its source, its plan, its files and what it has finished."""
 
     def __init__(self, folder: Path, plan: Plan, repos: Repos, hosted: bool) -> None:
         self.folder = folder
@@ -67,25 +67,25 @@ class Workspace:
         self.marks = Marks(folder, self._check_source)
 
     @classmethod
-    def reopen(cls, root: Path) -> list["Workspace"]:
-        """Open the workspace of each of the job's types."""
-        workspaces: list[Workspace] = []
+    def reopen(cls, root: Path) -> list["Part"]:
+        """Open the part of each of the job's types."""
+        parts: list[Part] = []
         adapter = Mirror.reopen(root / "adapter") if (root / "adapter").exists() else None
         repos = Repos(Mirror.reopen(root / "source"), adapter)
-        for folder in sorted(root.glob(f"{_VARIANTS}/*")) or [root]:
+        for folder in sorted(root.glob(f"{_SEVERAL}/*")) or [root]:
             if not (stored := read_record(folder / "job.json")):
                 raise Interrupted("The job's saved plan is damaged. Run it again: work is kept.")
             plan = _record(Plan, stored["plan"])
-            workspaces.append(cls(folder, plan, repos, stored["hosted"]))
-            workspaces[-1].marks.reload()
-        return workspaces
+            parts.append(cls(folder, plan, repos, stored["hosted"]))
+            parts[-1].marks.reload()
+        return parts
 
     @property
     def root(self) -> Path:
         """The job's folder."""
         return (
             self.folder.parents[1]
-            if self.folder.match(f"{_VARIANTS}/{self.plan.name}")
+            if self.folder.match(f"{_SEVERAL}/{self.plan.name}")
             else self.folder
         )
 
@@ -153,15 +153,15 @@ class Workspace:
         fields = self.marks.get(name)
         return None if fields is None else _record(kind, fields)
 
-    def receipt(self, part: Part) -> Receipt:
-        if (receipt := self.load_mark(part.file, Receipt)) is None:
-            raise ValueError(f"{part.file} has not been written")
+    def receipt(self, shard: Shard) -> Receipt:
+        if (receipt := self.load_mark(shard.file, Receipt)) is None:
+            raise ValueError(f"{shard.file} has not been written")
         return receipt
 
     def sparsity(self) -> SparsityTally:
         whole = SparsityTally()
-        for part in self.plan.parts:
-            whole.merge(self.receipt(part).sparsity)
+        for shard in self.plan.shards:
+            whole.merge(self.receipt(shard).sparsity)
         return whole
 
     def _check_source(self) -> None:
@@ -181,9 +181,9 @@ def _validator(kind: type) -> Any:
     return TypeAdapter(kind)
 
 
-def variant_folder(root: Path, quant_type: str, several: bool) -> Path:
-    return root / _VARIANTS / quant_type if several else root
+def part_folder(root: Path, quant_type: str, several: bool) -> Path:
+    return root / _SEVERAL / quant_type if several else root
 
 
-def upload_mark(part: Part) -> str:
-    return f"uploaded-{part.file}"
+def upload_mark(shard: Shard) -> str:
+    return f"uploaded-{shard.file}"
