@@ -124,7 +124,16 @@ def _weight(key, shape, codec):
     role = "stack" if shape[2:] else "linear"
     fields = {"expert": role == "stack", "role": role, "codec": codec.name, "group": codec.group}
     module = key.rpartition(".")[0] if shape[2:] else key.removesuffix(".weight")
-    return Weight(key, module, shape, "BF16", "quantize", linear=True, bundle=key, **fields)
+    return Weight(
+        key=key,
+        module=module,
+        shape=shape,
+        dtype="BF16",
+        action="quantize",
+        linear=True,
+        bundle=key,
+        **fields,
+    )
 
 
 def timed(calibrate, device):

@@ -230,7 +230,9 @@ def test_word_error_counts_edits(expected, found, rate):
     ],
 )
 def test_the_worst_figure_decides_the_verdict(kind, figures, verdict):
-    assert summarized(Quality(kind, (), **figures)).summary.startswith(f"This model is {verdict}")
+    assert summarized(Quality(kind=kind, layers=(), **figures)).summary.startswith(
+        f"This model is {verdict}"
+    )
 
 
 @pytest.mark.parametrize("name", ["bare", "vit", "whisper", *slow("reranker", "clip", "llava")])

@@ -203,7 +203,11 @@ def test_a_folder_that_was_trained_further_is_another_source(talker, tmp_path, p
 )
 def test_the_smallest_close_type_is_recommended(kls, best):
     reports = [
-        SimpleNamespace(size=size, recipe=Recipe(type=kind), quality=kl and Quality("text", (), kl))
+        SimpleNamespace(
+            size=size,
+            recipe=Recipe(type=kind),
+            quality=kl and Quality(kind="text", layers=(), kl=kl),
+        )
         for size, (kind, kl) in enumerate(kls.items())
     ]
     assert recommended(reports[::-1])[0].recipe.type == best

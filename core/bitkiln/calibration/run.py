@@ -58,7 +58,9 @@ def calibrate(parts: Sequence[Part], device: torch.device, deadline: Deadline) -
     for index in range(min(walk.start for walk in walks), total):
         began, active = time.monotonic(), [walk for walk in walks if walk.start <= index]
         for _ in _solve_block(replay, index, active):
-            yield Event("calibrate", f"block {index + 1} of {total}", index, total)
+            yield Event(
+                stage="calibrate", message=f"block {index + 1} of {total}", done=index, total=total
+            )
         out_of_time = not deadline.allows(time.monotonic() - began + 1)
         more = index + 1 < total or any(walk.outside for walk in walks)
         if more and (out_of_time or time.monotonic() - saved > _SAVE_EVERY_SECONDS):
@@ -70,7 +72,12 @@ def calibrate(parts: Sequence[Part], device: torch.device, deadline: Deadline) -
     for walk in walks:
         began, solved = time.monotonic(), Solved()
         for _ in solve_outside(replay, walk.outside, walk.encoder, walk.streams, solved):
-            yield Event("calibrate", "the embeddings and the head", total - 0.5, total)
+            yield Event(
+                stage="calibrate",
+                message="the embeddings and the head",
+                done=total - 0.5,
+                total=total,
+            )
         _store(walk.part, "outside", solved)
         _finish(walk.part, [*map(str, range(total)), "outside"])
         later = walks[walks.index(walk) + 1 :]
@@ -78,7 +85,7 @@ def calibrate(parts: Sequence[Part], device: torch.device, deadline: Deadline) -
             for waiting in later:
                 _save(waiting.part, total, waiting.streams)
             return
-    yield Event("calibrate", f"block {total} of {total}", total, total)
+    yield Event(stage="calibrate", message=f"block {total} of {total}", done=total, total=total)
 
 
 def _solve_block(replay: Replay, index: int, walks: Sequence[_Walk]) -> Iterator[None]:
@@ -123,7 +130,12 @@ def _save(part: Part, block: int, streams: Streams) -> None:
 
 def _store(part: Part, name: str, solved: Solved) -> None:
     write_tensors(path := part.solved / f"{name}.safetensors", solved.tensors)
-    record = Calibration("", 0, solved.starved_experts, tuple(solved.fallback_layers))
+    record = Calibration(
+        text="",
+        tokens=0,
+        starved_experts=solved.starved_experts,
+        fallback_layers=tuple(solved.fallback_layers),
+    )
     part.mark_done(f"block-{name}", record, [path])
 
 

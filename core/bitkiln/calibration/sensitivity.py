@@ -102,7 +102,12 @@ class _Walk:
         yield from self._forward(top)
         for place in range(top, -1, -1):
             name = f"block {place + 1} of {total}" if place < total else "the head"
-            event = Event(SENSITIVITY, f"back through {name}", 5 * total - 4 * place, 5 * total + 4)
+            event = Event(
+                stage=SENSITIVITY,
+                message=f"back through {name}",
+                done=5 * total - 4 * place,
+                total=5 * total + 4,
+            )
             below: list[Gradients] = []
             for _ in self._step_back(place, above, below):
                 yield event
@@ -127,7 +132,12 @@ class _Walk:
                 with replay.loaded(place - 1):
                     for state in before:
                         states.append(replay.step(state))
-                        yield Event(SENSITIVITY, f"block {place} of {total}", place, 5 * total + 4)
+                        yield Event(
+                            stage=SENSITIVITY,
+                            message=f"block {place} of {total}",
+                            done=place,
+                            total=5 * total + 4,
+                        )
             else:
                 batches = yield from calibration_batches(
                     self._part, lambda length: _WINDOWS_PER_BATCH, replay.device

@@ -64,7 +64,7 @@ def compare_models(
         open_corpus(text, access, uploaded=text_uploaded) if text else default_corpus("measure")
     )
     with ExitStack() as stack:
-        emit(Event("plan", "reading the configs and the headers"))
+        emit(Event(stage="plan", message="reading the configs and the headers"))
         named = [(original, "original"), *((name, "others") for name in others)]
         first, *rest = models = open_models(stack, named, access)
         with concerning("original"):
@@ -91,7 +91,14 @@ def compare_models(
     perplexity, count = qualities[0].original_perplexity, qualities[0].tokens or 0
     read = default_corpus("measure") if corpus.media and tokens is not None else corpus
     name = samples.description if samples and tokens is None else read.name
-    return Comparison(original, perplexity, stored, name, count, rows)
+    return Comparison(
+        original=original,
+        original_perplexity=perplexity,
+        original_weight_bytes=stored,
+        text=name,
+        tokens=count,
+        results=rows,
+    )
 
 
 def _task_of(model: TemporaryModel) -> Task:

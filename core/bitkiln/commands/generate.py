@@ -69,13 +69,13 @@ def answer_prompt(
             check_room(models, whole=True, item_bytes=widest)
         answers = []
         for number, (source, model) in enumerate(zip(sources, models, strict=True)):
-            emit(Event("generate", model.name, number, len(models)))
+            emit(Event(stage="generate", message=model.name, done=number, total=len(models)))
             loaded = load_temporary(model, recipe, device, emit)
             if trial := trials[number]:
                 text = trial.answer(loaded[0])
             else:
                 text = _answer(model, *loaded, prompt, media, max_new_tokens)
-            answers.append(Answer(source, text))
+            answers.append(Answer(source=source, text=text))
             del loaded
             gc.collect()
         return answers

@@ -38,7 +38,7 @@ def run(
 ) -> Report:
     """Plan, open the job's folder, and run the stages. `claimed` is told that folder."""
     with waits_shown(emit):
-        emit(Event("plan", "reading the config and the headers"))
+        emit(Event(stage="plan", message="reading the config and the headers"))
         limit = Deadline(3600 * limits().max_job_hours * request.access.hosted or math.inf)
         job = plan_job(request, _gpu(request, "cuda" if gpu else None))
         try:
@@ -57,7 +57,7 @@ def _announced(job: Job, emit: Emit) -> Job:
     card_notes = places[0].card_notes()
     warnings = (note for own in places for note in own.visibility_warnings())
     for note in dict.fromkeys([*warnings, *card_notes]):
-        emit(Event("plan", note, notice=True))
+        emit(Event(stage="plan", message=note, notice=True))
     for place in job.published:
         emit(Event.of_publishing(place))
     return replace(job, plans=[replace(own, notes=own.notes + card_notes) for own in job.plans])

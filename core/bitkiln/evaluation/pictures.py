@@ -81,7 +81,12 @@ def _answers(
         if names[number] in bookmark.values:
             continue
         bookmark.begin()
-        yield Event("measure", f"picture {number + 1} of {len(samples.items)}", 1, 1)
+        yield Event(
+            stage="measure",
+            message=f"picture {number + 1} of {len(samples.items)}",
+            done=1,
+            total=1,
+        )
         if tower:
             model.base_model.get_image_features = partial(once, number, tower)
         with torch.no_grad():
@@ -114,7 +119,9 @@ def embed_prompts(
     text_model = stream.model.get_submodule(stream.skeleton.language_model)
     text_model.register_forward_pre_hook(stop, with_kwargs=True)
     for number, prompt in enumerate(prompts):
-        yield Event("calibrate", f"picture {number + 1} of {len(prompts)}", 0, 1)
+        yield Event(
+            stage="calibrate", message=f"picture {number + 1} of {len(prompts)}", done=0, total=1
+        )
         embedded.append({"input_ids": prompt["input_ids"]})
         with suppress(StopPass), torch.no_grad():
             stream.model(**{name: value.to(device) for name, value in prompt.items()})

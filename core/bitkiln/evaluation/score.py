@@ -52,7 +52,12 @@ def walk_together(
         layers = [[LayerError(*layer) for layer in found] for found in errors]
     for index, block in list(enumerate(first.blocks))[start:]:
         bookmark.begin()
-        yield Event("measure", f"block {index + 1} of {len(first.blocks)}", index, total)
+        yield Event(
+            stage="measure",
+            message=f"block {index + 1} of {len(first.blocks)}",
+            done=index,
+            total=total,
+        )
         for replay, batches in zip(replays, states, strict=True):
             with replay.loaded(index):
                 batches[:] = map(replay.step, batches)
@@ -83,7 +88,9 @@ def score_text(
     divergences = [Divergence() for _ in others]
     for number, state in enumerate(states[0]):
         done = len(first.blocks) * (1 + 0.3 * number / len(start))
-        yield Event("measure", f"window {number + 1} of {len(start)}", done, total)
+        yield Event(
+            stage="measure", message=f"window {number + 1} of {len(start)}", done=done, total=total
+        )
         tokens = state.inputs.get("decoder_input_ids", state.inputs["input_ids"])[0]
         expected = first.logits(state)[0]
         for divergence, replay, batches in zip(divergences, replays[1:], states[1:], strict=True):
@@ -127,7 +134,7 @@ def score_weights(
     whole = RelativeError()
     blocks: dict[str, RelativeError] = {}
     for number, key in enumerate(sorted(keys, key=natural_order)):
-        yield Event("measure", key, number, len(keys))
+        yield Event(stage="measure", message=key, done=number, total=len(keys))
         error = RelativeError()
         for found, expected in zip(_pieces(other, key), _pieces(original, key), strict=True):
             error.add(found, expected)
@@ -136,7 +143,7 @@ def score_weights(
             total.error += error.error
             total.size += error.size
     layers = tuple(LayerError(name, error.value) for name, error in blocks.items())
-    return summarized(Quality("weights", layers, weight_error=whole.value))
+    return summarized(Quality(kind="weights", layers=layers, weight_error=whole.value))
 
 
 def _pieces(tensors: TensorSource, key: str) -> Iterator[Tensor]:

@@ -54,7 +54,10 @@ def score_task(
     tallies = [Tally(task) for _ in others]
     for at, batch in enumerate(batches):
         yield Event(
-            "measure", f"batch {at + 1} of {len(batches)}", 1 + 0.3 * at / len(batches), 1.3
+            stage="measure",
+            message=f"batch {at + 1} of {len(batches)}",
+            done=1 + 0.3 * at / len(batches),
+            total=1.3,
         )
         first, *rest = (
             _output(replay, own[at], bare=task is tasks.EMBEDDING)
@@ -67,8 +70,8 @@ def score_task(
     qualities = []
     for number, (other, tally) in enumerate(zip(others, tallies, strict=True)):
         quality = Quality(
-            task.name,
-            layers[number],
+            kind=task.name,
+            layers=layers[number],
             notes=measuring_notes(other),
             inputs=samples.description,
             credit=samples.credit,

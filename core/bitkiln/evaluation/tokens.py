@@ -38,7 +38,7 @@ def save_calibration_windows(parts: Sequence[Part], corpus: Corpus | None) -> No
         if plan.measure and _hears(part) and not part.is_done(_CLIPS):
             clips = choose.held_out(SampleEncoder(part.model), corpus)
             tensors = _flat([clip.inputs for clip in clips.items])
-            record = Calibration(corpus.label, 0, inputs=clips.description)
+            record = Calibration(text=corpus.label, tokens=0, inputs=clips.description)
             _save(part, _CLIPS, f"{_CLIPS}.safetensors", tensors, record)
 
 
@@ -57,7 +57,7 @@ def _cut(part: Part, corpus: Corpus, count: int) -> tuple[Inputs, Calibration]:
         what = what and f"{what}, and {text.label}"
     ids = (tensor for name, tensor in tensors.items() if name.endswith((_WINDOWS, "input_ids")))
     name = defaults.NAME if corpus.part and task and task.reads == "pictures" else corpus.label
-    return tensors, Calibration(name, sum(map(Tensor.numel, ids)), inputs=what)
+    return tensors, Calibration(text=name, tokens=sum(map(Tensor.numel, ids)), inputs=what)
 
 
 def calibration_batches(
@@ -90,7 +90,7 @@ def save_measuring_windows(part: Part) -> None:
     """So that a slice need not load the tokenizer."""
     if part.plan.measures_text and not part.is_done(_WINDOWS):
         tensors = {_WINDOWS: measuring_windows(part).contiguous()}
-        _save(part, _WINDOWS, f"{_WINDOWS}.safetensors", tensors, Calibration("", 0))
+        _save(part, _WINDOWS, f"{_WINDOWS}.safetensors", tensors, Calibration(text="", tokens=0))
 
 
 def measuring_windows(part: Part) -> Tensor:

@@ -30,7 +30,12 @@ def transcribe(
     stream = Stream(Skeleton(source.config, code=source.code), source.tensors, device, HELD_BYTES)
     found: dict[int, Tensor] = {}
     for batch in same_shapes(samples, _AT_ONCE):
-        yield Event(stage, f"transcribing clip {batch[0] + 1} of {len(samples)}", 0, 1)
+        yield Event(
+            stage=stage,
+            message=f"transcribing clip {batch[0] + 1} of {len(samples)}",
+            done=0,
+            total=1,
+        )
         inputs = stacked([samples[number] for number in batch], device)
         found |= zip(batch, generate(stream.model, settings, inputs), strict=True)
     return [found[number] for number in range(len(samples))]

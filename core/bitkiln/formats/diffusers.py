@@ -58,14 +58,16 @@ def pipeline_of(source: Component) -> Pipeline:
     root, _, component = prefix.rstrip("/").rpartition("/")
     # A pipeline on the Hub is loaded by its id, so only one at the top of its repo has a name.
     if root or PIPELINE_FILE not in home.files or not re.fullmatch(r"[a-z]\w*", component, re.A):
-        return Pipeline("unet" if "UNet" in source.skeleton.architecture else "transformer")
+        return Pipeline(
+            component="unet" if "UNet" in source.skeleton.architecture else "transformer"
+        )
     others = sorted({name[: name.find("/") + 1] for name in home.files} - {"", prefix})
     variants = (needed_variant(home.files, other) for other in others)
     return Pipeline(
-        component,
-        home.name,
-        str(home.folder) if home.folder else None,
-        next(filter(None, variants), None),
+        component=component,
+        name=home.name,
+        folder=str(home.folder) if home.folder else None,
+        variant=next(filter(None, variants), None),
     )
 
 

@@ -23,9 +23,9 @@ class Shards(Format[S]):
 
     def shards(self, groups: Sequence[Sequence[str]]) -> tuple[Shard, ...]:
         if len(groups) == 1:
-            return (Shard(f"{self.stem}.safetensors", tuple(groups[0])),)
+            return (Shard(file=f"{self.stem}.safetensors", keys=tuple(groups[0])),)
         return tuple(
-            Shard(f"{self.stem}-{number:05}-of-{len(groups):05}.safetensors", tuple(keys))
+            Shard(file=f"{self.stem}-{number:05}-of-{len(groups):05}.safetensors", keys=tuple(keys))
             for number, keys in enumerate(groups, 1)
         )
 

@@ -44,7 +44,9 @@ def _decode(stage: str, parts: Sequence[Part], sources: dict[str, Source]) -> It
             if source.checkpoint.quantized or tensors.is_edited(key):
                 blocks.setdefault(_BLOCK.findall(key)[0], []).append(key)
         for number, keys in enumerate(blocks.values()):
-            yield Event(stage, f"decoding weights for the GPU, {number + 1} of {len(blocks)}")
+            yield Event(
+                stage=stage, message=f"decoding weights for the GPU, {number + 1} of {len(blocks)}"
+            )
             values = {key: tensors.read(key) for key in keys}
             if (room := room - sum(tensor.nbytes for tensor in values.values())) < 0:
                 return

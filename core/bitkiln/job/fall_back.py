@@ -46,4 +46,8 @@ def fall_back(
         f"{refusal} The job goes on from the same point on the CPU, with the same method: about "
         f"{human_seconds(left)} more."
     )
-    progress(Event("plan", message + " Quality will not be measured." * dropped, notice=True))
+    progress(
+        Event(
+            stage="plan", message=message + " Quality will not be measured." * dropped, notice=True
+        )
+    )

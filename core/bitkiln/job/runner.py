@@ -181,7 +181,7 @@ def _share(run: Run, stage: Stage) -> float:
 def _need(stage: Stage, parts: Parts) -> GpuNeed:
     whole = {w: w.plan.stages("cuda")[stage.name] for w in parts}
     left = sum(seconds * (1 - stage.share(part)) for part, seconds in whole.items())
-    return GpuNeed(left, sum(whole.values()) / block_count(parts[0]))
+    return GpuNeed(seconds=left, step_seconds=sum(whole.values()) / block_count(parts[0]))
 
 
 def block_count(part: Part) -> int:

@@ -146,7 +146,7 @@ def _written(part: Part) -> bool:
 
 
 def _verify(run: Run, parts: Parts) -> Iterator[Event]:
-    yield Event("verify", "checking every tensor against the config")
+    yield Event(stage="verify", message="checking every tensor against the config")
     for part in parts:
         verify(part)
 
@@ -163,14 +163,16 @@ def _gate(run: Run, parts: Parts) -> None:
 
 
 def _card(run: Run, parts: Parts) -> Iterator[Event]:
-    yield Event("card", "writing the model card")
+    yield Event(stage="card", message="writing the model card")
     run.output_of(parts[0]).prepare(parts)
 
 
 def _commit(run: Run, parts: Parts) -> Iterator[Event]:
     request = _job(run).request
     pushes = request.push is not None
-    yield Event("publish", "committing" if pushes else "saving", 1, 1, final=True)
+    yield Event(
+        stage="publish", message="committing" if pushes else "saving", done=1, total=1, final=True
+    )
     check_files(parts)
     for part in parts:
         part.marks.unwatch()

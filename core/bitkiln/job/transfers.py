@@ -45,7 +45,7 @@ class Downloads:
             # A damaged file in the cache was not counted as missing.
             self._total = max(self._total, self._done)
             message = f"{human_bytes(self._done)} of {human_bytes(self._total)}"
-            self._emit(Event("fetch", message, self._done, self._total))
+            self._emit(Event(stage="fetch", message=message, done=self._done, total=self._total))
 
 
 def fetch_whole(repo: Repo, spans: Sequence[Span], emit: Emit) -> None:
@@ -138,13 +138,24 @@ class Transfers:
             self._wait(lambda: self._written > self._uploaded)
             path, size = part.output / shard.file, self._output_bytes(shard)
             if self._destinations.hub and not part.is_done(upload_mark(shard)):
-                self._emit(Event("publish", f"uploading {shard.file}", sent, total))
+                self._emit(
+                    Event(
+                        stage="publish", message=f"uploading {shard.file}", done=sent, total=total
+                    )
+                )
                 uploaded = self._destinations.upload(path, shard.file)
                 if self._left_behind:
                     return
                 if uploaded:
                     part.mark_done(upload_mark(shard), uploaded)
-                self._emit(Event("publish", f"uploaded {shard.file}", sent + size, total))
+                self._emit(
+                    Event(
+                        stage="publish",
+                        message=f"uploaded {shard.file}",
+                        done=sent + size,
+                        total=total,
+                    )
+                )
             if part.plan.streamed and part.is_done(upload_mark(shard)):
                 part.marks.release(shard.file)
                 path.unlink(missing_ok=True)

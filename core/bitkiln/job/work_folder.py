@@ -53,7 +53,7 @@ def open_parts(job: Job, emit: Emit, claimed: Callable[[Path], None]) -> Iterato
             # An upper bound, as each part counts the download that all share.
             make_room(sum(plan.disk_bytes for plan in job.plans), work.path)
         if work.notice:
-            emit(Event("plan", work.notice, notice=True))
+            emit(Event(stage="plan", message=work.notice, notice=True))
         use_cache = not hosted and not first.streamed and _cache_has_room(first)
         model, adapter = job.repos.model, job.repos.adapter
         repos = job.repos.read_through(
@@ -69,7 +69,13 @@ def open_parts(job: Job, emit: Emit, claimed: Callable[[Path], None]) -> Iterato
                 parts[-1].save()
         if damaged:
             names = ", ".join(damaged[:3]) + ", and more" * (len(damaged) > 3)
-            emit(Event("plan", f"Some saved work is damaged and is redone: {names}.", notice=True))
+            emit(
+                Event(
+                    stage="plan",
+                    message=f"Some saved work is damaged and is redone: {names}.",
+                    notice=True,
+                )
+            )
         yield parts
 
 

@@ -54,12 +54,12 @@ class SparsityTally:
         zeros = self.zeros / max(self.weights, 1)
         share = sum(self.pruned.values()) / max(self.weights, 1)
         if share < _FEWEST_PRUNED:
-            return Sparsity(zeros, False, None, None)
+            return Sparsity(zeros=zeros, pruned=False, pattern=None, summary=None)
         found = (next(iter(self.pruned)) or None) if len(self.pruned) == 1 else None
         shape = f"in a {found} pattern" if found else "in no single n:m pattern"
         extent = "" if share > 0.99 else f" The pruned layers hold {share:.0%} of those weights."
         summary = f"The model is pruned: {zeros:.1%} of its linear weights are zero, {shape}."
-        return Sparsity(zeros, True, found, summary + extent)
+        return Sparsity(zeros=zeros, pruned=True, pattern=found, summary=summary + extent)
 
     def sentence(self) -> str | None:
         return self.result().summary

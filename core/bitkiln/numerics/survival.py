@@ -45,4 +45,4 @@ class SurvivalTally:
         if not self.change:
             return None
         share, error = 1 - self.lost / self.change, math.sqrt(self.variance) / self.change
-        return Survival(round(share, 4), round(error, 4))
+        return Survival(share=round(share, 4), error=round(error, 4))

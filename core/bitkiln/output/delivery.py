@@ -145,7 +145,7 @@ def _snippet(report: Report, part: Part, location: str) -> str:
     """Made anew for every type, since the repo or folder may have been renamed."""
     if not report.file:
         return part.format.snippet(part.plan, location)
-    plan = replace(part.plan, shards=(Shard(report.file, ()),))
+    plan = replace(part.plan, shards=(Shard(file=report.file, keys=()),))
     return format_for(report.recipe, part.source).snippet(plan, location)
 
 

@@ -66,7 +66,10 @@ class ShardWriter:
                 sparsity.merge(tally)
                 done += weight.numel
                 yield Event(
-                    "quantize", weight.module or weight.key, done, sum(self._sizes.values())
+                    stage="quantize",
+                    message=weight.module or weight.key,
+                    done=done,
+                    total=sum(self._sizes.values()),
                 )
         receipt = Receipt(self._format.read_back(path), sparsity, survival)
         part.mark_done(shard.file, receipt, [path], synced=True)

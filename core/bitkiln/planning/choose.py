@@ -70,7 +70,9 @@ class Chooser:
                 TYPES[name].format in _RENAMED
             )
             why = "; ".join(filter(None, [lead + named, method_why])) + "."
-            return Choice(why, self._needed(size) if goal.fit else None, goal.context)
+            return Choice(
+                why=why, memory=self._needed(size) if goal.fit else None, context=goal.context
+            )
         if not (goal.open_type or goal.runtime or goal.fit or method_why):
             return None
         why = "; ".join(filter(None, [self._why(name), method_why])) + "."
@@ -80,7 +82,7 @@ class Chooser:
             else self._all.draft(name)
         )
         if not own:
-            return Choice(why)
+            return Choice(why=why)
         ladder = self._runtime.ladder
         place = ladder.index(name if name in ladder else self._runtime.usual[0])
         others = [
@@ -89,15 +91,17 @@ class Chooser:
         ]
         rows = [
             Candidate(
-                draft.name,
-                draft.output_bytes,
-                plan.seconds() if draft is own else draft.seconds(plan, estimate),
-                self._homes(draft),
-                self._fits(draft) if goal.fit else None,
+                type=draft.name,
+                output_bytes=draft.output_bytes,
+                seconds=plan.seconds() if draft is own else draft.seconds(plan, estimate),
+                loads_in=self._homes(draft),
+                fits=self._fits(draft) if goal.fit else None,
             )
             for draft in sorted([own, *others], key=lambda draft: -draft.output_bytes)
         ]
-        return Choice(why, self._memory(own), goal.context, tuple(rows))
+        return Choice(
+            why=why, memory=self._memory(own), context=goal.context, candidates=tuple(rows)
+        )
 
     @cached_property
     def _source(self) -> Source:

@@ -48,7 +48,9 @@ def share_out(plan: Plan, size: estimate.Size, gpu: Gpu | None) -> Plan:
         for name in names
         if _memory(name, size) <= gpu.memory and (not gpu.lent or _pays(plan, name, decoding))
     )
-    return replace(plan, gpu=GpuUse(stages, gpu.memory, gpu.lent, decoding))
+    return replace(
+        plan, gpu=GpuUse(stages=stages, memory=gpu.memory, lent=gpu.lent, decoding_seconds=decoding)
+    )
 
 
 def with_device(plan: Plan, size: estimate.Size) -> Plan:

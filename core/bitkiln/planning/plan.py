@@ -117,7 +117,12 @@ def _decide_again(repos: Repos, pickles: bool, recipe: Recipe) -> tuple[Weight, 
 
 
 def origin_of(repo: Repo) -> Origin:
-    return Origin(repo.name, None if repo.folder else repo.commit, repo.focus, repo.restricted)
+    return Origin(
+        name=repo.name,
+        commit=None if repo.folder else repo.commit,
+        focus=repo.focus,
+        restricted=repo.restricted,
+    )
 
 
 def _check_source(source: Source, recipe: Recipe, rounds_again: bool) -> None:

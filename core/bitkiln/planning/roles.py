@@ -51,7 +51,9 @@ class _Transformers:
     def _described(self, key: str) -> Weight:
         names, skeleton = self._source.names, self._source.skeleton
         info, module = self._source.tensors.infos[key], names.module_of(key)
-        weight = Weight(key, module, info.shape, info.dtype, "keep", role="unused")
+        weight = Weight(
+            key=key, module=module, shape=info.shape, dtype=info.dtype, action="keep", role="unused"
+        )
         matrix = len(info.shape) == 2 and key.endswith("weight")
         if (path := names.paths.get(key)) is None:
             if _REBUILT.search(key):
@@ -113,7 +115,9 @@ def _mark_ties(weights: list[Weight], source: Model) -> list[Weight]:
 
 def _diffusion_weight(source: Component, key: str, recipe: Recipe) -> Weight:
     skeleton, info = source.skeleton, source.tensors.infos[key]
-    weight = Weight(key, key.rpartition(".")[0], info.shape, info.dtype, "keep")
+    weight = Weight(
+        key=key, module=key.rpartition(".")[0], shape=info.shape, dtype=info.dtype, action="keep"
+    )
     if key not in skeleton.tensors:
         # One unknown key makes diffusers take a file for another layout, and try to convert it.
         return replace(weight, action="drop", role="unused", reason="not used by the model class")

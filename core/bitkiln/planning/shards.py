@@ -22,7 +22,7 @@ def split(
     *,
     pushed: bool = False,
 ) -> tuple[Shard, ...]:
-    """With `disk`, a shard's source and output together stay under that, where its bundles allow."""
+    """With `disk`, a shard and its source together stay under that, where its bundles allow."""
     bundles: dict[str, list[Weight]] = {}
     for weight in weights:
         if weight.action != "drop":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Memory:
     """What running an output takes, beside what the device has. All in bytes."""
 
@@ -21,7 +21,7 @@ class Memory:
         return self.needed <= self.device
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Candidate:
     type: str
     output_bytes: int
@@ -30,7 +30,7 @@ class Candidate:
     fits: bool | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Choice:
     why: str
     """One sentence."""

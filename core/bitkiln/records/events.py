@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Event:
     """`stage` is plan, fetch, sensitivity, calibrate, quantize, verify, measure, card or publish.
 
@@ -27,7 +27,9 @@ class Event:
 
     @classmethod
     def of_publishing(cls, place: str) -> "Event":
-        return cls("publish", f"Published so far: {place}.", notice=True, published=place)
+        return cls(
+            stage="publish", message=f"Published so far: {place}.", notice=True, published=place
+        )
 
 
 Emit = Callable[[Event], None]

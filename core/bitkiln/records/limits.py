@@ -12,7 +12,7 @@ DAILY_GPU_SECONDS = {"signed out": 120, "on a free account": 300, "with PRO": 24
 """ZeroGPU's quota, by the visitor's account."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Limits:
     max_header_mb: float = 64
     max_config_mb: float = 8

@@ -36,7 +36,7 @@ dense. The model has no `unused` tensor.
 """
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Weight:
     """One source tensor and what becomes of it. `key` names it in files, `module` in skip lists."""
 
@@ -71,7 +71,7 @@ class Weight:
         return self.numel // max(inputs, 1), inputs
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Shard:
     """One output weight file: the unit of resuming and uploading."""
 
@@ -79,7 +79,7 @@ class Shard:
     keys: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Kept:
     """Tensors that are not quantized for one reason. Layer numbers in `names` become `*`."""
 
@@ -89,7 +89,7 @@ class Kept:
     bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Estimate:
     """Seconds for each stage on one device, whether or not the job has that stage."""
 
@@ -101,7 +101,7 @@ class Estimate:
     sensitivity: float = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GpuUse:
     """A GPU that the job may use."""
 
@@ -114,7 +114,7 @@ class GpuUse:
     """What the CPU does before a lent one measures."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GpuNeed:
     """Estimated seconds on a GPU: for the rest of a stage, and for the least that can be saved."""
 
@@ -122,7 +122,7 @@ class GpuNeed:
     step_seconds: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Origin:
     """A source or adapter. A folder goes by its last component, and has no commit."""
 
@@ -136,7 +136,7 @@ class Origin:
         return self.commit is not None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Pipeline:
     """Where a diffusion model belongs. It has no `name` if the source is the component alone."""
 
@@ -147,7 +147,7 @@ class Pipeline:
     """What the other components have to be loaded as, such as `fp16`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     source: Origin
     adapter: Origin | None
@@ -174,8 +174,8 @@ class Plan:
     measure: bool = False
     streamed: bool = False
     """Too large for the disk, so each shard is fetched, uploaded and deleted in turn."""
-    cpu: Estimate = Estimate(0, 0, 0, 0, 0)
-    cuda: Estimate = Estimate(0, 0, 0, 0, 0)
+    cpu: Estimate = Estimate(fetch=0, calibrate=0, quantize=0, measure=0, publish=0)
+    cuda: Estimate = Estimate(fetch=0, calibrate=0, quantize=0, measure=0, publish=0)
     disk_bytes: int = 0
     memory_bytes: int = 0
     notes: tuple[str, ...] = ()
@@ -317,7 +317,7 @@ def stages_of(
     return whole
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Outlook:
     """A plan, and what its job would meet at its destinations."""
 
@@ -339,7 +339,12 @@ def summarize_kept(weights: Iterable[Weight]) -> tuple[Kept, ...]:
         if weight.action != "quantize":
             by_reason.setdefault(weight.reason, []).append(weight)
     rows = [
-        Kept(reason, _patterns(same), len(same), sum(weight.output_bytes for weight in same))
+        Kept(
+            reason=reason,
+            names=_patterns(same),
+            tensors=len(same),
+            bytes=sum(weight.output_bytes for weight in same),
+        )
         for reason, same in by_reason.items()
     ]
     return tuple(sorted(rows, key=lambda row: -row.bytes))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Survival:
     share: float
     """The output's change from the base along the adapter's: 1 is all of it, and 0 none."""

@@ -139,7 +139,7 @@ class Job:
                 )
 
     def _lend(self, wanted: GpuWanted, emit: Emit, stop: threading.Event) -> SliceEnded:
-        self._note(Event("gpu", "", seconds_left=self.progress.seconds_left))
+        self._note(Event(stage="gpu", message="", seconds_left=self.progress.seconds_left))
         if self._renews:
             self._renewed.clear()
             self.wants_gpu = True

@@ -131,7 +131,14 @@ def _sparsity(subject: _Subject, emit: Emit) -> Sparsity:
     entries = [entry for entry in subject.inventory.entries if entry.role == LINEAR]
     total = sum(entry.bytes for entry in entries)
     for entry in entries:
-        emit(Event("measure", f"Counting the zeros of {entry.key}", done, total))
+        emit(
+            Event(
+                stage="measure",
+                message=f"Counting the zeros of {entry.key}",
+                done=done,
+                total=total,
+            )
+        )
         if entry.key in packed:
             tally.add(packed[entry.key].decode())
         else:

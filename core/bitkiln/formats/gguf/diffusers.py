@@ -63,7 +63,7 @@ class DiffusersGguf(Diffusers, GgufFile[Component]):
 
     def shards(self, groups: Sequence[Sequence[str]]) -> tuple[Shard, ...]:
         name = f"{pipeline_of(self.source).component}-{self.label}.gguf"
-        return (Shard(name, tuple(groups[0])),)
+        return (Shard(file=name, keys=tuple(groups[0])),)
 
     def check(self, plan: Plan, folder: Path, written: Mapping[str, TensorInfo]) -> list[str]:
         skeleton = self.loaded_skeleton(folder, written)

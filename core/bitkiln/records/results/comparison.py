@@ -6,7 +6,7 @@ from typing import Any
 from bitkiln.records.results.quality import LayerError, Quality
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Compared:
     """A figure that the model's task does not have is None."""
 
@@ -25,7 +25,7 @@ class Compared:
     """All of its figures."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
     original: str
     original_perplexity: float | None
@@ -38,7 +38,7 @@ class Comparison:
         return asdict(self)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Answer:
     """What one model replied to a prompt."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 GPU_SIZES_GB = (8, 12, 16, 24, 32, 48, 80, 96, 141)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LayerRow:
     """The tensors of one layer type that are stored in one way."""
 
@@ -20,7 +20,7 @@ class LayerRow:
     bits_per_weight: float | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sparsity:
     zeros: float
     """The share of the linear layers' weights that are zero, for whatever reason."""
@@ -32,7 +32,7 @@ class Sparsity:
     """The same as a sentence; None for a model that is not pruned."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Inspection:
     """A figure is None where it cannot be known, as in an unknown format, or does not apply."""
 

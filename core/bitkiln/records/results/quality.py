@@ -30,7 +30,7 @@ class LayerError:
     """Relative L2: of the block's output when the model was run, of its weights otherwise."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Quality:
     """`kind` is `weights` or a task, such as `text`. A figure that was not measured is None."""
 

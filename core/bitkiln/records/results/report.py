@@ -12,7 +12,7 @@ from bitkiln.records.survival import Survival
 from bitkiln.records.version import REPORT_VERSION, VERSION
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Calibration:
     text: str
     tokens: int
@@ -24,7 +24,7 @@ class Calibration:
     """What it ran on, where that is not just windows of `text`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """`url`, `path`, `commit` and `private` say where the output went, and are not stored."""
 

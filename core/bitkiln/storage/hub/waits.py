@@ -30,7 +30,11 @@ class _Notices:
             if abs(until - self._until) >= _WORTH_SHOWING:
                 self._until = until
                 self._emit(
-                    Event("plan", f"Waiting {human_seconds(seconds)} to {what}.", notice=True)
+                    Event(
+                        stage="plan",
+                        message=f"Waiting {human_seconds(seconds)} to {what}.",
+                        notice=True,
+                    )
                 )
 
 

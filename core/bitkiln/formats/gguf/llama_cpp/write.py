@@ -130,7 +130,7 @@ class LlamaCpp(GgufFile[Model]):
 
     def header_bytes(self, weights: Sequence[Weight]) -> int:
         # The plan does not yet know what the calibration text will be called.
-        unknown = Calibration("?" * _LONGEST_TEXT_NAME, 0)
+        unknown = Calibration(text="?" * _LONGEST_TEXT_NAME, tokens=0)
         metadata = self._metadata(weights, unknown)
         return header_size(self.architecture, self.label, self._shapes(weights), metadata)
 
@@ -295,7 +295,7 @@ class LlamaCpp(GgufFile[Model]):
         )
 
     def shards(self, groups: Sequence[Sequence[str]]) -> tuple[Shard, ...]:
-        return (Shard(f"{self._name}-{self.label}.gguf", tuple(groups[0])),)
+        return (Shard(file=f"{self._name}-{self.label}.gguf", keys=tuple(groups[0])),)
 
     def _metadata(
         self, weights: Sequence[Weight], calibration: Calibration | None
