@@ -21,6 +21,7 @@ from bitkiln.formats.compressed_tensors.codecs import Integer, Nvfp4
 from bitkiln.formats.encoder import Encoder
 from bitkiln.formats.gguf.codecs import CODECS as GGML
 from bitkiln.formats.mlx.codecs import Affine
+from bitkiln.inputs.text.windows import WINDOW, calibration_count
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.numerics import gpu
@@ -29,7 +30,6 @@ from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.records.plan import Weight
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.storage.tensors.source import TensorSource
-from bitkiln.text.windows import WINDOW, calibration_count
 
 CODECS = {
     "int4": Integer(4, 128, "BF16"),

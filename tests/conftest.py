@@ -67,7 +67,7 @@ def hub(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def few_windows(monkeypatch):
     """Calibrate and measure on less text than users get, to stay quick."""
-    from bitkiln.text import windows
+    from bitkiln.inputs.text import windows
 
     monkeypatch.setattr(windows, "WINDOW", 128)
     monkeypatch.setattr(windows, "CALIBRATION_WINDOWS", 6)

@@ -20,8 +20,8 @@ import stand_ins
 
 import bitkiln
 from bitkiln.formats.vllm import checked
+from bitkiln.inputs.text import windows
 from bitkiln.model.skeleton import Skeleton
-from bitkiln.text import windows
 
 HERE = Path(__file__).parent
 PAGE = HERE.parents[1] / "docs/families.md"

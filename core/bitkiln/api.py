@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from bitkiln.options import OPTIONS, parse
+from bitkiln.parsing.values import clean_text, required_text
 from bitkiln.records.access import Access
 from bitkiln.records.advice import PYTHON
 from bitkiln.records.events import Emit, ignore
@@ -17,7 +18,6 @@ from bitkiln.records.request import Request
 from bitkiln.records.results.comparison import Comparison
 from bitkiln.records.results.inspection import Inspection
 from bitkiln.records.results.report import Report
-from bitkiln.records.values import clean_text, required_text
 
 Location = str | os.PathLike[str]
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from bitkiln.records import values
+from bitkiln.parsing import values
+from bitkiln.parsing.sizes import size_text
 from bitkiln.records.advice import FLAGS, Option
-from bitkiln.records.sizes import size_text
 from bitkiln.records.types import QuantType
 from bitkiln.runtimes import RUNTIMES
 

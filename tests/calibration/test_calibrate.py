@@ -4,9 +4,9 @@ import transformers as tf
 
 import bitkiln
 from bitkiln.calibration import experts
+from bitkiln.inputs.text import windows
+from bitkiln.inputs.text.corpus import default_corpus
 from bitkiln.numerics.solver.statistics import Statistics
-from bitkiln.text import windows
-from bitkiln.text.corpus import default_corpus
 from support import stock, tiny
 
 pytestmark = pytest.mark.usefixtures("few_windows")

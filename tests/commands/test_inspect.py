@@ -9,7 +9,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from bitkiln.commands.inspect.summary import inspect_repo
-from bitkiln.planning.kv_cache import cache_of_config, cache_of_gguf
+from bitkiln.planning.cost.kv_cache import cache_of_config, cache_of_gguf
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
 from bitkiln.storage.locate import open_repo

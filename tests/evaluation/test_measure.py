@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import bitkiln
+from bitkiln.inputs.text import windows
+from bitkiln.inputs.text.corpus import default_corpus
 from bitkiln.model.skeleton import Skeleton
-from bitkiln.planning import resources
-from bitkiln.text import windows
-from bitkiln.text.corpus import default_corpus
+from bitkiln.planning.cost import resources
 from support import stock, tiny
 
 pytestmark = pytest.mark.usefixtures("few_windows")

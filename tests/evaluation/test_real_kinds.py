@@ -12,9 +12,9 @@ import soundfile
 import torch
 
 import bitkiln
-from bitkiln.media import decode, defaults
-from bitkiln.text import passages
-from bitkiln.text.corpus import default_corpus
+from bitkiln.inputs.media import decode, defaults
+from bitkiln.inputs.text import passages
+from bitkiln.inputs.text.corpus import default_corpus
 
 pytestmark = pytest.mark.slow
 

@@ -102,7 +102,7 @@ def test_llama_4_calibrates_though_its_router_returns_a_pair(make, few_windows, 
     model.save_pretrained(source := tmp_path / "source")
     tiny.tokenizer().save_pretrained(source)
     # Enough text that the few tokens which change their expert do not decide.
-    text = (Path(bitkiln.__file__).parent / "texts/measure/prose.txt").read_text("utf-8")
+    text = (Path(bitkiln.__file__).parent / "inputs/texts/measure/prose.txt").read_text("utf-8")
     ids = tiny.tokenizer()(text, return_tensors="pt").input_ids[:, :2048].view(-1, 128)
     plain, ours = (
         tiny.distance(stock.load_fp32(out)(ids).logits, model(ids).logits)

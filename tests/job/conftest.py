@@ -6,7 +6,7 @@ import pytest
 import bitkiln
 from bitkiln.job import progress
 from bitkiln.output.weights import ShardWriter
-from bitkiln.planning import shards
+from bitkiln.planning.cost import shards
 from support import tiny
 from support.hub_jobs import SOURCE, TEXT, Jobs, tensor_bytes, weight_files
 

@@ -13,7 +13,7 @@ from bitkiln.commands import quantize
 from bitkiln.job import planning
 from bitkiln.job.stages import estimate
 from bitkiln.model.walk.replay import Replay
-from bitkiln.planning.speed import speed_of
+from bitkiln.planning.cost.speed import speed_of
 from bitkiln.records.errors import Interrupted
 from bitkiln.storage import work_folder
 from bitkiln_ui.jobs import zerogpu

@@ -10,11 +10,11 @@ import pytest
 import bitkiln
 from bitkiln import BitkilnError
 from bitkiln.calibration import block
+from bitkiln.inputs.text import windows
 from bitkiln.job.stages import advance
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.quality import Quality
-from bitkiln.records.wording import recommended
-from bitkiln.text import windows
+from bitkiln.wording.markdown import recommended
 from bitkiln_ui import views
 from support.hub_jobs import TARGET, TEXT, weight_files
 

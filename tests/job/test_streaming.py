@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from bitkiln import BitkilnError
 from bitkiln.commands.quantize import preview
 from bitkiln.job import progress
-from bitkiln.planning import shards
+from bitkiln.planning.cost import shards
 from bitkiln.records.errors import Interrupted
 from bitkiln.records.events import Event
 from bitkiln.records.plan import Estimate
@@ -27,7 +27,7 @@ def budget(jobs, hub, large, monkeypatch):
     """Sets the disk's size in MB."""
     hub.add_repo(LARGE, large.folder)
     monkeypatch.setattr(shards, "SHARD_BYTES", 1_000_000)
-    monkeypatch.setattr("bitkiln.planning.resources._STREAMED_PARTS", 8)
+    monkeypatch.setattr("bitkiln.planning.cost.resources._STREAMED_PARTS", 8)
     return lambda size: monkeypatch.setenv("BITKILN_MAX_DISK_GB", str(size / 1000))
 
 

@@ -16,8 +16,8 @@ import bitkiln
 from bitkiln import BitkilnError
 from bitkiln.commands.quantize import preview
 from bitkiln.model.config import check_counts
-from bitkiln.planning import speed
-from bitkiln.planning.hf_jobs import FLAVOURS
+from bitkiln.planning.cost import speed
+from bitkiln.planning.cost.hf_jobs import FLAVOURS
 from bitkiln.storage.hub.repo import HubRepo
 from support import hub_hostile
 from support.hub_jobs import SOURCE, TARGET

@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import bitkiln
-from bitkiln.records.wording import code, plain
+from bitkiln.wording.markdown import code, plain
 from bitkiln_ui.cli.commands import app
 from support import stock, tiny
 

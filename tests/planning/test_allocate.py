@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from bitkiln.planning.allocate import Offer, allocate
+from bitkiln.parsing.sizes import size_list, size_text
+from bitkiln.planning.assign.allocate import Offer, allocate
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.sizes import size_list, size_text
 
 
 def offers_of(seeded, tensors):

@@ -12,8 +12,8 @@ import torch
 
 import bitkiln
 from bitkiln import BitkilnError
-from bitkiln.planning import patterns
-from bitkiln.records.values import clean_text
+from bitkiln.parsing.values import clean_text
+from bitkiln.planning.assign import patterns
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.diffusers import denoiser_prefix, with_its_pipeline
 from bitkiln.storage.tensors.find import open_weights

@@ -164,7 +164,7 @@ def test_a_base_install_quantizes_and_names_its_extras(package, tiny_folder, tmp
     assert str(tmp_path) not in card + (tmp_path / "out/bitkiln-report.json").read_text()
     assert stock.load(tmp_path / "out").is_loaded_in_4bit
     assert list(site.glob("bitkiln/numerics/__pycache__/*.nbi"))
-    assert len(list(site.glob("bitkiln/media/pictures/*.jpg"))) == 16
+    assert len(list(site.glob("bitkiln/inputs/media/pictures/*.jpg"))) == 16
 
     (rows := tmp_path / "rows.parquet").write_bytes(b"PAR1")
     said = subprocess.check_output([python, "-c", BASE_JOBS, source, rows], text=True, **elsewhere)

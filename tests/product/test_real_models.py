@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 
 import bitkiln
-from bitkiln.text.corpus import default_corpus
+from bitkiln.inputs.text.corpus import default_corpus
 from support import stock, tiny
 
 TEXT = (

@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 
 import bitkiln
-from bitkiln.records.wording import plain
+from bitkiln.wording.markdown import plain
 from bitkiln_ui.views import plan_view
 from support import adapters, stock, tiny
 from support.files import edit_json, put

@@ -11,7 +11,7 @@ from bitkiln.records.results.comparison import Comparison
 from bitkiln.records.results.inspection import Inspection
 from bitkiln.records.results.quality import ORIGINAL
 from bitkiln.records.results.report import Report
-from bitkiln.records.wording import (
+from bitkiln.wording.markdown import (
     code,
     fenced,
     human_bytes,

@@ -16,18 +16,18 @@ import torch
 from torch import Tensor, nn
 
 from bitkiln.evaluation.pictures import accept_embedded
-from bitkiln.evaluation.tokens import calibration_batches
 from bitkiln.formats.base import Codec
+from bitkiln.inputs.saved import calibration_batches
+from bitkiln.inputs.text.windows import SENSITIVITY_TOKENS
 from bitkiln.model import experts
 from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.model.walk.backward import Backward, Gradients
 from bitkiln.model.walk.replay import BatchState, first_tensor
 from bitkiln.numerics.solver.kl import KlEstimator
 from bitkiln.part import Deadline, Part
-from bitkiln.planning.mix import Mixer, label
-from bitkiln.planning.weights import decide
+from bitkiln.planning.assign.mix import Mixer, label
+from bitkiln.planning.assign.weights import decide
 from bitkiln.records.events import Event
-from bitkiln.text.windows import SENSITIVITY_TOKENS
 
 SENSITIVITY, GRADIENTS, INPUT = "sensitivity", "gradients", "input-"
 _WINDOWS_PER_BATCH = 2

@@ -14,9 +14,13 @@ from bitkiln.evaluation.pictures import score_pictures
 from bitkiln.evaluation.score import score_text
 from bitkiln.evaluation.task import score_task
 from bitkiln.formats.reading.source import Model
+from bitkiln.inputs.samples.choose import Samples, for_measuring, takes_samples
+from bitkiln.inputs.samples.encode import SampleEncoder
+from bitkiln.inputs.text import windows
+from bitkiln.inputs.text.corpus import Corpus, default_corpus, open_corpus
 from bitkiln.model.walk import supported
 from bitkiln.output.plots import plot_comparison
-from bitkiln.planning.resources import choose_device
+from bitkiln.planning.cost.resources import choose_device
 from bitkiln.planning.task import measured_task, obstacle
 from bitkiln.records import tasks, types
 from bitkiln.records.access import Access
@@ -26,13 +30,9 @@ from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.results.comparison import Compared, Comparison
 from bitkiln.records.results.quality import Quality, summarized
 from bitkiln.records.tasks import Task
-from bitkiln.samples.choose import Samples, for_measuring, takes_samples
-from bitkiln.samples.encode import SampleEncoder
 from bitkiln.source.baseline import baseline_of
 from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.storage.text_files import has_tokenizer
-from bitkiln.text import windows
-from bitkiln.text.corpus import Corpus, default_corpus, open_corpus
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 

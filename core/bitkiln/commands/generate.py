@@ -12,9 +12,11 @@ from bitkiln.commands.load import load_temporary, working_dtype
 from bitkiln.commands.temporary_model import TemporaryModel, check_room, open_models
 from bitkiln.commands.try_task import Trial
 from bitkiln.formats.reading.source import Model
-from bitkiln.media import decode
-from bitkiln.media.files import MediaFile, open_media
-from bitkiln.planning.resources import choose_device
+from bitkiln.inputs.media import decode
+from bitkiln.inputs.media.files import MediaFile, open_media
+from bitkiln.inputs.samples.encode import QUESTION, Inputs, SampleEncoder, for_model
+from bitkiln.inputs.text.render import chat_text
+from bitkiln.planning.cost.resources import choose_device
 from bitkiln.planning.task import measured_task
 from bitkiln.records import tasks
 from bitkiln.records.access import Access
@@ -23,9 +25,7 @@ from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.comparison import Answer
-from bitkiln.samples.encode import QUESTION, Inputs, SampleEncoder, for_model
 from bitkiln.storage.hub.waits import shows_waits
-from bitkiln.text.render import chat_text
 
 MOST_NEW_TOKENS = 2048
 _LONGEST_PROMPT = 20_000

@@ -17,8 +17,8 @@ from bitkiln.job.runner import LendGpu, Run
 from bitkiln.job.stages import run_stages
 from bitkiln.job.work_folder import open_parts
 from bitkiln.part import Deadline
-from bitkiln.planning.devices import Gpu, gpu_of
-from bitkiln.planning.resources import choose_device
+from bitkiln.planning.cost.devices import Gpu, gpu_of
+from bitkiln.planning.cost.resources import choose_device
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.limits import limits

@@ -9,16 +9,16 @@ from typing import Any
 
 from bitkiln.formats.dense import Dense
 from bitkiln.formats.reading.source import Model
+from bitkiln.inputs.text.windows import load_tokenizer
 from bitkiln.job.transfers import fetch_whole
-from bitkiln.planning import estimate
-from bitkiln.planning.resources import memory_budget
-from bitkiln.planning.weights import decide
+from bitkiln.planning.assign.weights import decide
+from bitkiln.planning.cost import estimate
+from bitkiln.planning.cost.resources import memory_budget
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import Span
-from bitkiln.records.wording import human_bytes
 from bitkiln.source.locate import open_repos
 from bitkiln.source.open import open_source
 from bitkiln.source.repos import Repos
@@ -26,7 +26,7 @@ from bitkiln.source.side_files import write_side_files
 from bitkiln.storage.mirror.mirror import Mirror, bytes_to_fetch
 from bitkiln.storage.text_files import has_tokenizer
 from bitkiln.storage.work_folder import claim, discard, disk_budget, kept_bytes, make_room
-from bitkiln.text.windows import load_tokenizer
+from bitkiln.wording.markdown import human_bytes
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from torch import Tensor
 from bitkiln.evaluation import transcripts
 from bitkiln.evaluation.outputs import drop_unsaved_pooler, result
 from bitkiln.formats.reading.source import Model
-from bitkiln.media import decode, defaults
-from bitkiln.media.files import MediaFile
+from bitkiln.inputs.media import decode, defaults
+from bitkiln.inputs.media.files import MediaFile
+from bitkiln.inputs.samples.encode import Sample, SampleEncoder, for_model
 from bitkiln.records import tasks
 from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
-from bitkiln.samples.encode import Sample, SampleEncoder, for_model
 
 _SHOWN = 5
 _MOST_TEXTS = 32

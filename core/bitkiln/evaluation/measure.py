@@ -10,8 +10,8 @@ from bitkiln.evaluation.bookmark import Bookmark, OutOfTime, drop_bookmark
 from bitkiln.evaluation.pictures import score_pictures
 from bitkiln.evaluation.score import score_text, score_weights
 from bitkiln.evaluation.task import score_task
-from bitkiln.evaluation.tokens import measuring_samples, measuring_windows
 from bitkiln.formats.reading.source import Model, Source
+from bitkiln.inputs.saved import measuring_samples, measuring_windows
 from bitkiln.part import Deadline, Part
 from bitkiln.records import tasks
 from bitkiln.records.errors import OUT_OF_GPU_MEMORY, GpuFailed

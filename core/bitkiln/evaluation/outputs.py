@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from bitkiln.formats.reading.source import Model
+from bitkiln.inputs.samples.encode import Sample, SampleEncoder
 from bitkiln.numerics import metrics
 from bitkiln.records import tasks
 from bitkiln.records.results.quality import Quality
 from bitkiln.records.tasks import Task
-from bitkiln.samples.encode import Sample, SampleEncoder
 
 NEIGHBOURS = 10
 

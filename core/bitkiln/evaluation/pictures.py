@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from bitkiln.evaluation.bookmark import Bookmark
 from bitkiln.formats.reading.source import Model
+from bitkiln.inputs.samples.choose import Samples
+from bitkiln.inputs.samples.encode import Inputs, stacked
 from bitkiln.model.roles import Roles
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.walk.replay import StopPass
@@ -20,8 +22,6 @@ from bitkiln.numerics.metrics import Divergence
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Event
 from bitkiln.records.results.quality import Quality, summarized
-from bitkiln.samples.choose import Samples
-from bitkiln.samples.encode import Inputs, stacked
 
 _EMBEDDED = "embedded_prompt"
 

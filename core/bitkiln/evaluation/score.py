@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bitkiln.evaluation.bookmark import Bookmark
 from bitkiln.formats.reading.source import Model
+from bitkiln.inputs.text.windows import model_inputs
 from bitkiln.model.names import natural_order
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.walk.replay import BatchState, Replay
@@ -19,7 +20,6 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Event
 from bitkiln.records.results.quality import LayerError, Quality, summarized
 from bitkiln.storage.tensors.source import TensorSource
-from bitkiln.text.windows import model_inputs
 
 _BLOCK = re.compile(r".*?\.\d+(?=\.)")
 # Every source's chunks are a multiple of this, so two sources' pieces line up.

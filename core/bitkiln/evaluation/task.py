@@ -14,13 +14,13 @@ from bitkiln.evaluation.bookmark import Bookmark
 from bitkiln.evaluation.outputs import Tally, drop_unsaved_pooler, result
 from bitkiln.evaluation.score import measuring_notes, walk_together
 from bitkiln.formats.reading.source import Model
+from bitkiln.inputs.samples.choose import Samples
+from bitkiln.inputs.samples.encode import SampleEncoder, same_shapes, stacked
 from bitkiln.model.walk.replay import BatchState, Replay, StopPass
 from bitkiln.records import tasks
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Event
 from bitkiln.records.results.quality import Quality, summarized
-from bitkiln.samples.choose import Samples
-from bitkiln.samples.encode import SampleEncoder, same_shapes, stacked
 
 _AT_ONCE = 8
 

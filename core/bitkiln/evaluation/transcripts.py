@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from bitkiln.formats.reading.source import Model
+from bitkiln.inputs.samples.encode import Inputs, Sample, same_shapes, stacked
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.walk.stream import HELD_BYTES, Stream
 from bitkiln.records.events import Event
-from bitkiln.samples.encode import Inputs, Sample, same_shapes, stacked
 
 _MOST_TOKENS = 224
 _AT_ONCE = 4

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from bitkiln.evaluation.measure import open_written
-from bitkiln.evaluation.tokens import save_measuring_windows
 from bitkiln.formats.reading.source import Source
+from bitkiln.inputs.saved import save_measuring_windows
 from bitkiln.model.stacks import unsplit
 from bitkiln.part import SOURCE, Part
 from bitkiln.records.events import Event

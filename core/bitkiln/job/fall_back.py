@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from bitkiln.job.progress import Progress
 from bitkiln.part import Deadline, Part
-from bitkiln.planning.resources import AUTO_MEASURE_SECONDS
+from bitkiln.planning.cost.resources import AUTO_MEASURE_SECONDS
 from bitkiln.records.errors import OUT_OF_GPU_MEMORY, Interrupted
 from bitkiln.records.events import Event
 from bitkiln.records.limits import limits
 from bitkiln.records.request import Request
-from bitkiln.records.wording import human_seconds
+from bitkiln.wording.markdown import human_seconds
 
 
 def fall_back(

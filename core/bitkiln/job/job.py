@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
+from bitkiln.inputs.text.corpus import Corpus
 from bitkiln.job.output import Output
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Plan
 from bitkiln.records.request import Request
 from bitkiln.records.results.report import Report
 from bitkiln.source.repos import Repos
-from bitkiln.text.corpus import Corpus
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from bitkiln.calibration.sensitivity import SENSITIVITY, Sensitivities
 from bitkiln.part import Part
-from bitkiln.planning.mix import Mixer
-from bitkiln.planning.weights import decide
+from bitkiln.planning.assign.mix import Mixer
+from bitkiln.planning.assign.weights import decide
 
 
 def settle_mix(part: Part) -> None:

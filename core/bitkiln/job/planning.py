@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from bitkiln.inputs.text.corpus import calibration_corpus
 from bitkiln.job.destinations import Destinations, stamp_of
 from bitkiln.job.job import Job
 from bitkiln.job.output import Output, outputs_of
@@ -12,9 +13,9 @@ from bitkiln.job.stages import estimate
 from bitkiln.job.visibility import card_notes, visibility_warnings
 from bitkiln.job.work_folder import interrupted_method, settings_of, usable_disk
 from bitkiln.output.gate import check_measurable
-from bitkiln.planning.choose import Chooser, choose_method
-from bitkiln.planning.devices import Gpu
-from bitkiln.planning.parts import check_room
+from bitkiln.planning.choose.chooser import Chooser, choose_method
+from bitkiln.planning.cost.devices import Gpu
+from bitkiln.planning.cost.together import check_room
 from bitkiln.planning.plan import make_plan
 from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.plan import Outlook, Plan
@@ -24,7 +25,6 @@ from bitkiln.source.locate import open_repos
 from bitkiln.source.repos import Repos
 from bitkiln.storage.publish.hub import default_repo_name
 from bitkiln.storage.publish.metadata import CardCheck
-from bitkiln.text.corpus import calibration_corpus
 
 
 @concerning("source")

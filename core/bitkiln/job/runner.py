@@ -13,7 +13,7 @@ from bitkiln.job.output import Output
 from bitkiln.model.walk.replay import text_blocks
 from bitkiln.numerics.matmul import full_precision
 from bitkiln.part import Deadline, Part
-from bitkiln.planning.estimate import Work
+from bitkiln.planning.cost.estimate import Work
 from bitkiln.records.errors import GpuFailed
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.plan import GpuNeed

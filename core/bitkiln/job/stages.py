@@ -10,7 +10,7 @@ from bitkiln.calibration import sensitivity
 from bitkiln.calibration.run import calibrate
 from bitkiln.evaluation.bookmark import saved_share
 from bitkiln.evaluation.measure import measure
-from bitkiln.evaluation.tokens import save_calibration_windows
+from bitkiln.inputs.saved import save_calibration_windows
 from bitkiln.job import decoding, transfers
 from bitkiln.job.job import Job
 from bitkiln.job.mixing import settle_mix
@@ -27,8 +27,8 @@ from bitkiln.output.gate import check_kl
 from bitkiln.output.verify import verify
 from bitkiln.output.weights import ShardWriter
 from bitkiln.part import Deadline, Part
-from bitkiln.planning.estimate import Work
-from bitkiln.planning.resources import memory_budget
+from bitkiln.planning.cost.estimate import Work
+from bitkiln.planning.cost.resources import memory_budget
 from bitkiln.records.events import Event, ignore
 from bitkiln.records.plan import Estimate
 from bitkiln.source.side_files import write_side_files

@@ -12,9 +12,9 @@ from bitkiln.records.errors import Interrupted
 from bitkiln.records.events import Emit, Event
 from bitkiln.records.plan import Shard
 from bitkiln.records.tensors import Span
-from bitkiln.records.wording import human_bytes
 from bitkiln.storage.mirror.mirror import Mirror
 from bitkiln.storage.repo import Repo
+from bitkiln.wording.markdown import human_bytes
 
 _STOPPING_SECONDS = 2
 

@@ -12,7 +12,9 @@ from bitkiln.records.mix import Sensitivity
 from bitkiln.records.plan import Origin
 from bitkiln.records.results.report import Report
 from bitkiln.records.version import REPORT_FILE
-from bitkiln.records.wording import (
+from bitkiln.runtimes import RUNTIMES, Runnable
+from bitkiln.source.card import SourceCard
+from bitkiln.wording.markdown import (
     code,
     fenced,
     kept_table,
@@ -23,8 +25,6 @@ from bitkiln.records.wording import (
     table,
     types_table,
 )
-from bitkiln.runtimes import RUNTIMES, Runnable
-from bitkiln.source.card import SourceCard
 
 
 def card_body(report: Report, source: SourceCard, location: str, files: Collection[str]) -> str:

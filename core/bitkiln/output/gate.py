@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from bitkiln.evaluation.measure import Measured
 from bitkiln.part import Part
-from bitkiln.planning.candidates import Candidates
+from bitkiln.planning.choose.candidates import Candidates
 from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError, PastLimit
 from bitkiln.records.plan import Plan
 from bitkiln.records.tasks import TASKS
 from bitkiln.records.types import GGUF, TYPES
-from bitkiln.records.wording import human_bytes
 from bitkiln.runtimes import home_of
+from bitkiln.wording.markdown import human_bytes
 
 # Each further bit halves the rounding error and so quarters the KL. Real types gain a little less.
 _KL_PER_BIT = 3.3

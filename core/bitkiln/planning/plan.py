@@ -7,15 +7,16 @@ from functools import partial
 from bitkiln.formats.diffusers import pipeline_of
 from bitkiln.formats.reading.source import Component, Model, Source
 from bitkiln.formats.registry import format_for, types_for
-from bitkiln.planning import resources
-from bitkiln.planning.dense_share import dense_note
-from bitkiln.planning.devices import Gpu, with_device
-from bitkiln.planning.estimate import Estimator, Size
-from bitkiln.planning.hf_jobs import jobs_command
-from bitkiln.planning.mix import Mixer
+from bitkiln.inputs.text.corpus import Corpus
+from bitkiln.planning.assign.dense_share import dense_note
+from bitkiln.planning.assign.mix import Mixer
+from bitkiln.planning.assign.weights import decide
+from bitkiln.planning.cost import resources
+from bitkiln.planning.cost.devices import Gpu, with_device
+from bitkiln.planning.cost.estimate import Estimator, Size
+from bitkiln.planning.cost.hf_jobs import jobs_command
 from bitkiln.planning.rehearsal.apply import rehearsed
 from bitkiln.planning.task import NO_RECORDINGS, calibration_note, running
-from bitkiln.planning.weights import decide
 from bitkiln.records import types
 from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
@@ -24,7 +25,6 @@ from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.results.quality import ORIGINAL
 from bitkiln.records.tensors import TO_RECIPE
-from bitkiln.records.wording import human_bytes
 from bitkiln.source.baseline import RESTORED_NOTE, baseline_of
 from bitkiln.source.licence import merged_card
 from bitkiln.source.open import open_source
@@ -34,7 +34,7 @@ from bitkiln.source.side_files import side_files
 from bitkiln.storage.mirror.mirror import bytes_to_fetch
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.safetensors import FIRST_READ
-from bitkiln.text.corpus import Corpus
+from bitkiln.wording.markdown import human_bytes
 
 
 def make_plan(

@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 
 from bitkiln.formats.reading.source import Model, Source
+from bitkiln.inputs.samples import choose
+from bitkiln.inputs.samples.encode import SampleEncoder
+from bitkiln.inputs.text import windows
+from bitkiln.inputs.text.corpus import Corpus
+from bitkiln.inputs.text.rows import listed
 from bitkiln.model.pooling import KNOWN_MODULES
 from bitkiln.model.walk import supported
 from bitkiln.records import tasks
@@ -10,12 +15,7 @@ from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.tasks import Task
-from bitkiln.samples import choose
-from bitkiln.samples.encode import SampleEncoder
 from bitkiln.storage.text_files import has_processor, has_tokenizer
-from bitkiln.text import windows
-from bitkiln.text.corpus import Corpus
-from bitkiln.text.rows import listed
 
 NO_RECORDINGS = Message(
     "With no recordings, only weight error can be measured. For the model's own figures, give "

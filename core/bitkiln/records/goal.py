@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bitkiln.options import AUTO, CONTEXT, GoalOptions, parse, rows_of
+from bitkiln.parsing.sizes import size_list
+from bitkiln.parsing.values import clean_text
 from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe, type_names
-from bitkiln.records.sizes import size_list
 from bitkiln.records.types import GGUF, MLX, TYPES
-from bitkiln.records.values import clean_text
 from bitkiln.runtimes import RUNTIMES
 
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from bitkiln.options import OPTIONS, RecipeOptions, changed, flags, parse, parse_fields
+from bitkiln.parsing.sizes import size_list, size_text
+from bitkiln.parsing.values import words
 from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.sizes import size_list, size_text
 from bitkiln.records.types import DENSE, GGUF, TYPES, unaliased
-from bitkiln.records.values import words
 
 _MOST_LISTED = 8
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from bitkiln.options import OPTIONS, JobOptions, parse_fields, rows_of
+from bitkiln.parsing.values import clean_text
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.goal import Goal, read_options
 from bitkiln.records.recipe import Recipe
-from bitkiln.records.values import clean_text
 
 
 @dataclass(frozen=True, kw_only=True)

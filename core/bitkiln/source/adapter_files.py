@@ -11,10 +11,10 @@ from typing import Any
 import transformers
 
 from bitkiln.formats.reading.source import Model
+from bitkiln.inputs.text.windows import load_tokenizer
 from bitkiln.storage.file_kinds import is_legal
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.text_files import TOKENIZER_FILE, has_tokenizer, read_json
-from bitkiln.text.windows import load_tokenizer
 
 _JINJA = "chat_template.jinja"
 _TOKENIZER = "tokenizer_config.json"

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from bitkiln.formats.reading.source import Model, SideFiles
+from bitkiln.inputs.text.windows import load_tokenizer
 from bitkiln.model.config import without_redirects
 from bitkiln.records.errors import BitkilnError
 from bitkiln.source.licence import merged_card
@@ -19,7 +20,6 @@ from bitkiln.source.side_files import is_setting, side_files, write_side_files
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.find import open_weights
 from bitkiln.storage.text_files import decode_text, has_tokenizer, parse_json, write_json
-from bitkiln.text.windows import load_tokenizer
 
 _MODULES = "modules.json"
 

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from bitkiln.parsing.values import clean_text
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.values import clean_text
 from bitkiln.storage.hub.address import Address, endpoint, is_repo_id, is_url, parse_address
 from bitkiln.storage.repo import FolderRepo, Repo
 

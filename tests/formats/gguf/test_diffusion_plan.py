@@ -8,7 +8,7 @@ import pytest
 
 import bitkiln
 from bitkiln import BitkilnError
-from bitkiln.planning import resources
+from bitkiln.planning.cost import resources
 from support import pipelines
 
 OFFERED = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "none")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import bitkiln
-from bitkiln.planning import shards
+from bitkiln.planning.cost import shards
 from support import pipelines
 
 TYPES = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0")

@@ -165,7 +165,7 @@ def test_experts_that_the_source_fuses_give_the_same_file(model, make, tmp_path)
 
 
 def test_a_stack_stays_in_one_of_many_shards(model, make, monkeypatch):
-    monkeypatch.setattr("bitkiln.planning.shards.SHARD_BYTES", 10_000)
+    monkeypatch.setattr("bitkiln.planning.cost.shards.SHARD_BYTES", 10_000)
     out = make(model("mixtral"), type="mlx4", dtype="fp16")
     assert len(list(out.glob("model-*.safetensors"))) > 5
     assert_agrees(out)

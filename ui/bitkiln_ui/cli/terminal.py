@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
 from bitkiln.records.events import Emit, Event
-from bitkiln.records.wording import human_seconds, one_line
+from bitkiln.wording.markdown import human_seconds, one_line
 
 _LOG_EVERY_SECONDS = 5
 

@@ -32,7 +32,7 @@ def work(order: Order, pipe: Connection, scratch: Path | None, checks: bool) -> 
     try:
         import torch
 
-        from bitkiln.planning.resources import memory_budget
+        from bitkiln.planning.cost.resources import memory_budget
 
         # torch remakes its thread pool after a fork, and fails if two threads set that off at once.
         torch.set_num_threads(torch.get_num_threads())

@@ -33,7 +33,7 @@ if not importlib.import_module("torch").cuda.is_available():
     # This is most of bitsandbytes' import time. With a GPU, it might start CUDA.
     importlib.import_module("bitkiln.compat.torch").import_compiler()
 # Timed once, so that a job decides by the same estimates as the plan that was shown for it.
-importlib.import_module("bitkiln.planning.speed").speed_of("cpu")
+importlib.import_module("bitkiln.planning.cost.speed").speed_of("cpu")
 # A collection in a child would otherwise write to, and so copy, every page that it inherited.
 gc.freeze()
 gc.set_threshold(*_usual)

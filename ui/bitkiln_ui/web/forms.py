@@ -13,11 +13,11 @@ from typing import Any
 from gradio import FileData
 
 from bitkiln.options import AUTO, CONTEXT, OPTIONS
+from bitkiln.parsing.values import check_flag, clean_text, required_text
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.request import Request
-from bitkiln.records.values import check_flag, clean_text, required_text
 from bitkiln_ui.jobs import tasks
 from bitkiln_ui.jobs.messages import Order
 from bitkiln_ui.web.arguments import APP_ROWS, field_of

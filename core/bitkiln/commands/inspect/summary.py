@@ -10,7 +10,8 @@ from bitkiln.formats.gguf import read as gguf
 from bitkiln.formats.reading.checkpoint import open_checkpoint
 from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.numerics.sparsity import SparsityTally
-from bitkiln.planning.kv_cache import Cache, cache_of_config, cache_of_gguf
+from bitkiln.parsing.values import check_flag, clean_text
+from bitkiln.planning.cost.kv_cache import Cache, cache_of_config, cache_of_gguf
 from bitkiln.planning.plan import origin_of
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Option
@@ -19,7 +20,6 @@ from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.results.inspection import GPU_SIZES_GB, Inspection, Sparsity
 from bitkiln.records.types import COMPRESSED, GGUF
-from bitkiln.records.values import check_flag, clean_text
 from bitkiln.runtimes import Runtime
 from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.storage.locate import open_repo

@@ -14,13 +14,14 @@ from bitkiln.formats.encoder import Encoder
 from bitkiln.formats.reading.source import Model
 from bitkiln.formats.registry import format_for
 from bitkiln.formats.vllm.served import Served
+from bitkiln.inputs.text.windows import model_inputs
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.stacks import unsplit
 from bitkiln.model.walk import supported
 from bitkiln.model.walk.replay import BatchState, Replay, first_tensor
 from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.sparsity import SparsityTally
-from bitkiln.planning.weights import decide
+from bitkiln.planning.assign.weights import decide
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.types import BITSANDBYTES
@@ -28,7 +29,6 @@ from bitkiln.source.open import open_source
 from bitkiln.source.repos import Repos
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.source import Chunked
-from bitkiln.text.windows import model_inputs
 
 _CPU = torch.device("cpu")
 _TOKENS = 24

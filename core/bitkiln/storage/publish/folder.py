@@ -9,10 +9,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from posixpath import join
 
+from bitkiln.parsing.values import clean_text
 from bitkiln.records.advice import Message, Use
 from bitkiln.records.errors import BitkilnError, Interrupted
 from bitkiln.records.file_names import CARD_FILE
-from bitkiln.records.values import clean_text
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.storage.digests import Identity, file_identity, file_sha256
 from bitkiln.storage.disk import full_disk_interrupts, is_writable, nearest_existing

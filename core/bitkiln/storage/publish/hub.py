@@ -18,10 +18,10 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
+from bitkiln.parsing.values import clean_text
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError, Interrupted, concerning
-from bitkiln.records.values import clean_text
 from bitkiln.storage.file_kinds import is_legal
 from bitkiln.storage.hub.account import Account, check_access, create_repo
 from bitkiln.storage.hub.address import is_repo_id, parse_address

@@ -14,10 +14,10 @@ from bitkiln.numerics.dtypes import DTYPE_NAMES, TORCH_DTYPES
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB, limits
 from bitkiln.records.tensors import ITEM_BYTES, Span, TensorInfo
-from bitkiln.records.wording import human_bytes
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.source import TensorSource
 from bitkiln.storage.text_files import refuse_lfs_pointer
+from bitkiln.wording.markdown import human_bytes
 
 FIRST_READ = 1 << 16
 _CHUNK_BYTES = 1 << 22

@@ -6,7 +6,7 @@ import bitkiln
 from bitkiln.formats.gguf import TYPES
 from bitkiln.formats.gguf.write import kind_of
 from bitkiln.formats.registry import format_for
-from bitkiln.planning.weights import decide
+from bitkiln.planning.assign.weights import decide
 from bitkiln.records.recipe import Recipe
 from bitkiln.source.open import open_source
 from bitkiln.source.repos import Repos

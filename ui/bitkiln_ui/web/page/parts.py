@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from bitkiln.media.files import ARCHIVES, AUDIO, PICTURES
+from bitkiln.inputs.media.files import ARCHIVES, AUDIO, PICTURES
 from bitkiln_ui.jobs.queue import JobQueue
 from bitkiln_ui.web.forms import Visitor
 from bitkiln_ui.web.page.visits import Visits

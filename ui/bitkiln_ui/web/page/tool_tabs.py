@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from bitkiln.media.files import AUDIO, PICTURES
+from bitkiln.inputs.media.files import AUDIO, PICTURES
 from bitkiln.records.results.comparison import Answer
 from bitkiln_ui import views
 from bitkiln_ui.web.forms import CompareForm, GenerateForm, InspectForm

@@ -1,0 +1,132 @@
+"""The inputs that a job calibrates and measures on."""
+
+from collections.abc import Callable, Generator, Sequence
+from itertools import chain
+
+import torch
+from safetensors.torch import load, save
+from torch import Tensor
+
+from bitkiln.evaluation import pictures, transcripts
+from bitkiln.inputs.media import defaults
+from bitkiln.inputs.samples import choose
+from bitkiln.inputs.samples.encode import Inputs, Sample, SampleEncoder
+from bitkiln.inputs.text import windows
+from bitkiln.inputs.text.corpus import Corpus, default_corpus
+from bitkiln.part import Part
+from bitkiln.records import tasks
+from bitkiln.records.events import Event
+from bitkiln.records.results.report import Calibration
+from bitkiln.storage.disk import new_file
+
+TOKENS = "tokens.safetensors"
+_CLIPS = "clips"
+_WINDOWS = "windows"
+
+
+def save_calibration_windows(parts: Sequence[Part], corpus: Corpus | None) -> None:
+    """The corpus is cut once for each count of windows. Recordings are also kept to measure on."""
+    cut: dict[int, tuple[Inputs, Calibration]] = {}
+    for part in parts if corpus else ():
+        assert corpus
+        plan = part.plan
+        if plan.recipe.runs_on_text and not part.is_done("text"):
+            count = windows.calibration_count(plan.parameters, part.format.more_text)
+            if count not in cut:
+                cut[count] = _cut(part, corpus, count)
+            _save(part, "text", TOKENS, *cut[count])
+        if plan.measure and _hears(part) and not part.is_done(_CLIPS):
+            clips = choose.held_out(SampleEncoder(part.model), corpus)
+            tensors = _flat([clip.inputs for clip in clips.items])
+            record = Calibration(text=corpus.label, tokens=0, inputs=clips.description)
+            _save(part, _CLIPS, f"{_CLIPS}.safetensors", tensors, record)
+
+
+def _cut(part: Part, corpus: Corpus, count: int) -> tuple[Inputs, Calibration]:
+    source, task = part.model, tasks.TASKS.get(part.plan.task)
+    tensors, text, what = {}, corpus, ""
+    if choose.takes_samples(task, corpus):
+        batches, what = choose.for_calibration(
+            SampleEncoder(source), corpus, count * windows.WINDOW
+        )
+        tensors, text = _flat(batches), default_corpus("calibration")
+    # Pictures alone would give a language model too few tokens.
+    if not what or task is tasks.VISION_LANGUAGE:
+        tokenizer = source.beside.tokenizer
+        tensors[_WINDOWS] = windows.cut_for_calibration(text, tokenizer, source.skeleton, count)
+        what = what and f"{what}, and {text.label}"
+    ids = (tensor for name, tensor in tensors.items() if name.endswith((_WINDOWS, "input_ids")))
+    name = defaults.NAME if corpus.part and task and task.reads == "pictures" else corpus.label
+    return tensors, Calibration(text=name, tokens=sum(map(Tensor.numel, ids)), inputs=what)
+
+
+def calibration_batches(
+    part: Part, size: Callable[[int], int], device: torch.device
+) -> Generator[Event, None, list[Inputs]]:
+    """`size` says how many windows of a length go into a batch."""
+    source, tensors = part.model, _load(part, TOKENS)
+    cut, batches = tensors.pop(_WINDOWS, None), _batches(tensors)
+    if batches and source.task is tasks.VISION_LANGUAGE:
+        batches = yield from pictures.embed_prompts(source, batches, device)
+    elif source.task is tasks.TRANSCRIPTION:
+        clips, tokenizer = [Sample(batch) for batch in batches], source.beside.tokenizer
+        heard = yield from transcripts.transcribe(source, source, clips, device, "calibrate")
+        pairs = zip(clips, heard, strict=True)
+        batches = [transcripts.following(*pair, tokenizer).inputs for pair in pairs]
+    split = () if cut is None else cut.split(size(cut.shape[1]))
+    texts = (windows.model_inputs(batch, source.skeleton) for batch in split)
+    return [{name: t.to(device) for name, t in batch.items()} for batch in chain(texts, batches)]
+
+
+def measuring_samples(part: Part) -> choose.Samples:
+    if _hears(part) and (record := part.load_mark(_CLIPS, Calibration)):
+        clips = _batches(_load(part, f"{_CLIPS}.safetensors"))
+        return choose.Samples([Sample(clip) for clip in clips], record.inputs)
+    encoder = SampleEncoder(part.model)
+    return choose.for_measuring(encoder, default_corpus("measure"))
+
+
+def save_measuring_windows(part: Part) -> None:
+    """So that a slice need not load the tokenizer."""
+    if part.plan.measures_text and not part.is_done(_WINDOWS):
+        tensors = {_WINDOWS: measuring_windows(part).contiguous()}
+        _save(part, _WINDOWS, f"{_WINDOWS}.safetensors", tensors, Calibration(text="", tokens=0))
+
+
+def measuring_windows(part: Part) -> Tensor:
+    if part.is_done(_WINDOWS):
+        return _load(part, f"{_WINDOWS}.safetensors")[_WINDOWS]
+    skeleton = part.model.skeleton
+    tokenizer = part.model.beside.tokenizer
+    return windows.cut_windows(
+        default_corpus("measure"), tokenizer, skeleton, windows.MEASURE_WINDOWS
+    )
+
+
+def _hears(part: Part) -> bool:
+    task = tasks.TASKS.get(part.plan.task)
+    return bool(task and task.reads == "audio")
+
+
+def _save(part: Part, mark: str, file: str, tensors: Inputs, record: Calibration) -> None:
+    with new_file(path := part.folder / file) as stream:
+        stream.write(save(tensors))
+    part.mark_done(mark, record, [path])
+
+
+def _load(part: Part, file: str) -> Inputs:
+    # Not mapped: a mapped file that is cut short kills the process.
+    return load((part.folder / file).read_bytes())
+
+
+def _flat(batches: Sequence[Inputs]) -> Inputs:
+    numbered = enumerate(batches)
+    return {f"{n:06}.{name}": t.contiguous() for n, batch in numbered for name, t in batch.items()}
+
+
+def _batches(tensors: Inputs) -> list[Inputs]:
+    batches: dict[str, Inputs] = {}
+    for key in sorted(tensors):
+        number, _, name = key.partition(".")
+        batches.setdefault(number, {})[name] = tensors[key]
+    return list(batches.values())

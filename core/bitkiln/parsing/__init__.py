@@ -1,0 +1,1 @@
+"""Reading options as people type them."""

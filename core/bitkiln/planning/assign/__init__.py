@@ -1,0 +1,1 @@
+"""Giving each tensor its role and its codec."""

@@ -1,0 +1,1 @@
+"""Choosing the type and the method."""

@@ -1,0 +1,299 @@
+"""Choosing the type from where the output will run, and the method from the time it takes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+
+from bitkiln.formats.reading.source import Source
+from bitkiln.formats.registry import format_for, types_for
+from bitkiln.planning.choose.candidates import Candidates, Draft, able_types
+from bitkiln.planning.cost.estimate import Estimator
+from bitkiln.planning.cost.kv_cache import cache_of_config
+from bitkiln.records.advice import Message, Option, Use
+from bitkiln.records.choice import Candidate, Choice, Memory
+from bitkiln.records.errors import BitkilnError
+from bitkiln.records.limits import DAILY_GPU_SECONDS, limits
+from bitkiln.records.plan import Plan, stages_of
+from bitkiln.records.recipe import Recipe
+from bitkiln.records.request import Request
+from bitkiln.records.types import GGUF, MLX, TYPES
+from bitkiln.runtimes import RUNTIMES, Runtime, home_of
+from bitkiln.source.open import open_source
+from bitkiln.source.repos import Repos
+from bitkiln.wording.markdown import human_bytes, human_seconds, memory_sum
+
+_ANYWHERE = ("nf4", "w4a16", "fp8", "q8_0")
+_RENAMED = (GGUF, MLX)
+_NEIGHBOURS = 2
+_PLENTY_OF_BITS = 8
+# Of a free ZeroGPU account's day, with room for the estimate to be wrong.
+_QUOTA_SECONDS = DAILY_GPU_SECONDS["on a free account"] / 2
+
+
+class Chooser:
+    def __init__(self, request: Request, repos: Repos) -> None:
+        self._request, self._repos, self._goal = request, repos, request.goal
+
+    def request(self, in_use: Callable[[Recipe], bool] = lambda mix: False) -> Request:
+        """With its type chosen. Refuses one that the runtime cannot load or the memory hold.
+
+        `in_use` says whether a file at the destination has the name that a mix would take.
+        """
+        request, goal, self._in_use = self._request, self._goal, in_use
+        if goal.runtime:
+            self._check_kind(RUNTIMES[goal.runtime])
+        if goal.open_type:
+            return replace(request, recipes=(self._chosen(),))
+        for recipe in request.recipes if goal.runtime else ():
+            self._check_loads(recipe)
+        request = replace(request, recipes=tuple(self._named(request.recipes)))
+        for recipe in request.recipes if goal.fit else ():
+            if recipe.size:
+                self._check_size(recipe.size)
+                continue
+            draft = Candidates(self._source, recipe).draft(recipe.type)
+            if draft and not self._fits(draft):
+                smaller = next(filter(self._fits, self._drafts(self._runtime.ladder)), None)
+                raise self._too_large(draft, f"{draft.name} does not fit", smaller)
+        return request
+
+    def choice(self, plans: Sequence[Plan], estimate: Estimator, method_why: str) -> Choice | None:
+        goal, plan, name = self._goal, plans[0], plans[0].recipe.type
+        if size := plan.recipe.size:
+            lead = (
+                f"The mix fills what is left of {human_bytes(goal.fit)}"
+                if goal.format and goal.fit
+                else "The mix keeps within the size"
+            )
+            named = f", and is named for the nearest type, {name}" * (
+                TYPES[name].format in _RENAMED
+            )
+            why = "; ".join(filter(None, [lead + named, method_why])) + "."
+            return Choice(
+                why=why, memory=self._needed(size) if goal.fit else None, context=goal.context
+            )
+        if not (goal.open_type or goal.runtime or goal.fit or method_why):
+            return None
+        why = "; ".join(filter(None, [self._why(name), method_why])) + "."
+        own = (
+            None
+            if self._request.recipes[1:] or not (goal.runtime or goal.fit)
+            else self._all.draft(name)
+        )
+        if not own:
+            return Choice(why=why)
+        ladder = self._runtime.ladder
+        place = ladder.index(name if name in ladder else self._runtime.usual[0])
+        others = [
+            *islice(self._drafts(ladder[:place][::-1]), _NEIGHBOURS),
+            *islice(self._drafts([n for n in ladder[place:] if n != name]), _NEIGHBOURS),
+        ]
+        rows = [
+            Candidate(
+                type=draft.name,
+                output_bytes=draft.output_bytes,
+                seconds=plan.seconds() if draft is own else draft.seconds(plan, estimate),
+                loads_in=self._homes(draft),
+                fits=self._fits(draft) if goal.fit else None,
+            )
+            for draft in sorted([own, *others], key=lambda draft: -draft.output_bytes)
+        ]
+        return Choice(
+            why=why, memory=self._memory(own), context=goal.context, candidates=tuple(rows)
+        )
+
+    @cached_property
+    def _source(self) -> Source:
+        request = self._request
+        return open_source(self._repos, request.recipe, pickles=not request.access.hosted)
+
+    @cached_property
+    def _all(self) -> Candidates:
+        return Candidates(self._source, self._request.recipe)
+
+    @cached_property
+    def _runtime(self) -> Runtime:
+        if self._goal.runtime:
+            return RUNTIMES[self._goal.runtime]
+        format = TYPES[self._request.recipe.type].format
+        return home_of(format, diffusion=self._source.diffusion)
+
+    @cached_property
+    def _kv_cache(self) -> int:
+        cache = cache_of_config(self._source.config)
+        return cache.bytes_for(self._goal.context) if cache else 0
+
+    def _needed(self, weights: int) -> Memory:
+        return self._runtime.memory(weights, self._kv_cache, self._goal.fit or 0)
+
+    def _chosen(self) -> Recipe:
+        """A format alone with a memory size is a mix, unless its largest type fits."""
+        best = self._best()
+        recipe = replace(self._request.recipe, type=best.name)
+        if not self._goal.format or self._runtime.diffusion or best.name == self._runtime.ladder[0]:
+            return recipe
+        return self._named(
+            [
+                replace(
+                    recipe, size=self._runtime.room_for_weights(self._kv_cache, self._goal.fit or 0)
+                )
+            ]
+        )[0]
+
+    def _named(self, recipes: Sequence[Recipe]) -> list[Recipe]:
+        """A mix takes the name of the stock type nearest in size that no other output has."""
+        named = [recipe for recipe in recipes if not recipe.size]
+        for recipe in (recipe for recipe in recipes if recipe.size):
+            format, size = TYPES[recipe.type].format, recipe.size or 0
+            if any((TYPES[r.type].format, r.size) == (format, size) for r in named):
+                raise BitkilnError(
+                    "A size makes one mix of all of a format's types. Give one ",
+                    Option("type"),
+                    f" of {format}, with a list of sizes for several outputs.",
+                )
+            if format in _RENAMED:
+                every, taken = Candidates(self._source, recipe), {own.name for own in named}
+                drafts = filter(None, map(every.draft, home_of(format, diffusion=False).ladder))
+                nearest = sorted(drafts, key=lambda draft: abs(draft.output_bytes - size))
+                renamed = (replace(recipe, type=draft.name) for draft in nearest)
+                free = (own for own in renamed if own.name not in taken and not self._in_use(own))
+                recipe = next(free, None) or self._unnamed(recipe)
+            named.append(recipe)
+        return sorted(named, key=lambda recipe: not recipe.size)
+
+    def _unnamed(self, mix: Recipe) -> Recipe:
+        """For a mix that no stock type is left to name."""
+        if self._in_use(mix):
+            raise BitkilnError(
+                "A mix is named for a stock type, and the destination has a file of each. "
+                "Choose another place."
+            )
+        return mix
+
+    def _check_size(self, size: int) -> None:
+        if not (memory := self._needed(size)).fits:
+            raise BitkilnError(
+                f"That size does not fit: {memory_sum(memory, self._goal.context)}. ",
+                "Give a smaller ",
+                Option("size"),
+                ", or leave it out.",
+            )
+
+    def _drafts(self, names: Sequence[str]) -> Iterator[Draft]:
+        return filter(None, map(self._all.draft, names))
+
+    def _memory(self, draft: Draft) -> Memory | None:
+        if not self._goal.fit:
+            return None
+        unpacked = TYPES[draft.name].format in self._runtime.unpacks
+        return self._needed(draft.dense_bytes if unpacked else draft.output_bytes)
+
+    def _fits(self, draft: Draft) -> bool:
+        memory = self._memory(draft)
+        return not memory or memory.fits
+
+    def _homes(self, draft: Draft) -> str:
+        return ", ".join(
+            runtime.label
+            for name, runtime in RUNTIMES.items()
+            if TYPES[draft.name].format in runtime.formats
+            and runtime.diffusion == self._runtime.diffusion
+            and not draft.format.obstacle_in(name)
+        )
+
+    def _check_loads(self, recipe: Recipe) -> None:
+        runtime = self._goal.runtime or ""
+        if problem := format_for(recipe, self._source).obstacle_in(runtime):
+            raise BitkilnError(
+                f"{self._runtime.label} does not load this model in {recipe.type}: {problem}. ",
+                Use("type", "auto") if runtime == "vllm" else Use("runtime", "vllm"),
+                ".",
+            )
+
+    def offered(self, names: Sequence[str]) -> tuple[str, ...]:
+        return able_types(self._source, names)
+
+    def _check_kind(self, runtime: Runtime) -> None:
+        if runtime.diffusion != self._source.diffusion:
+            raise BitkilnError(
+                f"{runtime.label} does not run {self._source.kind} models. ", self._elsewhere(), "."
+            )
+
+    def _elsewhere(self) -> Option:
+        diffusion, offered = self._source.diffusion, types_for(self._source)
+        able = tuple(
+            name
+            for name, runtime in RUNTIMES.items()
+            if runtime.diffusion == diffusion
+            and any(self._drafts([kind for kind in runtime.usual if kind in offered]))
+        )
+        return Use("runtime", able) if able else Use("type", "none")
+
+    def _best(self) -> Draft:
+        goal, runtime = self._goal, self._runtime
+        names = runtime.ladder if goal.fit else runtime.usual if goal.runtime else _ANYWHERE
+        drafts = []
+        for draft in self._drafts(names):
+            if self._fits(draft):
+                return draft
+            drafts.append(draft)
+        if drafts:
+            least = min(drafts, key=lambda draft: draft.output_bytes)
+            raise self._too_large(least, f"Not even {least.name} fits", None)
+        usual = next((name for name in runtime.usual if name in names), names[0])
+        refusal = self._all.refusals[usual]
+        if not goal.runtime or refusal.about != "type":
+            raise refusal
+        # Its advice names types, which this runtime would not load.
+        problem = next(part for part in refusal.message.parts if isinstance(part, str))
+        problem = problem[: problem.rfind(". ") + 1]
+        raise BitkilnError(
+            f"This model cannot be made for {runtime.label}. {problem} ", self._elsewhere(), "."
+        )
+
+    def _too_large(self, draft: Draft, lead: str, smaller: Draft | None) -> BitkilnError:
+        memory = self._memory(draft)
+        assert memory
+        advice: str = "Choose a smaller model or a device with more memory."
+        if smaller:
+            advice = Message(Use("type", smaller.name), ", which does.")
+        elif self._runtime.room_for_weights(0, memory.device) > memory.weights:
+            advice = Message("Give a shorter ", Option("context"), ", or choose a smaller model.")
+        return BitkilnError(
+            f"{lead}: {memory_sum(memory, self._goal.context)}. ",
+            advice,
+            about="type" if smaller else "fit",
+        )
+
+    def _why(self, name: str) -> str:
+        goal = self._goal
+        if not goal.open_type:
+            return "The type is as you chose it"
+        if goal.fit:
+            room = human_bytes(goal.fit)
+            return (
+                f"{name} is the closest to the original that {self._runtime.label} can run "
+                f"in {room}"
+            )
+        if goal.runtime:
+            return f"{name} is the usual choice for {self._runtime.label}"
+        return f"With no runtime given, {name} is the usual choice for this model"
+
+
+def choose_method(plans: Sequence[Plan], hosted: bool) -> tuple[str, str]:
+    """The method for `auto`, and a clause that says why. `plans` round to nearest."""
+    if not any(own.can_calibrate for own in plans):
+        return "nearest", ""
+    if all((own.bits_per_weight or 0) >= _PLENTY_OF_BITS for own in plans):
+        return "nearest", "with so many bits it needs no calibration"
+    # Without the transfers, which differ between a plan and its job as files get cached.
+    seconds, bounds, plan = stages_of(plans, method="calibrated")["calibrate"], limits(), plans[0]
+    allowed = 60 * bounds.auto_method_minutes
+    if hosted and bounds.max_job_hours:
+        allowed = min(allowed, 3600 * bounds.max_job_hours / 2)
+    if plan.gpu and plan.gpu.lent and plan.device_of("calibrate") == "cuda":
+        allowed = min(allowed, _QUOTA_SECONDS)
+    if seconds > allowed:
+        return "nearest", f"it is not calibrated, as that would add about {human_seconds(seconds)}"
+    return "calibrated", "it is calibrated, as there is time for that"

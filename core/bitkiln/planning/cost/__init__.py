@@ -1,0 +1,1 @@
+"""What a job takes in time, memory and disk."""

@@ -1,0 +1,194 @@
+"""How long a job will take and how much memory it needs."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bitkiln.formats.base import Format
+from bitkiln.formats.encoder import CHUNK
+from bitkiln.inputs.samples.counts import measuring_cost
+from bitkiln.inputs.text.windows import (
+    MEASURE_WINDOWS,
+    SENSITIVITY_TOKENS,
+    WINDOW,
+    calibration_count,
+)
+from bitkiln.model.skeleton import Skeleton
+from bitkiln.model.walk.replay import text_blocks
+from bitkiln.planning.cost.speed import Speed
+from bitkiln.records.plan import Estimate, Weight
+from bitkiln.records.tensors import TensorInfo
+
+_LINK_BYTES_PER_SECOND = 100e6
+_PROCESS_BYTES = 600e6
+_NARROWNESS = 400
+_PASSES = 3.5
+# Forward twice, and back to a block's input and to its weights.
+_WALK_PASSES = 4
+_FACTORING_SLOWNESS = 2
+
+
+@dataclass(frozen=True)
+class Size:
+    """A model's dimensions, from which time and memory are estimated."""
+
+    total: int
+    quantized: int
+    active: float
+    """Weights of the blocks that one token passes through."""
+    outside: int
+    """Weights outside the blocks, which stay in memory during a walk."""
+    head: int
+    block: int
+    largest: int
+    hidden: int
+    widest: int
+    rounded_at_once: int
+    rounding: float
+    """All weights, each counted by its codec's effort."""
+    task_products: float = 0
+    """Those of one model, to measure it on anything but windows of text."""
+    reloaded: float = 0
+    """Weights that this loads more than once."""
+    more_text: bool = False
+
+    @property
+    def calibration_tokens(self) -> int:
+        return calibration_count(self.total, self.more_text) * WINDOW
+
+    @classmethod
+    def of(cls, weights: Sequence[Weight], format: Format[Any]) -> "Size":
+        skeleton, blocks, expert_share = format.source.skeleton, 1, 1.0
+        task_products = reloaded = 0.0
+        if isinstance(skeleton, Skeleton):
+            blocks, expert_share = len(text_blocks(skeleton)), _expert_share(skeleton)
+            task_products, reloaded = measuring_cost(format.source.task, skeleton)
+        stored = [weight for weight in weights if weight.action in ("keep", "quantize")]
+        matrices = [weight for weight in stored if len(weight.shape) == 2 or weight.role == "stack"]
+        linear = [weight for weight in matrices if weight.linear] or matrices
+        others = [weight.numel for weight in matrices if not weight.linear]
+        largest = max((math.prod(weight.shape[-2:]) for weight in linear), default=0)
+        in_chunks = any(format.codec(weight).block for weight in linear[-1:] if weight.codec)
+        return cls(
+            total=sum(weight.numel for weight in weights),
+            quantized=sum(weight.numel for weight in linear),
+            active=sum(w.numel * (expert_share if w.expert else 1) for w in linear),
+            outside=sum(others),
+            head=max(others, default=0),
+            block=sum(weight.numel for weight in linear) // max(blocks, 1),
+            largest=largest,
+            hidden=max((min(weight.shape[-2:]) for weight in linear), default=0),
+            widest=max((weight.matrix[1] for weight in linear), default=0),
+            rounded_at_once=min(largest, max(4 * CHUNK, largest // 16)) if in_chunks else largest,
+            rounding=sum(w.numel * (format.codec(w).effort if w.codec else 1) for w in weights),
+            task_products=task_products,
+            reloaded=reloaded,
+            more_text=format.more_text,
+        )
+
+
+@dataclass(frozen=True)
+class Work:
+    """The inputs of the stages' time estimates."""
+
+    size: Size
+    speed: Speed
+    measures_text: bool
+    fetched: int
+    pushed: int
+    measures_task: bool = False
+    """Whether measuring runs on inputs other than windows of text."""
+
+    @property
+    def active(self) -> float:
+        # Attention, norms and activations take a larger share of the time in a narrow model.
+        return self.size.active * (1 + _NARROWNESS / max(self.size.hidden, 64))
+
+    def fetch_seconds(self) -> float:
+        return self.fetched / _LINK_BYTES_PER_SECOND
+
+    def sensitivity_seconds(self) -> float:
+        size = self.size
+        passes = SENSITIVITY_TOKENS * (_WALK_PASSES * self.active + 3 * size.head)
+        sums = 2 * size.quantized * (size.hidden + size.widest) / 2
+        return (passes + sums) / self.speed.products + self.speed.start_seconds
+
+    def calibrate_seconds(self) -> float:
+        size, speed = self.size, self.speed
+        passes = _PASSES * size.calibration_tokens * self.active / speed.calibration_products
+        return passes + size.quantized / speed.solved + _statistics_products(size) / speed.products
+
+    def quantize_seconds(self) -> float:
+        return self.speed.start_seconds + self.size.rounding / self.speed.rounded
+
+    def measure_seconds(self) -> float:
+        products = 2 * MEASURE_WINDOWS * WINDOW * (self.active + 1.5 * self.size.head)
+        walk = products / self.speed.products + self.speed.start_seconds
+        size, speed = self.size, self.speed
+        products = 2 * size.task_products * self.active / max(size.active, 1)
+        task = products / speed.products + size.reloaded / speed.decoded + speed.start_seconds
+        return (
+            size.quantized / speed.decoded + walk * self.measures_text + task * self.measures_task
+        )
+
+    def upload_seconds(self) -> float:
+        return self.pushed / _LINK_BYTES_PER_SECOND
+
+
+Estimator = Callable[[Work], Estimate]
+
+
+def _expert_share(skeleton: Skeleton) -> float:
+    config = skeleton.config.get_text_config(decoder=True)
+
+    def first(*names: str) -> int | None:
+        values = (getattr(config, name, None) for name in names)
+        return next((value for value in values if isinstance(value, int) and value), None)
+
+    experts = first("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts") or 1
+    return min((first("num_experts_per_tok", "top_k_experts", "moe_k") or experts) / experts, 1)
+
+
+def _statistics_products(size: Size) -> float:
+    """Summing and twice factoring each block's widest Gram matrix, which outgrows its weights."""
+    factoring = _FACTORING_SLOWNESS * (size.widest / 3 + size.hidden)
+    blocks = size.quantized / max(size.block, 1)
+    return blocks * size.widest**2 * (size.calibration_tokens / 2 + factoring)
+
+
+def rounding_memory(size: Size) -> int:
+    return int(_PROCESS_BYTES + 16 * size.rounded_at_once)
+
+
+def measuring_memory(size: Size) -> int:
+    logits = 3 * WINDOW * size.head // max(size.hidden, 1)
+    return int(_PROCESS_BYTES + 4 * (2.5 * size.outside + size.block + 3 * size.largest + logits))
+
+
+def calibrating_memory(size: Size) -> int:
+    # Both streams, and the widest layer's input, which is kept so as to compute it once.
+    states = size.calibration_tokens * (4 * size.hidden + size.widest)
+    solver = 3 * size.widest**2 + 14 * size.largest
+    # A narrow model's solver needs little. Its measured peak follows the hidden states instead.
+    working = max(solver, 8 * size.calibration_tokens * size.hidden)
+    return int(_PROCESS_BYTES + 4 * (size.outside + 2 * size.block + states + working))
+
+
+def checkpoint_bytes(size: Size) -> int:
+    """The saved hidden states of a calibration, old and new side by side."""
+    return 4 * TensorInfo((size.calibration_tokens, size.hidden), "F32").nbytes
+
+
+def sensitivity_memory(size: Size) -> int:
+    """Weights and their gradients, the inputs' Gram matrices, and one batch's logits thrice."""
+    logits = 6 * WINDOW * size.head // max(size.hidden, 1)
+    states = 3 * SENSITIVITY_TOKENS * size.hidden + 32 * WINDOW * size.widest
+    block = 3 * size.block + 2 * size.widest**2
+    return int(_PROCESS_BYTES + 4 * (size.outside + states + max(size.head + logits, block)))
+
+
+def block_input_bytes(size: Size) -> int:
+    """What the backward walk keeps on disk."""
+    blocks = size.quantized // max(size.block, 1) + 3
+    return TensorInfo((blocks, SENSITIVITY_TOKENS, size.hidden), "F32").nbytes

@@ -1,0 +1,1 @@
+"""Sizes, durations and tables as people read them."""
