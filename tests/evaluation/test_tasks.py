@@ -13,11 +13,12 @@ from PIL import Image
 
 import bitkiln
 from bitkiln.evaluation import transcripts
+from bitkiln.evaluation.summary import summarized
 from bitkiln.evaluation.transcripts import word_error
 from bitkiln.inputs.text import passages, windows
 from bitkiln.inputs.text.corpus import Corpus
 from bitkiln.planning.rehearsal.verdicts import WALKED
-from bitkiln.records.results.quality import Quality, summarized
+from bitkiln.records.results.quality import Quality
 from support import kinds, stock
 
 PROMPTS = {"query": "find: ", "document": "text: "}
@@ -316,7 +317,7 @@ def test_another_head_is_not_compared(quantized):
 
 
 def test_the_plan_names_the_option_that_shrinks_what_stays_dense(quantized):
-    from bitkiln.wording.markdown import human_bytes
+    from bitkiln.wording.units import human_bytes
 
     source = quantized("bare")[0]
     size = human_bytes(bitkiln.plan(source, dtype="bf16").output_bytes)

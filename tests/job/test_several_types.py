@@ -14,7 +14,7 @@ from bitkiln.inputs.text import windows
 from bitkiln.job.stages import advance
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.quality import Quality
-from bitkiln.wording.markdown import recommended
+from bitkiln.wording.tables import recommended
 from bitkiln_ui import views
 from support.hub_jobs import TARGET, TEXT, weight_files
 

@@ -11,20 +11,9 @@ from bitkiln.records.results.comparison import Comparison
 from bitkiln.records.results.inspection import Inspection
 from bitkiln.records.results.quality import ORIGINAL
 from bitkiln.records.results.report import Report
-from bitkiln.wording.markdown import (
-    code,
-    fenced,
-    human_bytes,
-    human_seconds,
-    kept_table,
-    memory_sum,
-    plain,
-    quality_table,
-    recommended,
-    size_change,
-    table,
-    types_table,
-)
+from bitkiln.wording.markdown import code, fenced, plain, table
+from bitkiln.wording.tables import kept_table, quality_table, recommended, types_table
+from bitkiln.wording.units import human_bytes, human_seconds, memory_sum, size_change
 
 _FATES = {"use": "used", "copy": "copied", "leave": "left out"}
 _FILES_SHOWN = 6

@@ -8,12 +8,12 @@ from itertools import zip_longest
 
 import torch
 
+from bitkiln.calibration.batches import calibration_batches
 from bitkiln.calibration.block import BlockSolver, LastPass, Streams, windows_per_batch
 from bitkiln.calibration.head import solve_outside
 from bitkiln.calibration.matrices import Solved
 from bitkiln.evaluation.pictures import accept_embedded
 from bitkiln.formats.encoder import Encoder
-from bitkiln.inputs.saved import calibration_batches
 from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.part import Deadline, Part

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitkiln.calibration.batches import calibration_batches
 from bitkiln.evaluation.pictures import accept_embedded
 from bitkiln.formats.base import Codec
-from bitkiln.inputs.saved import calibration_batches
 from bitkiln.inputs.text.windows import SENSITIVITY_TOKENS
 from bitkiln.model import experts
 from bitkiln.model.skeleton import Skeleton, within

@@ -12,6 +12,7 @@ from bitkiln.commands.temporary_model import TemporaryModel, check_room, open_mo
 from bitkiln.compat import extras
 from bitkiln.evaluation.pictures import score_pictures
 from bitkiln.evaluation.score import score_text
+from bitkiln.evaluation.summary import summarized
 from bitkiln.evaluation.task import score_task
 from bitkiln.formats.reading.source import Model
 from bitkiln.inputs.samples.choose import Samples, for_measuring, takes_samples
@@ -28,7 +29,7 @@ from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.results.comparison import Compared, Comparison
-from bitkiln.records.results.quality import Quality, summarized
+from bitkiln.records.results.quality import Quality
 from bitkiln.records.tasks import Task
 from bitkiln.source.baseline import baseline_of
 from bitkiln.storage.hub.waits import shows_waits

@@ -26,7 +26,7 @@ from bitkiln.source.side_files import write_side_files
 from bitkiln.storage.mirror.mirror import Mirror, bytes_to_fetch
 from bitkiln.storage.text_files import has_tokenizer
 from bitkiln.storage.work_folder import claim, discard, disk_budget, kept_bytes, make_room
-from bitkiln.wording.markdown import human_bytes
+from bitkiln.wording.units import human_bytes
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from bitkiln.evaluation.bookmark import Bookmark, OutOfTime, drop_bookmark
 from bitkiln.evaluation.pictures import score_pictures
 from bitkiln.evaluation.score import score_text, score_weights
+from bitkiln.evaluation.summary import summarized
 from bitkiln.evaluation.task import score_task
 from bitkiln.formats.reading.source import Model, Source
 from bitkiln.inputs.saved import measuring_samples, measuring_windows
@@ -17,7 +18,7 @@ from bitkiln.records import tasks
 from bitkiln.records.errors import OUT_OF_GPU_MEMORY, GpuFailed
 from bitkiln.records.events import Event
 from bitkiln.records.recipe import Recipe
-from bitkiln.records.results.quality import Quality, summarized
+from bitkiln.records.results.quality import Quality
 from bitkiln.source.open import open_source
 from bitkiln.source.repos import Repos
 from bitkiln.storage.repo import FolderRepo

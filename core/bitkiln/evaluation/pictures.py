@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bitkiln.evaluation.bookmark import Bookmark
+from bitkiln.evaluation.summary import summarized
 from bitkiln.formats.reading.source import Model
 from bitkiln.inputs.samples.choose import Samples
 from bitkiln.inputs.samples.encode import Inputs, stacked
@@ -21,7 +22,7 @@ from bitkiln.model.walk.stream import Stream
 from bitkiln.numerics.metrics import Divergence
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Event
-from bitkiln.records.results.quality import Quality, summarized
+from bitkiln.records.results.quality import Quality
 
 _EMBEDDED = "embedded_prompt"
 

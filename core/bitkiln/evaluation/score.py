@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bitkiln.evaluation.bookmark import Bookmark
+from bitkiln.evaluation.summary import summarized
 from bitkiln.formats.reading.source import Model
 from bitkiln.inputs.text.windows import model_inputs
 from bitkiln.model.names import natural_order
@@ -18,7 +19,7 @@ from bitkiln.numerics.metrics import Divergence, RelativeError
 from bitkiln.planning.rehearsal.verdicts import walk_notes
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Event
-from bitkiln.records.results.quality import LayerError, Quality, summarized
+from bitkiln.records.results.quality import LayerError, Quality
 from bitkiln.storage.tensors.source import TensorSource
 
 _BLOCK = re.compile(r".*?\.\d+(?=\.)")

@@ -13,6 +13,7 @@ from bitkiln.evaluation import transcripts
 from bitkiln.evaluation.bookmark import Bookmark
 from bitkiln.evaluation.outputs import Tally, drop_unsaved_pooler, result
 from bitkiln.evaluation.score import measuring_notes, walk_together
+from bitkiln.evaluation.summary import summarized
 from bitkiln.formats.reading.source import Model
 from bitkiln.inputs.samples.choose import Samples
 from bitkiln.inputs.samples.encode import SampleEncoder, same_shapes, stacked
@@ -20,7 +21,7 @@ from bitkiln.model.walk.replay import BatchState, Replay, StopPass
 from bitkiln.records import tasks
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Event
-from bitkiln.records.results.quality import Quality, summarized
+from bitkiln.records.results.quality import Quality
 
 _AT_ONCE = 8
 

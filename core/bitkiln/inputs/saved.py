@@ -1,13 +1,10 @@
 """The inputs that a job calibrates and measures on."""
 
-from collections.abc import Callable, Generator, Sequence
-from itertools import chain
+from collections.abc import Sequence
 
-import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from bitkiln.evaluation import pictures, transcripts
 from bitkiln.inputs.media import defaults
 from bitkiln.inputs.samples import choose
 from bitkiln.inputs.samples.encode import Inputs, Sample, SampleEncoder
@@ -15,7 +12,6 @@ from bitkiln.inputs.text import windows
 from bitkiln.inputs.text.corpus import Corpus, default_corpus
 from bitkiln.part import Part
 from bitkiln.records import tasks
-from bitkiln.records.events import Event
 from bitkiln.records.results.report import Calibration
 from bitkiln.storage.disk import new_file
 
@@ -60,22 +56,10 @@ def _cut(part: Part, corpus: Corpus, count: int) -> tuple[Inputs, Calibration]:
     return tensors, Calibration(text=name, tokens=sum(map(Tensor.numel, ids)), inputs=what)
 
 
-def calibration_batches(
-    part: Part, size: Callable[[int], int], device: torch.device
-) -> Generator[Event, None, list[Inputs]]:
-    """`size` says how many windows of a length go into a batch."""
-    source, tensors = part.model, _load(part, TOKENS)
-    cut, batches = tensors.pop(_WINDOWS, None), _batches(tensors)
-    if batches and source.task is tasks.VISION_LANGUAGE:
-        batches = yield from pictures.embed_prompts(source, batches, device)
-    elif source.task is tasks.TRANSCRIPTION:
-        clips, tokenizer = [Sample(batch) for batch in batches], source.beside.tokenizer
-        heard = yield from transcripts.transcribe(source, source, clips, device, "calibrate")
-        pairs = zip(clips, heard, strict=True)
-        batches = [transcripts.following(*pair, tokenizer).inputs for pair in pairs]
-    split = () if cut is None else cut.split(size(cut.shape[1]))
-    texts = (windows.model_inputs(batch, source.skeleton) for batch in split)
-    return [{name: t.to(device) for name, t in batch.items()} for batch in chain(texts, batches)]
+def calibration_inputs(part: Part) -> tuple[Tensor | None, list[Inputs]]:
+    """The windows of text, and the batches of any other inputs."""
+    tensors = _load(part, TOKENS)
+    return tensors.pop(_WINDOWS, None), _batches(tensors)
 
 
 def measuring_samples(part: Part) -> choose.Samples:

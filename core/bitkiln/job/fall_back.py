@@ -10,7 +10,7 @@ from bitkiln.records.errors import OUT_OF_GPU_MEMORY, Interrupted
 from bitkiln.records.events import Event
 from bitkiln.records.limits import limits
 from bitkiln.records.request import Request
-from bitkiln.wording.markdown import human_seconds
+from bitkiln.wording.units import human_seconds
 
 
 def fall_back(

@@ -13,7 +13,8 @@ from bitkiln.job.stages import estimate
 from bitkiln.job.visibility import card_notes, visibility_warnings
 from bitkiln.job.work_folder import interrupted_method, settings_of, usable_disk
 from bitkiln.output.gate import check_measurable
-from bitkiln.planning.choose.chooser import Chooser, choose_method
+from bitkiln.planning.choose.chooser import Chooser
+from bitkiln.planning.choose.method import choose_method
 from bitkiln.planning.cost.devices import Gpu
 from bitkiln.planning.cost.together import check_room
 from bitkiln.planning.plan import make_plan

@@ -14,7 +14,7 @@ from bitkiln.records.plan import Shard
 from bitkiln.records.tensors import Span
 from bitkiln.storage.mirror.mirror import Mirror
 from bitkiln.storage.repo import Repo
-from bitkiln.wording.markdown import human_bytes
+from bitkiln.wording.units import human_bytes
 
 _STOPPING_SECONDS = 2
 

@@ -13,7 +13,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from bitkiln.model.classes import nearest_class, needs_remote_code, remote_auto_class, untrusted
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import GB, limits
-from bitkiln.wording.markdown import human_bytes
+from bitkiln.wording.units import human_bytes
 
 # These can name a Hub kernel or another file to load in place of the one that was checked.
 _REDIRECTS = re.compile(

@@ -14,17 +14,9 @@ from bitkiln.records.results.report import Report
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.runtimes import RUNTIMES, Runnable
 from bitkiln.source.card import SourceCard
-from bitkiln.wording.markdown import (
-    code,
-    fenced,
-    kept_table,
-    plain,
-    quality_table,
-    recommended,
-    size_change,
-    table,
-    types_table,
-)
+from bitkiln.wording.markdown import code, fenced, plain, table
+from bitkiln.wording.tables import kept_table, quality_table, recommended, types_table
+from bitkiln.wording.units import size_change
 
 
 def card_body(report: Report, source: SourceCard, location: str, files: Collection[str]) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from bitkiln.output.plots import plot_bits, plot_layers, plot_sizes
 from bitkiln.records.file_names import BITS_PLOT, ERROR_PLOT, SIZES_PLOT
 from bitkiln.records.results.report import Report
-from bitkiln.wording.markdown import recommended
+from bitkiln.wording.tables import recommended
 
 
 def gathered(reports: Sequence[Report]) -> Report:

@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from bitkiln.compat import extras
+from bitkiln.evaluation.summary import summarized
 from bitkiln.formats.registry import format_for
 from bitkiln.output import card_edits
 from bitkiln.output.card import card_body, card_metadata
@@ -16,7 +17,6 @@ from bitkiln.output.collection import draw_plots, gathered
 from bitkiln.part import Part, upload_mark
 from bitkiln.records.file_names import CARD_FILE, PLOTS
 from bitkiln.records.plan import Plan, Shard
-from bitkiln.records.results.quality import summarized
 from bitkiln.records.results.report import Report
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.source.licence import merged_card

@@ -13,7 +13,7 @@ from bitkiln.records.plan import Plan
 from bitkiln.records.tasks import TASKS
 from bitkiln.records.types import GGUF, TYPES
 from bitkiln.runtimes import home_of
-from bitkiln.wording.markdown import human_bytes
+from bitkiln.wording.units import human_bytes
 
 # Each further bit halves the rounding error and so quarters the KL. Real types gain a little less.
 _KL_PER_BIT = 3.3

@@ -34,7 +34,7 @@ from bitkiln.source.side_files import side_files
 from bitkiln.storage.mirror.mirror import bytes_to_fetch
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.safetensors import FIRST_READ
-from bitkiln.wording.markdown import human_bytes
+from bitkiln.wording.units import human_bytes
 
 
 def make_plan(

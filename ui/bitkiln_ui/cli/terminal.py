@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
 from bitkiln.records.events import Emit, Event
-from bitkiln.wording.markdown import human_seconds, one_line
+from bitkiln.wording.markdown import one_line
+from bitkiln.wording.units import human_seconds
 
 _LOG_EVERY_SECONDS = 5
 

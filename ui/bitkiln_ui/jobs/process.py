@@ -18,7 +18,7 @@ from bitkiln.records.advice import Message
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.plan import Outlook
 from bitkiln.storage.work_folder import discard, work_root
-from bitkiln.wording.markdown import human_bytes, human_seconds
+from bitkiln.wording.units import human_bytes, human_seconds
 from bitkiln_ui.jobs import child, tasks
 from bitkiln_ui.jobs.messages import Claimed, GpuWanted, Order, Outcome, SliceEnded, Started
 

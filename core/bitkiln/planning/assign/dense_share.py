@@ -9,7 +9,7 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB
 from bitkiln.records.plan import Plan, Weight
 from bitkiln.records.recipe import Recipe
-from bitkiln.wording.markdown import human_bytes
+from bitkiln.wording.units import human_bytes
 
 _WORTH_NAMING = 0.95
 

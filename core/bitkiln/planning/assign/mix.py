@@ -14,7 +14,7 @@ from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.mix import Sensitivity
 from bitkiln.records.plan import Weight
-from bitkiln.wording.markdown import human_bytes
+from bitkiln.wording.units import human_bytes
 
 Costs = Mapping[str, Mapping[str, float]]
 """By parameter path and `label`, the KL that each of its weights adds."""

@@ -1,4 +1,4 @@
-"""Choosing the type from where the output will run, and the method from the time it takes."""
+"""Choosing the type from where the output will run."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -13,22 +13,18 @@ from bitkiln.planning.cost.kv_cache import cache_of_config
 from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.choice import Candidate, Choice, Memory
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.limits import DAILY_GPU_SECONDS, limits
-from bitkiln.records.plan import Plan, stages_of
+from bitkiln.records.plan import Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.types import GGUF, MLX, TYPES
 from bitkiln.runtimes import RUNTIMES, Runtime, home_of
 from bitkiln.source.open import open_source
 from bitkiln.source.repos import Repos
-from bitkiln.wording.markdown import human_bytes, human_seconds, memory_sum
+from bitkiln.wording.units import human_bytes, memory_sum
 
 _ANYWHERE = ("nf4", "w4a16", "fp8", "q8_0")
 _RENAMED = (GGUF, MLX)
 _NEIGHBOURS = 2
-_PLENTY_OF_BITS = 8
-# Of a free ZeroGPU account's day, with room for the estimate to be wrong.
-_QUOTA_SECONDS = DAILY_GPU_SECONDS["on a free account"] / 2
 
 
 class Chooser:
@@ -279,21 +275,3 @@ class Chooser:
         if goal.runtime:
             return f"{name} is the usual choice for {self._runtime.label}"
         return f"With no runtime given, {name} is the usual choice for this model"
-
-
-def choose_method(plans: Sequence[Plan], hosted: bool) -> tuple[str, str]:
-    """The method for `auto`, and a clause that says why. `plans` round to nearest."""
-    if not any(own.can_calibrate for own in plans):
-        return "nearest", ""
-    if all((own.bits_per_weight or 0) >= _PLENTY_OF_BITS for own in plans):
-        return "nearest", "with so many bits it needs no calibration"
-    # Without the transfers, which differ between a plan and its job as files get cached.
-    seconds, bounds, plan = stages_of(plans, method="calibrated")["calibrate"], limits(), plans[0]
-    allowed = 60 * bounds.auto_method_minutes
-    if hosted and bounds.max_job_hours:
-        allowed = min(allowed, 3600 * bounds.max_job_hours / 2)
-    if plan.gpu and plan.gpu.lent and plan.device_of("calibrate") == "cuda":
-        allowed = min(allowed, _QUOTA_SECONDS)
-    if seconds > allowed:
-        return "nearest", f"it is not calibrated, as that would add about {human_seconds(seconds)}"
-    return "calibrated", "it is calibrated, as there is time for that"

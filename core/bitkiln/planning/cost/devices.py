@@ -8,7 +8,7 @@ from bitkiln.planning.cost import estimate
 from bitkiln.planning.cost.speed import speed_of
 from bitkiln.records.limits import GB, limits
 from bitkiln.records.plan import GpuUse, Plan
-from bitkiln.wording.markdown import human_bytes
+from bitkiln.wording.units import human_bytes
 
 _TRANSFERS = ("fetch", "publish")
 # Half of an RTX PRO 6000.

@@ -20,7 +20,7 @@ from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import GB, limits
 from bitkiln.records.plan import Plan, Shard
-from bitkiln.wording.markdown import human_bytes, human_seconds
+from bitkiln.wording.units import human_bytes, human_seconds
 
 AUTO_MEASURE_SECONDS = 60
 # One is being fetched, one written and one uploaded.

@@ -9,7 +9,7 @@ from bitkiln.records.request import Request
 from bitkiln.source.open import open_source
 from bitkiln.source.repos import Repos
 from bitkiln.storage.mirror.mirror import bytes_to_fetch
-from bitkiln.wording.markdown import human_bytes, human_seconds
+from bitkiln.wording.units import human_bytes, human_seconds
 
 _FEWER = "Make fewer types at a time."
 

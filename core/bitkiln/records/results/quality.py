@@ -1,7 +1,7 @@
 """Measured closeness to the original."""
 
 from bisect import bisect_right
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from bitkiln.records.tasks import MASKED_WORDS, TASKS
 
@@ -9,7 +9,7 @@ CLOSE_KL = 0.1
 ORIGINAL = "the original"
 QUANTIZED_SOURCE = "the quantized source"
 _FAR_WEIGHT_ERROR = 0.25
-_VERDICTS = ("hard to tell from", "close to", "noticeably different from", "far from")
+VERDICTS = ("hard to tell from", "close to", "noticeably different from", "far from")
 # By what a task gives: the name of its loss, and where each verdict but the last ends.
 _LOSSES = {
     "tokens": ("KL divergence (nats per token)", (0.02, CLOSE_KL, 0.5)),
@@ -101,7 +101,7 @@ class Quality:
 
     @property
     def far_off(self) -> bool:
-        return self.grade == len(_VERDICTS) - 1
+        return self.grade == len(VERDICTS) - 1
 
     def figures(self) -> list[tuple[str, str]]:
         """Labels and values, for a table."""
@@ -139,40 +139,3 @@ class Quality:
             ("Top-1 agreement with a picture", "", self.picture_top1, "{:.1%}"),
         ]
         return [(name, short, form.format(v)) for name, short, v, form in rows if v is not None]
-
-
-def summarized(quality: Quality, baseline: str = ORIGINAL) -> Quality:
-    """With its baseline, and one plain sentence that names it."""
-    if not quality.ran:
-        summary = (
-            f"The weights differ from {baseline}'s by {quality.weight_error:.1%}. This is weight "
-            "error: the model's outputs were not measured."
-        )
-    else:
-        verdict = _VERDICTS[quality.grade]
-        summary = f"This model is {verdict} {baseline}: {_finding(quality, baseline)}."
-    if baseline != ORIGINAL:
-        summary += " It was not measured against the unquantized model, and may be far from that."
-    return replace(quality, summary=summary, baseline=baseline)
-
-
-def _finding(quality: Quality, baseline: str) -> str:
-    task = TASKS[quality.kind]
-    if task.gives == "vectors":
-        finding = f"its vectors have a mean cosine of {quality.cosine:.4f} to {baseline}'s"
-        if quality.neighbour_overlap is not None:
-            finding += f", and {quality.neighbour_overlap:.0%} of nearest neighbours stay the same"
-        return finding
-    if task.gives == "scores":
-        return (
-            f"the best candidate stays the best {quality.top1:.0%} of the time, and the rank "
-            f"correlation is {quality.rank_correlation:.3f}"
-        )
-    if task.gives == "labels":
-        return f"it picks the same {task.choice} {quality.top1:.1%} of the time"
-    if task.gives == "transcripts":
-        return f"its transcripts differ from {baseline}'s in {quality.word_error:.1%} of words"
-    finding = f"on the measuring text it picks the same next token {quality.top1:.0%} of the time"
-    if quality.picture_top1 is not None:
-        finding += f", and {quality.picture_top1:.0%} with a picture in the prompt"
-    return finding

@@ -10,7 +10,7 @@ from functools import wraps
 from typing import ParamSpec, TypeVar, cast
 
 from bitkiln.records.events import Emit, Event, ignore
-from bitkiln.wording.markdown import human_seconds
+from bitkiln.wording.units import human_seconds
 
 _WORTH_SHOWING = 10.0
 

@@ -17,7 +17,7 @@ from bitkiln.records.tensors import ITEM_BYTES, Span, TensorInfo
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.source import TensorSource
 from bitkiln.storage.text_files import refuse_lfs_pointer
-from bitkiln.wording.markdown import human_bytes
+from bitkiln.wording.units import human_bytes
 
 FIRST_READ = 1 << 16
 _CHUNK_BYTES = 1 << 22

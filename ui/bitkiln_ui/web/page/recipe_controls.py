@@ -8,7 +8,7 @@ from bitkiln.options import AUTO, CONTEXT
 from bitkiln.records.plan import Plan
 from bitkiln.records.types import TYPES
 from bitkiln.runtimes import RUNTIMES
-from bitkiln.wording.markdown import human_seconds
+from bitkiln.wording.units import human_seconds
 from bitkiln_ui.web.arguments import APP_ROWS
 from bitkiln_ui.web.forms import QuantizeForm
 from bitkiln_ui.web.page.parts import Page, Values, by_name, line_box, text_upload

@@ -10,7 +10,7 @@ import gradio as gr
 
 from bitkiln.records.advice import Option, alternatives, either
 from bitkiln.records.results.report import Report
-from bitkiln.wording.markdown import human_bytes, human_seconds
+from bitkiln.wording.units import human_bytes, human_seconds
 from bitkiln_ui.compat.gradio import block_id
 from bitkiln_ui.jobs.job import Progress
 from bitkiln_ui.jobs.messages import Outcome
