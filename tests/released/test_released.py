@@ -12,6 +12,7 @@ import bitkiln
 from support import released, stock, tiny
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
+NEVER_DOCUMENTED = {"parts"}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -33,12 +34,13 @@ def test_the_interface_is_only_extended(release):
         if name.startswith("record"):
             # Programs read records, and never make them.
             old, new = ({re.sub(r"\*|=.*", "", item) for item in side} for side in (old, new))
-            assert old <= new | {*today[name.replace("record", "members of")]}, name
+            members = {*today[name.replace("record", "members of")]}
+            assert old - NEVER_DOCUMENTED <= new | members, name
         elif name.startswith("route"):
             assert new[: len(old)] == old, name
         else:
             # Keywords have no order.
-            assert set(old) <= set(new), name
+            assert set(old) - NEVER_DOCUMENTED <= set(new), name
             assert [i for i in new if i in old and i[0] != "*"] == [i for i in old if i[0] != "*"]
         if name.startswith(("route", "function")):
             assert all("=" in item for item in new if item not in old), name
