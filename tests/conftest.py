@@ -31,6 +31,18 @@ def work_root(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _auto_rounds_to_nearest():
+    """Calibrating would slow every test. Those about the method `auto` allow it its minutes."""
+    os.environ["BITKILN_AUTO_METHOD_MINUTES"] = "0"
+
+
+@pytest.fixture
+def auto_calibrates(monkeypatch):
+    """The method `auto` chooses as it does for users."""
+    monkeypatch.setenv("BITKILN_AUTO_METHOD_MINUTES", "10")
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _rehearsals_of_this_run(tmp_path_factory):
     """A verdict from an earlier run would hide a change in the code."""
     os.environ["BITKILN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

@@ -289,7 +289,7 @@ def test_default_pictures_reach_the_card_with_their_credit(quantized, make):
     assert "Rachel Michetti" in card
 
 
-def test_speech_without_recordings_asks_for_them(quantized, make, refusal):
+def test_speech_without_recordings_asks_for_them(quantized, make, refusal, auto_calibrates):
     source, out = quantized("whisper")
     assert "calibrated on recordings" in refusal(source, method="calibrated")
     with pytest.raises(bitkiln.BitkilnError, match="compared on recordings"):
