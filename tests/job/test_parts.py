@@ -35,7 +35,7 @@ def test_every_gguf_type_shares_one_source_and_one_vocabulary(tiny_folder, tmp_p
     calls = []
     for module, name in ((opening, "open_checkpoint"), (write, "Vocabulary")):
 
-        def counted(*given, real=getattr(module, name), name=name, **named):
+        def counted(*given, real=vars(module)[name], name=name, **named):
             calls.append(name)
             return real(*given, **named)
 

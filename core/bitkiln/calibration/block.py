@@ -33,6 +33,7 @@ class Streams:
 
     original: list[BatchState]
     quantized: list[BatchState]
+    """Empty for the quick method, which runs only the original."""
 
     def same_inputs(self, other: "Streams") -> bool:
         ours, theirs = (

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bitkiln.calibration.weights import BlockWeights, owner_of
 from bitkiln.model import experts
@@ -27,18 +27,18 @@ def solve_experts(
     owner, module = owner_of(weights[0]), block.owner(weights[0])
     batches = []
     for mine, original in passes:
-        ours, theirs = mine.input(owner), original.input(owner)
-        if routing := mine.arguments[owner][1:3]:
-            batches.append((ours, *routing, theirs))
-        else:
-            batches.append(_unrouted(ours, theirs, len(module.get_parameter(experts.DOWN[0]))))
+        ours, routes, shares = routing_of(mine, owner, module)
+        theirs = original.input(owner)
+        if not mine.arguments[owner][1:3]:
+            theirs = theirs[mine.input(owner).any(1)]
+            theirs = torch.where(theirs.any(1, keepdim=True), theirs, ours)
+        batches.append((ours, routes, shares, theirs))
         yield
     inputs, routes, shares, originals = map(torch.cat, zip(*batches, strict=True))
     del batches
     by_number: dict[int, list[Weight]] = {}
     for weight in weights:
-        numbers = range(weight.shape[0]) if weight.role == "stack" else [_expert_of(weight)]
-        for number in numbers:
+        for number in expert_numbers(weight):
             by_number.setdefault(number, []).append(weight)
     numbers, size = list(by_number), _batch_size(inputs, weights)
     for start in range(0, len(numbers), size):
@@ -93,14 +93,17 @@ def _solve(
     )
 
 
-def _unrouted(ours: Tensor, theirs: Tensor, count: int) -> tuple[Tensor, ...]:
-    """Llama 4 gives each expert every token, times a router weight that is mostly zero."""
-    rows = ours.any(1).nonzero()[:, 0]
-    routes = rows[:, None] // (len(ours) // count)
-    ours, theirs = ours[rows], theirs[rows]
-    theirs = torch.where(theirs.any(1, keepdim=True), theirs, ours)
-    return ours, routes, torch.ones_like(ours[:, :1]), theirs
+def routing_of(captured: Captured, owner: str, module: nn.Module) -> tuple[Tensor, ...]:
+    """The experts' inputs, with each token's experts and their shares."""
+    inputs = captured.input(owner)
+    if routing := captured.arguments[owner][1:3]:
+        return inputs, *routing
+    # Llama 4 gives each expert every token, times its share, which is mostly zero.
+    rows = inputs.any(1).nonzero()[:, 0]
+    routes = rows[:, None] // (len(inputs) // len(module.get_parameter(experts.DOWN[0])))
+    return inputs[rows], routes, torch.ones_like(inputs[rows, :1])
 
 
-def _expert_of(weight: Weight) -> int:
-    return int(weight.module.rsplit(".", 2)[1])
+def expert_numbers(weight: Weight) -> Sequence[int]:
+    stack = weight.role == "stack"
+    return range(weight.shape[0]) if stack else [int(weight.module.rsplit(".", 2)[1])]

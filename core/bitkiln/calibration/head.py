@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from bitkiln.calibration.block import Streams
 from bitkiln.calibration.matrices import Solved, round_rows
+from bitkiln.calibration.quick import solve_head
 from bitkiln.formats.encoder import Encoder
 from bitkiln.model.walk.capture import watch
 from bitkiln.model.walk.replay import Replay
@@ -22,7 +25,14 @@ def solve_outside(
     tied = replay.skeleton.ties.get(f"{path}.weight", "").removesuffix(".weight")
     for weight in weights:
         statistics = None
-        if path and weight is by_module.get(path, by_module.get(tied)):
+        is_head = weight is by_module.get(path or "", by_module.get(tied))
+        if path and is_head and not streams.quantized:
+            passes = (watch(replay, state, [path], before=path) for state in streams.original)
+            yield from solve_head(
+                encoder, weight, torch.cat([p.input(path) for p in passes]), solved
+            )
+            continue
+        if path and is_head:
             for pair in zip(streams.quantized, streams.original, strict=True):
                 # A tied head is also the embedding, so it is not refitted to cancel earlier error.
                 states = pair if weight.module == path else pair[:1]

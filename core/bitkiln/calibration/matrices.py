@@ -19,7 +19,7 @@ from bitkiln.numerics.solver.statistics import Statistics
 from bitkiln.records.plan import Weight
 
 # A head or an embedding may be far larger than a block's matrices, so it is rounded in pieces.
-_WEIGHTS_AT_ONCE = 1 << 23
+WEIGHTS_AT_ONCE = 1 << 23
 
 
 Packed = tuple[dict[str, Tensor], Tensor]
@@ -136,7 +136,7 @@ def round_rows(
 ) -> None:
     """Round a weight read from the source, some rows at a time if its codec allows."""
     values = encoder.read_matrix(weight)
-    step = _WEIGHTS_AT_ONCE // values.shape[1] if encoder.codec(weight).block else len(values)
+    step = WEIGHTS_AT_ONCE // values.shape[1] if encoder.codec(weight).block else len(values)
     for rows in values.split(max(step, 1)):
         ((packed, _),) = round_matrices(
             encoder, [weight], [rows.float()], deepcopy(statistics), solved

@@ -1,4 +1,4 @@
-"""The calibrated method: solving block after block, with checkpoints to resume from."""
+"""Calibrating block after block, by either method, with checkpoints to resume from."""
 
 import time
 from collections.abc import Generator, Iterator, Sequence
@@ -12,6 +12,8 @@ from bitkiln.calibration.batches import calibration_batches
 from bitkiln.calibration.block import BlockSolver, LastPass, Streams, windows_per_batch
 from bitkiln.calibration.head import solve_outside
 from bitkiln.calibration.matrices import Solved
+from bitkiln.calibration.quick import solve_block
+from bitkiln.calibration.weights import BlockWeights
 from bitkiln.evaluation.pictures import accept_embedded
 from bitkiln.formats.encoder import Encoder
 from bitkiln.model.skeleton import Skeleton, within
@@ -54,10 +56,11 @@ def calibrate(parts: Sequence[Part], device: torch.device, deadline: Deadline) -
     walks = []
     for part in parts:
         walks.append(_Walk(part, replay, *(yield from _resume(part, replay))))
+    quick = parts[0].plan.recipe.method == "quick"
     total, saved = len(replay.blocks), time.monotonic()
     for index in range(min(walk.start for walk in walks), total):
         began, active = time.monotonic(), [walk for walk in walks if walk.start <= index]
-        for _ in _solve_block(replay, index, active):
+        for _ in (_solve_quickly if quick else _solve_block)(replay, index, active):
             yield Event(
                 stage="calibrate", message=f"block {index + 1} of {total}", done=index, total=total
             )
@@ -101,6 +104,19 @@ def _solve_block(replay: Replay, index: int, walks: Sequence[_Walk]) -> Iterator
         _store(walk.part, str(index), solver.solved)
 
 
+def _solve_quickly(replay: Replay, index: int, walks: Sequence[_Walk]) -> Iterator[None]:
+    blocks, states = (
+        [BlockWeights(replay, walk.encoder) for walk in walks],
+        walks[0].streams.original,
+    )
+    weights = (walk.weights_in(replay.blocks[index]) for walk in walks)
+    with replay.loaded(index):
+        yield from solve_block(replay, states, list(zip(blocks, weights, strict=True)))
+    for walk, block in zip(walks, blocks, strict=True):
+        walk.streams.original = list(states)
+        _store(walk.part, str(index), block.solved)
+
+
 def _shared_passes(walks: Sequence[_Walk]) -> list[LastPass | None]:
     """Walks over the same tokens share a cache. Formats take different amounts of text."""
     firsts = [
@@ -120,7 +136,7 @@ def _resume(part: Part, replay: Replay) -> Generator[Event, None, tuple[int, Str
     size = partial(windows_per_batch, part.plan.quantized, device=replay.device)
     batches = yield from calibration_batches(part, size, replay.device)
     states = [BatchState(batch) for batch in batches]
-    return 0, Streams(states, list(states))
+    return 0, Streams(states, [] if part.plan.recipe.method == "quick" else list(states))
 
 
 def _save(part: Part, block: int, streams: Streams) -> None:

@@ -75,7 +75,7 @@ def for_calibration(
         found = _clips(encoder, _split_clips(encoder, corpus)[0], corpus.label)
         return [sample.inputs for sample in found.items], found.description
     if task.reads in ("pictures", "text"):
-        found = _pictures(encoder, corpus, counts.calibrated(task))
+        found = _pictures(encoder, corpus, counts.calibrated(task, tokens))
         size = _BATCH_PICTURES if task.reads == "pictures" else 1
         batches = [[found.items[n] for n in own] for own in same_shapes(found.items, size)]
         return [stacked(batch) for batch in batches], found.description

@@ -14,6 +14,7 @@ from bitkiln.records.errors import BitkilnError
 
 WINDOW = 512
 CALIBRATION_WINDOWS = 32
+QUICK_WINDOWS = 8
 MEASURE_WINDOWS = 8
 SENSITIVITY_TOKENS = 8192
 _SMALL_MODEL = 500_000_000
@@ -21,8 +22,10 @@ _PASSAGES = 4
 FEWEST_TOKENS = 32
 
 
-def calibration_count(parameters: int, more_text: bool = False) -> int:
+def calibration_count(parameters: int, more_text: bool = False, quick: bool = False) -> int:
     """The number of windows. Small models get more: they lose the most, and run quickly."""
+    if quick:
+        return min(QUICK_WINDOWS, CALIBRATION_WINDOWS)
     return CALIBRATION_WINDOWS * (2 if more_text or parameters < _SMALL_MODEL else 1)
 
 

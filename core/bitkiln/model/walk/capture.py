@@ -41,7 +41,12 @@ class LayerGroup:
 
 
 def watch(
-    replay: Replay, state: BatchState, paths: Iterable[str], before: str = "", after: str = ""
+    replay: Replay,
+    state: BatchState,
+    paths: Iterable[str],
+    before: str = "",
+    after: str = "",
+    outputs: bool = True,
 ) -> Captured:
     """Run the loaded block, stopping `before` or `after` a module if one is named."""
     captured = Captured()
@@ -53,7 +58,7 @@ def watch(
             raise StopPass
 
     def leave(path: str, module: nn.Module, args: Any, output: Any) -> None:
-        if isinstance(output, Tensor):
+        if outputs and isinstance(output, Tensor):
             # A copy, since the model may go on to add to it in place.
             captured.outputs.setdefault(path, output if path == after else output.clone())
         if path == after:

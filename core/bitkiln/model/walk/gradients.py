@@ -1,8 +1,8 @@
 """How a block's attention responds to the outputs of the layers that feed it."""
 
 import re
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -47,8 +47,7 @@ def attention_gradients(
         raise StopPass
 
     if attention:
-        # An attention that works in place, or in a kernel of its own, may have no gradient.
-        with ExitStack() as stack, suppress(RuntimeError):
+        with ExitStack() as stack, _without_gradient_allowed():
             if replay.device.type == "cuda":
                 # The fused kernels sum their gradients in no fixed order.
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
@@ -65,3 +64,16 @@ def attention_gradients(
                 stack.enter_context(hook)
             replay.step(state)
     return [found.get(layer) for layer in layers]
+
+
+@contextmanager
+def _without_gradient_allowed() -> Iterator[None]:
+    """An attention that works in place, or in a kernel of its own, may have no gradient.
+
+    Any other error must surface: without gradients, Pythia's KL is three times as high.
+    """
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search(r"(?i)grad|in-?place|derivative|backward|differentiat", str(error)):
+            raise

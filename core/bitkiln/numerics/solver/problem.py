@@ -58,15 +58,9 @@ def join(problems: Sequence[Problem]) -> Problem:
 
 
 def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] = ()) -> Problem:
-    """For an fp32 weight [outputs, inputs]. Overwrites `statistics`.
-
-    The order keeps groups of the given sizes together.
-    """
+    """For an fp32 weight [outputs, inputs]. Overwrites `statistics`."""
     hessian, unit, energy, median = _scaled(statistics)
-    order = energy.argsort(stable=True)
-    for size in sorted(groups):
-        ranks = energy.view(-1, size).sum(1).argsort(stable=True).argsort()
-        order = order[ranks[order // size].argsort(stable=True)]
+    order = rounding_order(energy, groups)
     inputs_per_token = len(energy) / statistics.tokens
 
     ridge = _ridge(len(weight), len(energy), statistics) * median
@@ -83,6 +77,15 @@ def build_problem(weight: Tensor, statistics: Statistics, groups: Iterable[int] 
     feedback = lower.div_(pivots).T.flip(0, 1).contiguous()
     importance = torch.empty_like(pivots).index_copy_(0, order, pivots.square())
     return Problem(target, hessian[None], order.flip(0)[None], feedback[None], importance[None])
+
+
+def rounding_order(energy: Tensor, groups: Iterable[int]) -> Tensor:
+    """The inputs from the least to the most energy, with groups of the given sizes kept whole."""
+    order = energy.argsort(stable=True)
+    for size in sorted(groups):
+        ranks = energy.view(-1, size).sum(1).argsort(stable=True).argsort()
+        order = order[ranks[order // size].argsort(stable=True)]
+    return order
 
 
 def feedback_importance(statistics: Statistics) -> Tensor:
