@@ -96,7 +96,7 @@ def test_the_users_text_is_what_calibrates(tiny_folder, make, tmp_path):
     (text := tmp_path / "mine.txt").write_text("0123456789 " * 40)
     out = make(tiny_folder(), method="calibrated", calibration=text)
     assert (make.report.calibration.text, make.report.calibration.tokens) == (
-        "mine.txt",
+        "private data",
         3 * windows.WINDOW,
     )
     default = make(tiny_folder(), method="calibrated")
@@ -121,6 +121,6 @@ def test_what_cannot_be_walked_is_refused(tiny_folder, refusal, tmp_path):
     )
     assert "rwkv model cannot be calibrated" in refusal(rwkv, method="calibrated")
     assert "no preprocessor_config.json" in refusal(tiny_folder("whisper"), method="calibrated")
-    assert "works for nf4, fp4, w4a16, w8a16, fp8, nvfp4" in refusal(
+    assert "calibrated does not apply to int8" in refusal(
         tiny_folder(), type="int8", method="calibrated"
     )
