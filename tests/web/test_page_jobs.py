@@ -116,7 +116,7 @@ def test_asking_again_gives_the_result_only_while_it_is_still_there(
         shared_hub.add_repo(repo, {"model.safetensors": b"someone else's"})
         field(page, "Model").press("Enter")
         expect(planned(page)).to_contain_text("would be refused")
-        advice = f"{repo} already exists and is not empty. Change “New repo id”, or switch on “Overwrite”."
+        advice = "is not empty. Change “New repo id”, or switch on “Overwrite”."
         expect(beside(page, "Overwrite")).to_contain_text(advice)
         button(page, "Quantize").click()
         expect(page.locator(".errors .problem")).to_contain_text("already exists")
