@@ -11,7 +11,7 @@ from typing import Any, Literal
 from bitkiln.parsing import values
 from bitkiln.parsing.sizes import size_text
 from bitkiln.records.advice import FLAGS, Option
-from bitkiln.records.types import QuantType
+from bitkiln.records.types import GGUF, QuantType
 from bitkiln.runtimes import RUNTIMES
 
 AUTO = "auto"
@@ -76,8 +76,9 @@ class RecipeOptions:
     )
     method: str = _row(
         "nearest",
-        "calibrated is slower and closer to the original. With a runtime the default is auto.",
-        choices=("nearest", "calibrated", AUTO),
+        "nearest rounds plainly. quick is much closer to the original, and calibrated is closest "
+        "and slowest.",
+        choices=(AUTO, "nearest", "quick", "calibrated"),
         taken_by=lambda kind: kind.calibrates,
     )
     keep: tuple[str, ...] = _row(
@@ -127,6 +128,11 @@ class RecipeOptions:
         "Further files of the source to copy: a path or a glob.",
         read=values.file_patterns,
         repeats=True,
+    )
+    imatrix: str | None = _row(
+        None,
+        "llama.cpp's importance matrix, for a model too large to run: a file, or one on the Hub.",
+        taken_by=lambda kind: kind.format == GGUF and kind.calibrates,
     )
 
 

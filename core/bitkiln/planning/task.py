@@ -68,7 +68,7 @@ def running(
     name, problem = source.kind, "it does not run on text alone"
     if isinstance(source, Model):
         name, problem = source.skeleton.model_type, obstacle(source, files) or ""
-    calibrated = recipe.method == "calibrated"
+    calibrated = recipe.solves
     if problem and recipe.size:
         raise no_mix(problem)
     if problem and calibrated:

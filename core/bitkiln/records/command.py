@@ -35,6 +35,7 @@ def shareable_recipe(plan: Plan, calibration_name: str | None) -> Recipe:
         revision=plan.source.commit,
         adapter=pinned or (adapter.name if adapter else None),
         calibration=plan.recipe.calibration and calibration_name,
+        imatrix=plan.recipe.imatrix and "YOUR_IMATRIX",
     )
 
 

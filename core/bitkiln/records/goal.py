@@ -52,6 +52,8 @@ def read_options(**options: Any) -> tuple[tuple[Recipe, ...], Goal]:
         )
     if open_type:
         options["type"] = format or (RUNTIMES[runtime].usual[0] if runtime else None)
+    if method in (None, AUTO) and clean_text("imatrix", options.get("imatrix")):
+        options["method"], open_method = "quick", False
     if open_method:
         own_text = clean_text("calibration", options.get("calibration"))
         options["method"] = "calibrated" if own_text else "nearest"

@@ -275,7 +275,7 @@ class Plan:
         if self.gpu and not device:
             cuda["measure"] += self.gpu.decoding_seconds
         absent = {
-            "calibrate": (method or self.recipe.method) != "calibrated",
+            "calibrate": method == "nearest" if method else not self.recipe.solves,
             "measure": not self.measure,
             "sensitivity": not self.recipe.size,
         }

@@ -27,9 +27,14 @@ class Recipe(RecipeOptions):
         return self.type if plain else f"{self.type}-{size_text(self.size or 0)}"
 
     @property
+    def solves(self) -> bool:
+        """Whether the job has a calibrate stage."""
+        return self.method != "nearest" and not self.imatrix
+
+    @property
     def runs_on_text(self) -> bool:
         """Whether making it runs the model on calibration text."""
-        return self.method != "nearest" or bool(self.size)
+        return self.solves or bool(self.size)
 
     @classmethod
     def of(cls, **options: Any) -> "Recipe":
@@ -67,10 +72,18 @@ class Recipe(RecipeOptions):
                     kind.name,
                     able,
                 )
+        if self.imatrix and (self.method != "quick" or self.runs_on_text or self.calibration):
+            other = Option("size" if self.size else "calibration")
+            raise BitkilnError(
+                Option("imatrix"),
+                " takes the place of running the model, and does not go with ",
+                other if self.method == "quick" else Option("method", self.method),
+                ". Leave one of them out.",
+            )
         if self.calibration and not self.runs_on_text:
             raise BitkilnError(
-                "Calibration text is only read by the calibrated method. ",
-                Use("method", "calibrated"),
+                "Plain rounding reads no calibration text. ",
+                Use("method", ("quick", "calibrated")),
                 ", or leave ",
                 Option("calibration"),
                 " out.",

@@ -60,7 +60,7 @@ def fit(
     """`to_fetch` is the bytes that each key still needs downloaded."""
     fetched, memory = sum(to_fetch.values()), memory_budget()
     pushed = plan.output_bytes if setting.pushes else 0
-    calibrated = plan.recipe.method == "calibrated"
+    calibrated = plan.recipe.solves
     beside = setting.beside + _RECORD_BYTES * len(plan.weights)
     mixed = bool(plan.recipe.size)
     whole = fetched + plan.output_bytes + beside + estimate.block_input_bytes(size) * mixed

@@ -31,7 +31,7 @@ def rehearsed(plan: Plan, format: Format[Any]) -> Plan:
     finding = f"a tiny {skeleton.model_type} model fails when run one block at a time: {problem}"
     if plan.recipe.size:
         raise no_mix(finding)
-    if plan.recipe.method != "nearest":
+    if plan.recipe.solves:
         raise BitkilnError(
             f"This model cannot be calibrated, because {finding}. ", Use("method", "nearest"), "."
         )
