@@ -1,4 +1,5 @@
 import os
+import re
 import time
 from collections import Counter
 from types import SimpleNamespace
@@ -20,6 +21,17 @@ def pytest_terminal_summary(terminalreporter):
     reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
     for reason, count in reasons.items():
         terminalreporter.line(f"Skipped {count}: {reason.removeprefix('Skipped: ')}", yellow=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On an old transformers, a feature that says it needs a later one is skipped."""
+    try:
+        return (yield)
+    except Exception as error:
+        if found := re.search(r"needs transformers [\d.]+ or later", str(error)):
+            pytest.skip(found[0])
+        raise
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +85,8 @@ def hub(tmp_path_factory, monkeypatch):
     # The client's own retries would pause for up to eight seconds.
     monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     with Hub(tmp_path_factory.mktemp("hub")) as server, server.connected():
+        # As on the real Hub, storage is another host. huggingface_hub 1 ignores the port.
+        server.storage_url = server.storage_url.replace("127.0.0.1", "localhost")
         yield server
 
 

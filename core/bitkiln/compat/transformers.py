@@ -10,6 +10,8 @@ from contextlib import contextmanager, redirect_stderr, suppress
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 from transformers.utils import logging
 
 from bitkiln.compat.moved import private_names
@@ -25,8 +27,8 @@ with private_names("transformers"):
         rename_source_key,
         revert_weight_conversion,
     )
+    from transformers.integrations import gguf
     from transformers.integrations.ggml import GGUF_CONFIG_DEFAULTS_MAPPING, GGUF_CONFIG_MAPPING
-    from transformers.integrations.gguf import GGUF_CONFIG_ARCHS, get_gguf_config
     from transformers.integrations.moe import _default_apply_gate
     from transformers.modeling_utils import LoadStateDictConfig, PreTrainedModel
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
@@ -46,6 +48,24 @@ __all__ = [
 # Building a model sets torch's default dtype for the whole process.
 _BUILDING = threading.RLock()
 _MOST_MODULES = 200_000
+GGUF_CONFIG_ARCHS = {"qwen35": "5.17", "qwen35moe": "5.18", "lfm2": "5.20"}
+"""The architectures whose config transformers rebuilds itself, and since which version."""
+
+
+def _require(version: str, purpose: str) -> None:
+    if Version(transformers.__version__).release < Version(version).release:
+        raise BitkilnError(
+            f"{purpose} needs transformers {version} or later. "
+            f"Run: pip install 'transformers>={version}'"
+        )
+
+
+def get_gguf_config(metadata: Mapping[str, Any], tensor_names: tuple[str, ...]) -> Any:
+    name = metadata["general.architecture"]
+    _require(GGUF_CONFIG_ARCHS[name], f"A {name} GGUF file")
+    with private_names("transformers"):
+        convert = gguf.get_gguf_config
+    return convert(metadata, tensor_names)
 
 
 @contextmanager
@@ -208,11 +228,9 @@ def gate(experts: Any, gate_up: torch.Tensor) -> torch.Tensor:
 @private_names("transformers")
 def gguf_tokenizer_tools() -> tuple[Any, Any]:
     """The table of a GGUF file's tokenizer fields, and the function that converts them."""
-    from transformers.integrations import ggml, gguf
-
-    # They moved after transformers 5.17.
-    home = gguf if hasattr(gguf, "convert_gguf_tokenizer") else ggml
-    return home.GGUF_TOKENIZER_MAPPING, home.convert_gguf_tokenizer
+    # The converter in 5.17 gives other token ids than the original tokenizer.
+    _require("5.18", "Restoring a GGUF file's tokenizer")
+    return gguf.GGUF_TOKENIZER_MAPPING, gguf.convert_gguf_tokenizer
 
 
 def method_sources(classes: Iterable[type], skipped: str) -> Iterator[str]:
