@@ -19,9 +19,10 @@ def measured(task: Task) -> int:
     return max(int(_MEASURED[task.reads] * windows.MEASURE_WINDOWS), 1)
 
 
-def calibrated(task: Task) -> int:
-    """The number of pictures or clips to calibrate on. Text is counted in tokens instead."""
-    return max(int(_CALIBRATED[task.reads] * windows.CALIBRATION_WINDOWS), 1)
+def calibrated(task: Task, tokens: int = 1 << 30) -> int:
+    """The number of pictures or clips to calibrate on, where text would have so many `tokens`."""
+    count = min(2 * tokens // windows.WINDOW, windows.CALIBRATION_WINDOWS)
+    return max(int(_CALIBRATED[task.reads] * count), 1)
 
 
 def measuring_cost(task: Task | None, skeleton: Skeleton) -> tuple[float, float]:
