@@ -162,6 +162,10 @@ class Format(ABC, Generic[S]):
         """The file's order of the inputs, if it differs. Weights are rounded in that order."""
         return None
 
+    def file_entry(self, weight: Weight) -> tuple[str, int | None]:
+        """The name of the weight's tensor in a file, and its place there if that is a stack."""
+        return weight.key, None
+
     def revised(self, weight: Weight, peak: Peak) -> Weight:
         """The weight with another type, if the planned one cannot hold its values."""
         return weight

@@ -14,6 +14,7 @@ from bitkiln.model.stacks import unsplit
 from bitkiln.numerics.dtypes import DTYPE_NAMES, TORCH_DTYPES, checked_cast, checked_chunks
 from bitkiln.numerics.grid import Grid, Rounded, Scales
 from bitkiln.numerics.jit import in_order
+from bitkiln.numerics.solver.scale_search import search_scales
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.numerics.survival import sampled_columns
 from bitkiln.records.advice import Use
@@ -128,6 +129,41 @@ class Encoder:
             sparsity.add_if_sparse(values := self.read(weight))
             packed = {key: Chunked.of(tensor) for key, tensor in encode(values).items()}
         return packed | ({sample_key(weight): Chunked.of(sample.cpu())} if len(places) else {})
+
+    def weighted(
+        self, weight: Weight, importance: Tensor, sparsity: SparsityTally, threads: int = 1
+    ) -> dict[str, Chunked]:
+        """As `nearest`, with scales searched under an `importance` [matrices, inputs].
+
+        For a codec that has a `block`.
+        """
+        (rows, width), codec, samples = weight.matrix, self.codec(weight), []
+        order = self.column_order(weight)
+
+        def pieces() -> Iterator[tuple[Tensor, Tensor]]:
+            """Whole rows of one matrix each."""
+            left, done, size = torch.empty(0, device=self._device), 0, rows // len(importance)
+            for chunk, _ in self._runs(weight, codec.block, sparsity):
+                left = torch.cat([left, chunk.view(-1)])
+                while count := min(len(left) // width, size - done % size):
+                    yield left[: count * width].view(count, width), importance[done // size]
+                    left, done = left[count * width :], done + count
+
+        def encode(values: Tensor, weighs: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+            grid = self.grid(weight, values)
+            rounded = grid.round_on(values, search_scales(values, weighs.to(values), grid))
+            back = slice(None) if order is None else order.argsort()
+            sample = self.is_adapted(weight) and self.sample(weight, grid.values(rounded)[:, back])
+            return self.pack(weight, rounded), sample or {}
+
+        def packed() -> Iterator[dict[str, Tensor]]:
+            spread = min(threads, _MOST_THREADS)
+            for tensors, sample in in_order(lambda piece: encode(*piece), pieces(), threads=spread):
+                samples.extend(sample.values())
+                yield tensors
+
+        joined = _joined(weight, codec, packed())
+        return joined | ({sample_key(weight): Chunked.of(torch.cat(samples))} if samples else {})
 
     def _runs(
         self, weight: Weight, size: int, sparsity: SparsityTally

@@ -9,6 +9,7 @@ import torch
 
 from bitkiln.formats.base import stored_key
 from bitkiln.formats.encoder import Encoder, sample_key
+from bitkiln.inputs.imatrix import IMPORTANCE
 from bitkiln.model.adapter.merge import Merged
 from bitkiln.model.stacks import unsplit
 from bitkiln.numerics.dtypes import TORCH_DTYPES, checked_cast, checked_chunks
@@ -78,8 +79,11 @@ class ShardWriter:
         tally = SparsityTally()
         if not weight.codec:
             return self._copy(weight, tally)
-        if self._part.plan.recipe.method == "nearest":
-            threads = self._threads // (2 if _two_fit(weight) else 1)
+        threads, recipe = self._threads // (2 if _two_fit(weight) else 1), self._part.plan.recipe
+        if recipe.imatrix and weight.key in self._importance.infos:
+            importance = self._importance.read(weight.key)
+            tensors = self._encoder.weighted(weight, importance, tally, threads)
+        elif not recipe.solves:
             tensors = self._encoder.nearest(weight, tally, threads)
         elif self._encoder.revised(weight).codec:
             tally.add_if_sparse(self._encoder.read(weight))
@@ -126,6 +130,11 @@ class ShardWriter:
         repo = FolderRepo(self._part.solved)
         files = [name for name in repo.files if name.endswith(".safetensors")]
         return Safetensors(repo, {k: e for f in files for k, e in read_header(repo, f).items()})
+
+    @cached_property
+    def _importance(self) -> Safetensors:
+        repo = FolderRepo(self._part.folder)
+        return Safetensors(repo, read_header(repo, IMPORTANCE))
 
     def _equals_its_tie(self, weight: Weight) -> bool:
         pairs = zip(*map(self._tensors.chunks, (weight.key, weight.bundle)), strict=False)

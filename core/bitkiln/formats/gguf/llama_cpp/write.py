@@ -246,6 +246,10 @@ class LlamaCpp(GgufFile[Model]):
     def column_order(self, weight: Weight) -> Tensor | None:
         return self._targets(weight)[0].columns
 
+    def file_entry(self, weight: Weight) -> tuple[str, int | None]:
+        target = self._targets(weight)[0]
+        return target.name, target.slot
+
     def outputs(self, weight: Weight, tensors: Mapping[str, Chunked]) -> Mapping[str, Chunked]:
         if weight.action == "tie":
             raise BitkilnError(
