@@ -17,7 +17,7 @@ def kl(make, monkeypatch):
     def measure(source, *roles):
         monkeypatch.setattr(toy.Toy, "roles", roles)
         monkeypatch.setattr(toy.Toy, "block", 32)
-        monkeypatch.setattr(matrices, "_WEIGHTS_AT_ONCE", 4096)
+        monkeypatch.setattr(matrices, "WEIGHTS_AT_ONCE", 4096)
         found = []
         with toy.registered():
             for method in ("nearest", "calibrated"):

@@ -68,7 +68,7 @@ def metered(monkeypatch):
     def lend(folder, need, emit):
         return zerogpu.run_on_gpu(GpuWanted(folder, need), emit, threading.Event()).refusal
 
-    for module in ("workspace", "calibration.run", "evaluation.bookmark"):
+    for module in ("part", "calibration.run", "evaluation.bookmark"):
         monkeypatch.setattr(f"bitkiln.{module}.time", SimpleNamespace(monotonic=lambda: state.now))
     monkeypatch.setattr(Replay, "loaded", load)
     monkeypatch.setattr(zerogpu, "gpu_slice", scheduled)

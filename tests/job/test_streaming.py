@@ -183,7 +183,7 @@ def test_time_left_follows_the_slowest_of_the_stages_that_overlap(jobs, monkeypa
     plan = replace(preview(jobs.request()), cpu=estimate)
     now, seen = [0], []
     monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
-    emit = progress.Progress(plan, seen.append)
+    emit = progress.Progress([plan], seen.append)
     for now[0], stage in itertools.product(range(0, 101, 10), ("fetch", "quantize", "publish")):
         emit(Event(stage=stage, message="", done=now[0], total=200))
     assert seen[0].seconds_left == pytest.approx(100)

@@ -24,13 +24,13 @@ CORE = (
     "formats/test_bitsandbytes.py",
     "formats/test_compressed_tensors.py",
     "formats/test_experts.py",
+    "inputs/media",
+    "inputs/text/test_datasets.py",
     "job/test_hub_contracts.py",
-    "media",
     "planning/test_rehearsal.py",
     "product/test_libraries.py",
     "storage/test_hub_repo.py",
     "storage/test_hub_target.py",
-    "text/test_datasets.py",
 )
 BASE_JOBS = """
 import importlib.util, sys, bitkiln

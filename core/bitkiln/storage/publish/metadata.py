@@ -11,7 +11,6 @@ from bitkiln.storage.hub.calls import Refused, call, request
 
 Metadata = dict[str, Any]
 
-_HEADER = re.compile(r"---\n(.*?)^---\n", re.DOTALL | re.MULTILINE)
 _MOST_REQUESTS = 60
 
 
@@ -37,13 +36,6 @@ class CardCheck:
                     f"The Hub rejects {_words({key: value})} in a card, so the new card {outcome}."
                 )
         return {key: kept[key] for key in {**metadata, **kept} if key in kept}, notes
-
-    def repair_card(self, card: str) -> tuple[str, list[str]]:
-        """Repair the metadata at the top of a card."""
-        found = _HEADER.match(card)
-        assert found
-        metadata, notes = self.repair(yaml.safe_load(found[1]))
-        return (_header(metadata) + card[found.end() :] if notes else card), notes
 
     def _repairs(self, kept: Metadata, key: str, value: Any) -> Iterator[Metadata]:
         """Candidates for a field, the closest to its value first."""
