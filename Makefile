@@ -8,7 +8,7 @@ run: .venv/.installed
 
 test: .venv/.installed-dev
 	-tests/get-tools.sh
-	$(BIN)/pytest -n auto --dist loadfile $(ARGS)
+	$(BIN)/pytest -n auto --dist loadgroup $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import time
@@ -13,6 +14,16 @@ os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers that each spin on every core slow one another down many times over.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The libraries bring millions of objects, and each full collection would walk them all.
+gc.set_threshold(20_000, 10, 100)
+
+
+def pytest_collection_modifyitems(items):
+    """A worker takes a whole file, for its fixtures. One takes all that share the running apps."""
+    for item in items:
+        shares_apps = "shared_hub" in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("apps" if shares_apps else str(item.path)))
+    gc.freeze()
 
 
 @pytest.hookimpl(trylast=True)
@@ -90,11 +101,30 @@ def hub(tmp_path_factory, monkeypatch):
         yield server
 
 
+@pytest.fixture(scope="session")
+def _remembered_tokens():
+    """Tokenizing the whole default text takes longer than calibrating a tiny model on it."""
+    from bitkiln.inputs.text import windows
+
+    known, tokenize = {}, windows._tokens
+
+    def tokens(corpus, tokenizer):
+        if not (corpus.part and hasattr(tokenizer, "backend_tokenizer")):
+            return tokenize(corpus, tokenizer)
+        key = windows.render(corpus.documents, tokenizer), tokenizer.backend_tokenizer.to_str()
+        if key not in known:
+            known[key] = tokenize(corpus, tokenizer)
+        return known[key]
+
+    return tokens
+
+
 @pytest.fixture
-def few_windows(monkeypatch):
+def few_windows(monkeypatch, _remembered_tokens):
     """Calibrate and measure on less text than users get, to stay quick."""
     from bitkiln.inputs.text import windows
 
+    monkeypatch.setattr(windows, "_tokens", _remembered_tokens)
     monkeypatch.setattr(windows, "WINDOW", 128)
     monkeypatch.setattr(windows, "CALIBRATION_WINDOWS", 6)
     monkeypatch.setattr(windows, "MEASURE_WINDOWS", 4)

@@ -34,8 +34,9 @@ def test_one_output_takes_two_parts_in_two_formats(
 def test_every_gguf_type_shares_one_source_and_one_vocabulary(tiny_folder, tmp_path, monkeypatch):
     calls = []
     for module, name in ((opening, "open_checkpoint"), (write, "Vocabulary")):
+        real = getattr(module, name)
 
-        def counted(*given, real=vars(module)[name], name=name, **named):
+        def counted(*given, real=real, name=name, **named):
             calls.append(name)
             return real(*given, **named)
 

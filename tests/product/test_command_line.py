@@ -9,23 +9,7 @@ import torch
 
 import bitkiln
 from bitkiln import Recipe
-from bitkiln_ui.cli import commands
 from support import stock
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs `bitkiln` in this process, and gives its exit status, stdout and stderr."""
-    monkeypatch.setattr(commands, "configure_process", lambda: None)
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["bitkiln", *map(str, words)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            commands.main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_a_real_process_prints_one_object_or_one_message(tiny_folder, tmp_path):

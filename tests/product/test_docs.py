@@ -8,16 +8,21 @@ from pathlib import Path
 
 import pytest
 
-from support import adapters, pipelines
+from support import adapters, pipelines, tiny
 from support.manual import MODELS, PAGES, REFERENCE, ROOT, blocks, commands
 
-# Their commands repeat those of another page, with another model or type.
-REPEATS = ("benchmarks.md", "gguf.md", "inspecting.md", "mlx.md")
 # test_readme.py runs the README's, in a shell.
-WITH_COMMANDS = [
-    pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in REPEATS))
-    for page in PAGES[1:]
-    if commands(page)
+WITH_COMMANDS = [page for page in PAGES[1:] if commands(page)]
+# Between them these have every command, and a job with a size.
+ALWAYS_INSTALLED = ("reference.md", "sizes.md")
+RUNS = [
+    *((page, "in_this_process") for page in WITH_COMMANDS if page.name not in ALWAYS_INSTALLED),
+    *(
+        pytest.param(
+            page, "installed", marks=[pytest.mark.slow] * (page.name not in ALWAYS_INSTALLED)
+        )
+        for page in WITH_COMMANDS
+    ),
 ]
 
 
@@ -29,9 +34,28 @@ def reader(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", WITH_COMMANDS)
-def test_commands_run_in_a_process_of_their_own(page, reader, hub, tiny_folder, tmp_path_factory):
-    model = tiny_folder("qwen3_moe" if page.name == "benchmarks.md" else "llama")
+@pytest.fixture
+def in_this_process(command, few_windows):
+    return command
+
+
+@pytest.fixture
+def installed():
+    """Runs the installed program, each time in a process of its own."""
+
+    def run(*words):
+        program = Path(sys.executable).with_name("bitkiln")
+        done = subprocess.run([program, *words], capture_output=True, text=True)
+        return done.returncode, done.stdout, done.stderr
+
+    return run
+
+
+@pytest.mark.parametrize(("page", "how"), RUNS, ids=lambda value: getattr(value, "name", value))
+def test_commands_run(page, how, request, reader, hub, tmp_path_factory, monkeypatch):
+    name = "qwen3_moe" if page.name == "benchmarks.md" else "llama"
+    # A short context makes short windows.
+    model = tiny.save(tmp_path_factory.mktemp(name), name, max_position_embeddings=130)
     if page.name == "diffusion.md":
         model = pipelines.save(tmp_path_factory.mktemp("flux"))
     for variables, words in commands(page):
@@ -40,22 +64,23 @@ def test_commands_run_in_a_process_of_their_own(page, reader, hub, tiny_folder, 
         if "--adapter" in words:
             adapter = adapters.save(tmp_path_factory.mktemp("adapter"), model).folder
             hub.add_repo(words[words.index("--adapter") + 1], adapter)
-        done = subprocess.run(
-            [Path(sys.executable).with_name("bitkiln"), *words],
-            env=os.environ | variables,
-            capture_output=True,
-            text=True,
-        )
-        assert (done.returncode, bool(done.stdout)) == (0, True), (words, done.stderr)
+        run = request.getfixturevalue(how)
+        with monkeypatch.context() as patch:
+            for variable, value in variables.items():
+                patch.setenv(variable, value)
+            status, out, err = run(*words)
+        assert (status, bool(out)) == (0, True), (words, err)
         if "--out" in words:
             assert Path(words[words.index("--out") + 1], "bitkiln-report.json").is_file()
         if "--push" in words and words[0] == "quantize":
             assert "README.md" in hub.files(f"you/{words[words.index('--push') + 1]}")
 
 
-def test_a_job_with_a_size_is_among_the_quick_commands():
-    pages = (case.values[0] for case in WITH_COMMANDS if not case.marks)
-    assert any({"quantize", "--size"} <= {*words} for page in pages for _, words in commands(page))
+def test_every_command_and_a_job_with_a_size_always_run_in_the_installed_program():
+    pages = (page for page in WITH_COMMANDS if page.name in ALWAYS_INSTALLED)
+    lines = [words for page in pages for _, words in commands(page)]
+    assert {words[0] for words in lines} >= {"plan", "quantize", "inspect", "compare", "generate"}
+    assert any({"quantize", "--size"} <= {*words} for words in lines)
 
 
 def test_the_python_example_runs(reader, hub, tiny_folder, few_windows):

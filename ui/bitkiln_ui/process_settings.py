@@ -1,6 +1,8 @@
 """Library and allocator settings for bitkiln's own processes, never for a caller's."""
 
+import atexit
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -30,6 +32,9 @@ def configure_process() -> None:
     """Call before the engine is imported."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    # Full collections over the libraries' objects would slow their import, and the exit.
+    gc.set_threshold(700, 10, 1000)
+    atexit.register(gc.freeze)
     # It warns that it lacks that kernel.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     if platform.libc_ver()[0] == "glibc":

@@ -160,7 +160,7 @@ class Served(HfCheckpoint):
         # no weight file, and quotes the value. vLLM finds the files without that entry.
         reason = (
             f"none, because transformers cannot load this model: {self.transformers_obstacle}. "
-            "Use vLLM, or restore a dense copy with bitkiln quantize --type none"
+            "Use vLLM, or restore a dense copy with bitkiln, as the type none"
         )
         return super().config(plan) | {"transformers_weights": reason}
 

@@ -14,6 +14,7 @@ from bitkiln.storage.disk import is_inner_name
 
 # Stands in the manifest for the report's own digest while that is computed.
 _BLANK = "0" * 64
+_REPORT = TypeAdapter(Report)
 
 
 def sealed(report: Report) -> bytes:
@@ -41,7 +42,7 @@ class Stored:
     @classmethod
     def of(cls, content: bytes) -> "Stored":
         with suppress(ValueError, RecursionError, BitkilnError):
-            first = TypeAdapter(Report).validate_python(json.loads(content))
+            first = _REPORT.validate_python(json.loads(content))
             digests = first.manifest
             return cls(
                 tuple(replace(report, others=()) for report in (first, *first.others)),
