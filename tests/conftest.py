@@ -18,6 +18,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 gc.set_threshold(20_000, 10, 100)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A worker takes a whole file, for its fixtures. One takes all that share the running apps."""
     for item in items:

@@ -249,7 +249,7 @@ def test_calibrating_on_inputs_of_the_models_kind_helps(name, quantized, make, t
     assert re.match(r"\d+ (passages|pairs|pictures|clips) from", make.report.calibration.inputs)
     if name == "whisper":
         assert make.report.calibration.inputs == "3 clips from private data"
-        assert make.report.quality.inputs == "1 clip from files that no calibration saw"
+        assert make.report.quality.inputs == "1 clip from private data that no calibration saw"
 
 
 @pytest.mark.parametrize("name", sorted(kinds.MODELS.keys() - {"decoder_embedder", "multi_label"}))

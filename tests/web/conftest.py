@@ -31,7 +31,9 @@ class User:
 @pytest.fixture(scope="session")
 def shared_hub(tmp_path_factory):
     with Hub(tmp_path_factory.mktemp("hub")) as hub:
-        model = tiny.save(tmp_path_factory.mktemp("model"), num_hidden_layers=3)
+        # A short context makes short windows.
+        sizes = {"num_hidden_layers": 3, "max_position_embeddings": 130}
+        model = tiny.save(tmp_path_factory.mktemp("model"), **sizes)
         hub.add_repo("acme/tiny", model)
         hub.add_repo("owner/secret", model, private=True)
         hub.model, hub.owner_token = model, hub.add_user("owner")
@@ -54,7 +56,9 @@ def user(new_user):
 
 @pytest.fixture(scope="session")
 def own_app(shared_hub, tmp_path_factory):
-    with App(shared_hub, tmp_path_factory.mktemp("own"), HF_TOKEN=shared_hub.owner_token) as app:
+    """The one in which the method `auto` chooses as it does for users."""
+    settings = {"HF_TOKEN": shared_hub.owner_token, "BITKILN_AUTO_METHOD_MINUTES": "10"}
+    with App(shared_hub, tmp_path_factory.mktemp("own"), **settings) as app:
         yield app
 
 

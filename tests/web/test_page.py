@@ -126,10 +126,10 @@ def test_a_dark_phone_and_a_keyboard_are_enough(browser, own_app):
 
 
 def test_no_choice_is_overridden_and_a_link_keeps_them_all(
-    browser, hosted_app, shared_hub, user, stalled
+    browser, own_app, shared_hub, user, stalled
 ):
     query = "?repo_id=acme/tiny&keep=down_proj&dtype=nonsense&token=abc&overwrite=true"
-    with visit(browser, hosted_app.url + query) as page:
+    with visit(browser, own_app.url + query) as page:
         expect(planned(page)).to_contain_text(re.compile("nf4 is the usual.*is calibrated"))
         expect(field(page, "Keep dense")).to_have_value("down_proj")
         expect(field(page, "Hugging Face token")).to_have_value("")
