@@ -1,4 +1,4 @@
-"""A job's plan, inputs and finished work on disk. A worker needs no network to open it."""
+"""A part's plan, inputs and finished work on disk. A worker needs no network to open it."""
 
 import shutil
 import time
@@ -106,7 +106,7 @@ class Part:
 
     @property
     def model(self) -> Model:
-        """The source, in stages that are never planned for a diffusion model."""
+        """The source as a transformers model. Diffusion models have no stage that uses it."""
         assert isinstance(self.source, Model)
         return self.source
 

@@ -117,7 +117,7 @@ def _task_of(model: TemporaryModel) -> Task:
 def _inputs(
     model: TemporaryModel, task: Task, corpus: Corpus
 ) -> tuple[Tensor | None, Samples | None]:
-    """Windows of text, other inputs, or both. The default stands in for the half not given."""
+    """Text windows, task inputs, or both. Defaults fill in what the user did not give."""
     source, default = model.source, default_corpus("measure")
     if task.reads == "audio" and corpus.part:
         raise BitkilnError(

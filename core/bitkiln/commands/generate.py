@@ -88,7 +88,7 @@ def _one_file(path: Path) -> MediaFile:
 
 
 def _trial(model: TemporaryModel, prompt: str, file: MediaFile | None) -> Trial | None:
-    """None for a model that writes text. Refuses what cannot be tried."""
+    """The task's inputs, or None for a text generator. Refuses an unsupported model."""
     source, files = model.source, model.side_files()
     task, module = measured_task(source, files), source.skeleton.module
     takes = "pictures" if task is tasks.VISION_LANGUAGE else task and task.reads

@@ -90,12 +90,12 @@ def _compute_in(model: Any, dtype: torch.dtype) -> None:
 
 
 def _peft_reads(adapter: Adapter | None) -> bool:
-    """Whether peft's own two files are all that there is to it."""
+    """Whether the adapter consists of only peft's config and weights files."""
     return not adapter or adapter.is_plain
 
 
 def _stock_loader_reads(temporary: TemporaryModel, on_cpu: bool) -> bool:
-    """If not, the loader is handed the dense tensors instead of the files."""
+    """Whether transformers reads the files correctly. If not, it is given dense tensors."""
     checkpoint = temporary.source.checkpoint
     if temporary.source.tensors is not checkpoint.tensors or not _plain_files(temporary):
         return False
@@ -126,7 +126,7 @@ def _weight_files(temporary: TemporaryModel) -> list[str]:
 
 
 def _link_checkpoint(temporary: TemporaryModel) -> None:
-    """A folder of only what was checked, so that no config can send the loader elsewhere."""
+    """Link only the checked files into a folder, so that no config can redirect the loader."""
     checkpoint, folder = temporary.source.checkpoint, temporary.folder
     folder.mkdir(exist_ok=True)
     config = without_redirects(checkpoint.config)
@@ -146,7 +146,7 @@ def _link_checkpoint(temporary: TemporaryModel) -> None:
 
 
 def _attach_adapter(model: Any, adapter: Adapter, folder: Path) -> Any:
-    """Merging into 4 or 8 bits would round the adapter away, so it stays beside them."""
+    """Attach the adapter unmerged, since merging into 4 or 8 bits would round it away."""
     from peft import PeftModel
 
     folder.mkdir()

@@ -51,7 +51,7 @@ class TemporaryModel:
             fetch_whole(adapter.repo, adapter.spans(), emit)
 
     def side_files(self) -> tuple[str, ...]:
-        """Write them into `folder`, and return their names."""
+        """Write the side files into `folder`, and return their names."""
         return write_side_files(self.repos, self.source, self.folder)
 
     def tokenizer(self) -> Any:
@@ -104,7 +104,7 @@ def open_models(
     access: Access,
     recipe: Recipe | None = None,
 ) -> list[TemporaryModel]:
-    """`named` pairs each model with the option that gave it, which a refusal is then about."""
+    """`named` pairs each model with the option that gave it, for a refusal to name."""
     models = []
     for name, option in named:
         try:
@@ -117,7 +117,7 @@ def open_models(
 
 
 def check_room(models: Sequence[TemporaryModel], *, whole: bool, item_bytes: int = 4) -> None:
-    """Refuse what does not fit: one model at a time if `whole`, else all, a block at a time."""
+    """Check disk and memory, for one whole model at a time or for a block-by-block walk."""
     sizes = [model.size() for model in models]
     if whole:
         memory = max(estimate.rounding_memory(size) + item_bytes * size.total for size in sizes)

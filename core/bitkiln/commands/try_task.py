@@ -39,7 +39,7 @@ class Trial:
     encoder: SampleEncoder
     samples: list[Sample]
     names: Sequence[str] = ()
-    """Of the samples that are ranked."""
+    """The names of the samples that are ranked."""
 
     @classmethod
     def of(cls, source: Model, prompt: str, file: MediaFile | None) -> "Trial":
@@ -51,7 +51,7 @@ class Trial:
         if task.reads == "audio":
             if not file:
                 raise BitkilnError(
-                    "This model listens. Give it a recording as ", Option("file"), "."
+                    "This model takes audio. Give it a recording as ", Option("file"), "."
                 )
             return cls(source, encoder, [encoder.clip(decode.clips([file], encoder.rate, 1)[0])])
         if task.reads == "pictures":

@@ -23,7 +23,7 @@ _FROM_BITKILN = "with no code from bitkiln"
 
 
 def without_marks(text: str) -> str:
-    """For a source's card, which may be that of an earlier output."""
+    """Strip bitkiln's marks from a source's card, which may be an earlier output's."""
     return _MARK.sub("", text)
 
 
@@ -53,7 +53,7 @@ def merged(header: str, body: str, existing: bytes = b"", outdated: Iterable[str
 
 
 def overridden(header: str, card: bytes) -> list[str]:
-    """The keys of `header`, tags aside, that the merged card gives otherwise or not at all."""
+    """The keys of `header`, other than tags, that the merged card changes or lacks."""
     found = _HEADER.match(card.decode(errors="replace").replace("\r\n", "\n"))
     there = {entry.strip() for entry in _entries(found[2] if found else "")}
     entries = (entry for entry in _entries(header) if not entry.startswith(_TAGS))
@@ -61,7 +61,7 @@ def overridden(header: str, card: bytes) -> list[str]:
 
 
 def _with_section(text: str, section: str) -> str:
-    # A mark that has lost its partner would later be paired with one of the new ones.
+    # An unpaired mark would later be paired with a new one.
     text = without_marks(text)
     if _FROM_BITKILN in text:
         return f"\n{section}\n\n# The earlier card\n{text}"
@@ -70,7 +70,7 @@ def _with_section(text: str, section: str) -> str:
 
 
 def _merged_entries(old: list[str], new: list[str], written: set[str]) -> Iterable[str]:
-    """An entry that the owner has added, changed or removed stays that way."""
+    """Merge the metadata, keeping the owner's additions, changes and removals."""
     fresh = {_key(entry): entry for entry in new}
     for entry in old:
         own = fresh.pop(_key(entry), "")

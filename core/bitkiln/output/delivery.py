@@ -32,12 +32,12 @@ from bitkiln.storage.publish.metadata import CardCheck
 class Delivery:
     changes: Changes
     files: Mapping[str, Path]
-    """By their names in the destination."""
+    """The local files, keyed by their names in the destination."""
     uploaded: Sequence[Uploaded]
     """Shards that are on the Hub already, and no longer on the disk."""
     stored: Stored
     notes: tuple[str, ...]
-    """For the result only."""
+    """Shown in the result, and never published."""
 
     @property
     def report_digest(self) -> str:
@@ -63,7 +63,7 @@ def prepare_delivery(
     location: str,
     check: CardCheck | None,
 ) -> Delivery:
-    """`changes_for` holds a list of names against the destination.
+    """`changes_for` says what writing a list of file names would change at the destination.
 
     `location` is what the card's lines load: a repo's id, or `./folder`.
     """
@@ -117,7 +117,7 @@ def prepare_delivery(
 def _model_files(
     parts: Sequence[Part],
 ) -> tuple[dict[str, Path], list[Uploaded], dict[str, str]]:
-    """Those on the disk, those that are only uploaded, and the digests of both."""
+    """The model's local files, its files that are only on the Hub, and all their digests."""
     files, uploaded, digests = dict[str, Path](), [], {}
     # Parts may share a file, such as the licence. The first part's copy is taken.
     for part in reversed(parts):
@@ -133,7 +133,7 @@ def _model_files(
 
 
 def _as_sibling(earlier: Report, new: Report, plan: Plan, changes: Changes) -> Report:
-    """An earlier type's report, with what an older release did not record."""
+    """An earlier type's report, with the fields that older releases lack filled in."""
     quality = earlier.quality and summarized(earlier.quality, plan.baseline)
     size = changes.contents.size_of(earlier.file or "")
     return replace(

@@ -28,7 +28,7 @@ def _is_requantized(plan: Plan) -> bool:
 
 
 def check_survival(part: Part) -> None:
-    """Weights that start on a grid round back to it, unless the adapter moves them half a step."""
+    """Warn or refuse if rounding lost the adapter, as it can when the base is quantized."""
     found = tally_survival(part).result()
     if found and found.is_below(_REFUSE_BELOW) and _is_requantized(part.plan):
         raise BitkilnError(

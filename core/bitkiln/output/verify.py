@@ -19,7 +19,7 @@ class Verified:
 
 
 def verify(part: Part) -> None:
-    """Also writes the index, once its content is known to be right."""
+    """Check the written files against the config, and then write the shard index."""
     places = {shard.file: part.receipt(shard).tensors for shard in part.plan.shards}
     written = {key: info for tensors in places.values() for key, info in tensors.items()}
     if len(written) != sum(map(len, places.values())):
@@ -39,6 +39,6 @@ def verify(part: Part) -> None:
 
 
 def _file_bytes(part: Part, shard: Shard) -> int:
-    """A streamed shard is deleted once it is uploaded."""
+    """The size of a shard's file, even if streaming has already deleted it."""
     uploaded = part.load_mark(upload_mark(shard), Uploaded)
     return uploaded.size if uploaded else (part.output / shard.file).stat().st_size

@@ -1,4 +1,4 @@
-"""Markdown that keeps a repo's text text."""
+"""Escaping untrusted text for Markdown."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ def plain(text: object) -> str:
 
 
 def one_line(text: object) -> str:
-    """Without line breaks, or the control characters that steer a terminal."""
+    """The text without line breaks or terminal control characters."""
     return " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
 
 
@@ -27,5 +27,5 @@ def fenced(text: str, language: str = "") -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Cells are Markdown already."""
+    """A Markdown table. The caller escapes its cells."""
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

@@ -29,7 +29,7 @@ def quality_table(quality: Quality) -> str:
 
 
 def types_table(reports: Sequence[Report], best: Report | None = None) -> str:
-    """The smallest first."""
+    """A row for each type, the smallest first."""
     ran = [report.quality for report in reports if report.quality and report.quality.ran]
     columns = [*ran[0].columns()][:2] if ran else ["KL", "Top-1"]
 
@@ -53,7 +53,7 @@ def types_table(reports: Sequence[Report], best: Report | None = None) -> str:
 
 
 def recommended(reports: Sequence[Report]) -> tuple[Report, str]:
-    """One of several types of a model, and why."""
+    """The type to recommend among several, and the reason."""
     ordered = _by_size(reports)
     measured = [(r.quality, r) for r in ordered if r.quality and r.quality.ran]
     if close := [(quality, report) for quality, report in measured if quality.close]:
@@ -71,7 +71,7 @@ def recommended(reports: Sequence[Report]) -> tuple[Report, str]:
 
 
 def _named_bits(report: Report) -> int:
-    """By the type's name. A 3-bit file can average 4.5 bits, and its 3-bit layers still decide."""
+    """The bits in the type's name. A 3-bit type can average 4.5, yet has 3-bit quality."""
     found = re.search(r"\d+", report.recipe.type)
     return int(found[0]) if found else 16
 

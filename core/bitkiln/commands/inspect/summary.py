@@ -100,7 +100,7 @@ def _safetensors(repo: Repo, pickles: bool) -> _Subject:
 
 
 def _gguf(repo: Repo, name: str, weights: bool) -> _Subject:
-    """By the file's own names, so that it works for architectures that transformers lacks."""
+    """Inspect a GGUF by its own tensor names, so that any architecture works."""
     file = read_gguf(repo, name)
     if weights:
         file.require_decodable()
@@ -119,7 +119,7 @@ def _architecture(config: Mapping[str, Any]) -> str | None:
 
 
 def _predicts_tokens(config: Mapping[str, Any]) -> bool:
-    """Such a model, if it stores no head, uses its embedding as one."""
+    """Whether it is a language model, whose embedding is its head if none is stored."""
     if not config.get("architectures"):
         return config.get("tie_word_embeddings") is True
     return re.search("LM|Generation|PreTraining", str(config["architectures"])) is not None
