@@ -64,15 +64,21 @@ def link_or_move(old: Path, new: Path) -> None:
 
 
 @contextmanager
-def new_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that gets its name only when it is complete."""
-    partial = path.with_name(uuid.uuid4().hex + PARTIAL)
+def replacing(path: Path, stem: str = "") -> Iterator[BinaryIO]:
+    """A file that gets its name only when it is complete. Until then it goes by `stem`."""
+    partial = path.with_name((stem or path.name) + PARTIAL)
     try:
-        with full_disk_interrupts():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as stream:
-                yield stream
-            partial.replace(path)
-    except BaseException:
+        with partial.open("wb") as stream:
+            yield stream
+        partial.replace(path)
+    finally:
         partial.unlink(missing_ok=True)
-        raise
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """Like `replacing`, for a file that two processes may write at once. Makes its folder."""
+    with full_disk_interrupts():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, uuid.uuid4().hex) as stream:
+            yield stream

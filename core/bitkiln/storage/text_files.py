@@ -9,6 +9,7 @@ from typing import Any
 
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB, limits
+from bitkiln.storage.disk import replacing
 from bitkiln.storage.repo import Repo
 
 TOKENIZER_FILE = re.compile(
@@ -88,9 +89,8 @@ def read_json(repo: Repo, file: str, limit: str = "max_config_mb") -> dict[str, 
 
 def write_json(path: Path, content: object) -> None:
     """Readers see the old file or the new one, never a part."""
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8", newline="\n")
-    partial.replace(path)
+    with replacing(path) as stream:
+        stream.write(json.dumps(content, indent=2).encode() + b"\n")
 
 
 def has_tokenizer(files: Iterable[str]) -> bool:

@@ -11,11 +11,7 @@ from posixpath import dirname
 from typing import TypeVar
 from urllib.parse import quote
 
-from huggingface_hub import (
-    CommitOperationAdd,
-    CommitOperationDelete,
-    RepoFile,
-)
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, RepoFile
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from bitkiln.parsing.values import clean_text

@@ -14,6 +14,7 @@ from bitkiln.numerics.dtypes import DTYPE_NAMES, TORCH_DTYPES
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB, limits
 from bitkiln.records.tensors import ITEM_BYTES, Span, TensorInfo
+from bitkiln.storage.disk import replacing
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.source import TensorSource
 from bitkiln.storage.text_files import refuse_lfs_pointer
@@ -220,15 +221,10 @@ def write_shard(
 ) -> Iterator[ShardWriter]:
     """`expected` sizes the room for the header. The file appears only if the block succeeds."""
     room = 64 + sum(header_room(key, info) for key, info in expected)
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as stream:
-            writer = ShardWriter(stream, room + -room % _ALIGNMENT, framework)
-            yield writer
-            writer._finish()
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as stream:
+        writer = ShardWriter(stream, room + -room % _ALIGNMENT, framework)
+        yield writer
+        writer._finish()
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:

@@ -15,6 +15,8 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from bitkiln.storage.disk import replacing
+
 _VERSION, _ALIGNMENT = 3, 32
 # llama.cpp insists on each entry's type: counts are unsigned alone, and signed in arrays.
 _SCALARS = {bool: (7, "?"), int: (4, "I"), float: (6, "f"), str: (8, "")}
@@ -66,19 +68,14 @@ def write_gguf(
 ) -> Iterator[GgufWriter]:
     """`kind` is the type of most weights. The file appears only if the block succeeds."""
     settings = _settings(architecture, kind, len(shapes), metadata or {})
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as stream:
-            start = len(_header(settings, shapes))
-            yield (writer := GgufWriter(stream, start, shapes))
-            if {key for key, p in writer.places.items() if p.filled == p.size} != shapes.keys():
-                raise ValueError("other tensors were written than were announced")
-            stream.truncate(writer.end)
-            stream.seek(0)
-            stream.write(_header(settings, shapes, writer.places))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as stream:
+        start = len(_header(settings, shapes))
+        yield (writer := GgufWriter(stream, start, shapes))
+        if {key for key, p in writer.places.items() if p.filled == p.size} != shapes.keys():
+            raise ValueError("other tensors were written than were announced")
+        stream.truncate(writer.end)
+        stream.seek(0)
+        stream.write(_header(settings, shapes, writer.places))
 
 
 def header_size(
