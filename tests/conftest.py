@@ -122,9 +122,11 @@ def _remembered_tokens():
 
 @pytest.fixture
 def few_windows(monkeypatch, _remembered_tokens):
-    """Calibrate and measure on less text than users get, to stay quick."""
+    """Calibrate and measure on less text than users get, and draw no layers, to stay quick."""
     from bitkiln.inputs.text import windows
+    from bitkiln.output import collection
 
+    monkeypatch.setattr(collection, "plot_layers", lambda _, path: path.write_bytes(b"a plot"))
     monkeypatch.setattr(windows, "_tokens", _remembered_tokens)
     monkeypatch.setattr(windows, "WINDOW", 128)
     monkeypatch.setattr(windows, "CALIBRATION_WINDOWS", 6)

@@ -11,6 +11,17 @@ BITSANDBYTES = ("nf4", "fp4", "int8")
 COMPRESSED = ("w4a16", "w8a16", "fp8", "nvfp4")
 # The weight error of rounding Gaussian weights, with a margin.
 WEIGHT_ERROR = {"nf4": 0.1, "fp4": 0.13, "w4a16": 0.12, "nvfp4": 0.105, "fp8": 0.03}
+UNLIKE = (
+    "tied_llama",
+    "gemma3n",
+    "gpt2",
+    "mixtral",
+    "deepseek_v3",
+    "t5",
+    "llava",
+    "bert",
+    "whisper",
+)
 
 
 def supported(name, kind):
@@ -66,7 +77,10 @@ def test_output_has_the_logits_of_a_dense_model_with_the_rounded_weights(
     assert tiny.distance(tiny.outputs(model), tiny.outputs(twin)) <= tolerance
 
 
-@pytest.mark.parametrize("name", tiny.ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n not in UNLIKE)) for n in tiny.ARCHITECTURES],
+)
 def test_type_none_changes_only_the_dtype(name, tiny_folder, make):
     source = tiny_folder(name)
     model = stock.load(make(source, type="none", dtype="fp32"))

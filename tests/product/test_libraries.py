@@ -13,7 +13,7 @@ from bitkiln import BitkilnError
 from bitkiln.storage.hub import calls
 
 CALLER = """
-import csv, logging, os
+import csv, logging, os, sys
 import huggingface_hub as hub, torch, transformers
 from huggingface_hub.utils import are_progress_bars_disabled, httpx
 
@@ -46,6 +46,7 @@ import bitkiln
 bitkiln.quantize("acme/tiny", type="nf4", method="calibrated", calibration="rows.csv", push="out")
 bitkiln.inspect("alice/out")
 assert sent, "the caller's client was not used"
+assert "diffusers" not in sys.modules, "a language model needs no diffusers"
 after = settings()
 assert not (changed := [name for name in before if before[name] != after[name]]), changed
 hub.get_session().put(os.environ["HF_ENDPOINT"])

@@ -1,6 +1,5 @@
 import json
 import shutil
-import subprocess
 import sys
 
 import diffusers
@@ -104,11 +103,6 @@ def test_a_missing_diffusers_names_the_extra(component, monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
     with pytest.raises(BitkilnError, match=r"pip install .*\[diffusers\]"):
         bitkiln.plan(component, type="q4_0")
-
-
-def test_a_language_model_never_imports_diffusers(tiny_folder):
-    code = "import sys, bitkiln; bitkiln.plan(sys.argv[1]); sys.exit('diffusers' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code, tiny_folder()]).returncode == 0
 
 
 def test_weight_error_is_measured_unless_declined_even_if_that_is_slow(component, monkeypatch):

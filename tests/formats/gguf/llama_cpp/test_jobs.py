@@ -23,6 +23,9 @@ def jobs(hub, tmp_path, monkeypatch, few_windows):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", -1)
     folder = tiny.save(tmp_path / "tiny", "tied_llama")
     (folder / "README.md").write_text("---\nlicense: mit\n---\nA tiny model.")
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
     (folder / "LICENSE").write_text("Do as you like.")
     hub.add_repo(SOURCE, folder)
     return Jobs(hub, hub.add_user("alice"))
@@ -190,12 +193,9 @@ def test_a_file_whose_settings_do_not_fit_its_tensors_fails_the_check(
 def test_the_local_lines_quote_their_path(tiny_folder, tmp_path):
     out = tmp_path / "it's $(here)"
     report = bitkiln.quantize(tiny_folder(), out=out, type="q4_0", measure=False)
-    assert shlex.split(report.snippet.splitlines()[0]) == [
-        "llama-cli",
-        "-m",
-        str(llama_cpp.file_in(out)),
-    ]
-    assert "llama-completion" in report.snippet
+    # Without a chat template, llama-cli is of no use.
+    (line,) = (line for line in report.snippet.splitlines() if line.startswith("llama-"))
+    assert shlex.split(line)[:3] == ["llama-completion", "-m", str(llama_cpp.file_in(out))]
 
 
 def test_no_name_hides_the_file_or_gives_it_another_type():
