@@ -75,9 +75,9 @@ class RecipeOptions:
         choices=(AUTO, "bf16", "fp16", "fp32"),
     )
     method: str = _row(
-        "nearest",
-        "nearest rounds plainly. quick is much closer to the original, and calibrated is closest "
-        "and slowest.",
+        AUTO,
+        "nearest rounds plainly, quick is much closer to the original, and calibrated is closest "
+        "and slowest. auto takes calibrated if there is time, and otherwise quick.",
         choices=(AUTO, "nearest", "quick", "calibrated"),
         taken_by=lambda kind: kind.calibrates,
     )
@@ -142,7 +142,7 @@ class GoalOptions:
 
     runtime: str | None = _row(
         None,
-        "Where it will run, which chooses the type and the method.",
+        "Where it will run, which chooses the type.",
         read=values.runtime_name,
         choices=RUNTIMES,
     )
@@ -184,7 +184,7 @@ class JobOptions:
     private: bool = _row(True, "Whether a new repo is private.", in_links=False)
     overwrite: bool = _row(False, "Replace an earlier output.", in_links=False)
     measure: bool | None = _row(
-        None, "By default, quality is measured if that takes under a minute.", kind="flag"
+        None, "Measure quality in full. By default a long job measures on less text.", kind="flag"
     )
     device: str = _row(AUTO, "Where to compute.", choices=(AUTO, "cpu", "cuda"), in_app=False)
 
@@ -210,7 +210,7 @@ def parse_fields(record: Any) -> None:
 def changed(record: Any) -> dict[str, Any]:
     """A record's options that are not at their defaults."""
     given = {name: getattr(record, name) for name in rows_of(type(record))}
-    return {name: value for name, value in given.items() if value != OPTIONS[name].default}
+    return {name: value for name, value in given.items() if value != getattr(type(record), name)}
 
 
 def flags(given: Mapping[str, Any]) -> list[str]:

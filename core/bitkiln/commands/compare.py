@@ -21,7 +21,7 @@ from bitkiln.inputs.text import windows
 from bitkiln.inputs.text.corpus import Corpus, default_corpus, open_corpus
 from bitkiln.model.walk import supported
 from bitkiln.output.plots import plot_comparison
-from bitkiln.planning.cost.resources import choose_device
+from bitkiln.planning.cost.devices import choose_device
 from bitkiln.planning.task import measured_task, obstacle
 from bitkiln.records import tasks, types
 from bitkiln.records.access import Access

@@ -16,7 +16,7 @@ from bitkiln.inputs.media import decode
 from bitkiln.inputs.media.files import MediaFile, open_media
 from bitkiln.inputs.samples.encode import QUESTION, Inputs, SampleEncoder, for_model
 from bitkiln.inputs.text.render import chat_text
-from bitkiln.planning.cost.resources import choose_device
+from bitkiln.planning.cost.devices import choose_device
 from bitkiln.planning.task import measured_task
 from bitkiln.records import tasks
 from bitkiln.records.access import Access

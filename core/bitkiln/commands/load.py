@@ -14,7 +14,7 @@ from bitkiln.model.experts import has_experts
 from bitkiln.model.skeleton import CAUSAL, VISION_LANGUAGE
 from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.matmul import fast_at_bf16
-from bitkiln.planning.cost.resources import choose_device
+from bitkiln.planning.cost.devices import choose_device
 from bitkiln.records import types
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError

@@ -17,8 +17,7 @@ from bitkiln.job.runner import LendGpu, Run
 from bitkiln.job.stages import run_stages
 from bitkiln.job.work_folder import open_parts
 from bitkiln.part import Deadline
-from bitkiln.planning.cost.devices import Gpu, gpu_of
-from bitkiln.planning.cost.resources import choose_device
+from bitkiln.planning.cost.devices import choose_device, gpu_of, gpu_problem
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.limits import limits
@@ -40,7 +39,7 @@ def run(
     with waits_shown(emit):
         emit(Event(stage="plan", message="reading the config and the headers"))
         limit = Deadline(3600 * limits().max_job_hours * request.access.hosted or math.inf)
-        job = plan_job(request, _gpu(request, "cuda" if gpu else None))
+        job = _planned(request, "cuda" if gpu else None)
         try:
             _run(_announced(job, emit), emit, gpu, claimed, limit)
         except BitkilnError as error:
@@ -52,11 +51,11 @@ def run(
 
 
 def _announced(job: Job, emit: Emit) -> Job:
-    """Tell of what the destinations will not take or already have. The card repeats the first."""
+    """Tell what the choices cost, and what the destinations will not take or already have."""
     places = [output.destinations for output in job.outputs if output.destinations]
     card_notes = places[0].card_notes()
     warnings = (note for own in places for note in own.visibility_warnings())
-    for note in dict.fromkeys([*warnings, *card_notes]):
+    for note in dict.fromkeys([*job.warnings, *warnings, *card_notes]):
         emit(Event(stage="plan", message=note, notice=True))
     for place in job.published:
         emit(Event.of_publishing(place))
@@ -91,8 +90,12 @@ def preview(request: Request, device: str | None = None) -> Plan:
 @full_disk_interrupts()
 def look_ahead(request: Request, device: str | None = None) -> Outlook:
     """`device` names one that is lent, and that this process cannot see."""
-    return outlook_of(plan_job(request, _gpu(request, device), preview=True))
+    return outlook_of(_planned(request, device, preview=True))
 
 
-def _gpu(request: Request, lent: str | None) -> Gpu | None:
-    return gpu_of(lent or choose_device(request.device), lent=bool(lent))
+def _planned(request: Request, lent: str | None, *, preview: bool = False) -> Job:
+    gpu = gpu_of(lent or choose_device(request.device), lent=bool(lent))
+    problem = not (gpu or lent or request.device == "cpu") and gpu_problem()
+    warnings = (f"The job runs on the CPU, because {problem}.",) * bool(problem)
+    job = plan_job(request, gpu, preview=preview)
+    return replace(job, warnings=(*job.warnings, *warnings))

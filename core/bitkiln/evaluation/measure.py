@@ -86,6 +86,7 @@ def _run(
         samples = measuring_samples(part)
         return (yield from score_task(source, written, samples, device, bookmark))
     windows = measuring_windows(part)
+    windows = windows[:: min(part.plan.measure_stride, max(len(windows) // 2, 1))]
     qualities = yield from score_text(source, written, windows, device, bookmark)
     if part.plan.task != tasks.VISION_LANGUAGE.name:
         return qualities

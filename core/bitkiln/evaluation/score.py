@@ -114,6 +114,7 @@ def _quality(divergence: Divergence, layers: Layers, other: Model) -> Quality:
         perplexity=divergence.perplexity(1),
         original_perplexity=divergence.perplexity(0),
         tokens=len(per_token),
+        windows=len(divergence.windows),
         notes=measuring_notes(other),
     )
     return summarized(quality)

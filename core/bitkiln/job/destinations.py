@@ -15,6 +15,7 @@ from bitkiln.records.errors import BitkilnError, Interrupted, PastLimit
 from bitkiln.records.events import Emit, Event
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
+from bitkiln.records.results.quality import Quality
 from bitkiln.records.results.report import Report
 from bitkiln.source.fingerprint import Fingerprint
 from bitkiln.source.repos import Repos
@@ -90,11 +91,11 @@ class Destinations:
         )
 
     @property
-    def joins_measured(self) -> bool:
-        """Whether the card will list an earlier type that was measured."""
+    def joins(self) -> Quality | None:
+        """The figures of an earlier type that the card will list, if one was measured."""
         stored = (report for own in self._found for report in own.stored.reports)
         others = (report for report in stored if report.recipe.type not in self._types)
-        return any(report.quality and self._is_same_source(report) for report in others)
+        return next((r.quality for r in others if r.quality and self._is_same_source(r)), None)
 
     def has_file_named_like(self, mix: Recipe) -> bool:
         """The same mix of the same source does not count: asking for that again is a repeat."""

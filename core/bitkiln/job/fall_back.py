@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from bitkiln.job.progress import Progress
 from bitkiln.part import Deadline, Part
-from bitkiln.planning.cost.resources import AUTO_MEASURE_SECONDS
-from bitkiln.records.errors import OUT_OF_GPU_MEMORY, Interrupted
+from bitkiln.planning.cost.measuring import STRIDES, with_stride
+from bitkiln.records.errors import Interrupted
 from bitkiln.records.events import Event
 from bitkiln.records.limits import limits
 from bitkiln.records.request import Request
@@ -22,18 +22,19 @@ def fall_back(
     shares: dict[str, float],
 ) -> None:
     """`shares` says how much of each stage is done, and `limit` is the end of the job's time."""
+    plans = [replace(part.plan, device="cpu", gpu=None) for part in parts]
+    if request.measure is None and not shares["measure"]:
+        plans = with_stride(plans, STRIDES[STRIDES.index(plans[0].measure_stride) :])
 
     def seconds_on_cpu(measure: bool) -> float:
-        for part in parts:
-            plan = part.plan
-            part.plan = replace(plan, device="cpu", gpu=None, measure=plan.measure and measure)
+        for part, plan in zip(parts, plans, strict=True):
+            part.plan = replace(plan, measure=plan.measure and measure)
         progress.switch([part.plan for part in parts], shares)
         return progress.seconds_left
 
     left = seconds_on_cpu(measure=True)
-    measuring = max(w.plan.stages().get("measure", 0) for w in parts) * (1 - shares["measure"])
-    slow = measuring > AUTO_MEASURE_SECONDS and refusal != OUT_OF_GPU_MEMORY
-    if dropped := bool(request.measure is None and measuring and (slow or not limit.allows(left))):
+    optional = request.measure is None and shares["measure"] < 1 and any(p.measure for p in plans)
+    if dropped := optional and not limit.allows(left):
         left = seconds_on_cpu(measure=False)
     if not limit.allows(left):
         raise Interrupted(
@@ -42,6 +43,8 @@ def fall_back(
             f"hours. Its work is kept for {limits().keep_work_hours:g} hours: start the same job "
             "again when a GPU can be had, and it goes on from this point."
         )
+    for part in parts:
+        part.save()
     message = (
         f"{refusal} The job goes on from the same point on the CPU, with the same method: about "
         f"{human_seconds(left)} more."

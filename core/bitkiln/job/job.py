@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from bitkiln.inputs.imatrix import Imatrix
 from bitkiln.inputs.text.corpus import Corpus
 from bitkiln.job.output import Output
 from bitkiln.records.errors import BitkilnError
@@ -23,6 +24,11 @@ class Job:
     corpus: Corpus | None
     problem: BitkilnError | None = None
     """Why a destination would refuse it. Only a preview goes on past that."""
+    imatrix: Imatrix | None = None
+    why: str = ""
+    """Of the method, if the plan chose it: a clause."""
+    warnings: tuple[str, ...] = ()
+    """What the plan's choices cost in quality. They are said first."""
 
     @property
     def identity(self) -> str | None:

@@ -48,7 +48,7 @@ class Output:
 
     @property
     def joins_measured(self) -> bool:
-        return bool(self.destinations and self.destinations.joins_measured)
+        return bool(self.destinations and self.destinations.joins)
 
     def holds(self, plan: Plan) -> bool:
         if plan.companion_in:

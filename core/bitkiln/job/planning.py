@@ -1,24 +1,31 @@
 """From a request to a job: its choices, its outputs and the plan of each part."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
+from bitkiln.inputs.imatrix import read_imatrix
+from bitkiln.inputs.text import windows
 from bitkiln.inputs.text.corpus import calibration_corpus
 from bitkiln.job.destinations import Destinations, stamp_of
 from bitkiln.job.job import Job
+from bitkiln.job.method import cause_of, with_method
 from bitkiln.job.output import Output, outputs_of
 from bitkiln.job.stages import estimate
 from bitkiln.job.visibility import card_notes, visibility_warnings
-from bitkiln.job.work_folder import interrupted_method, settings_of, usable_disk
+from bitkiln.job.work_folder import interrupted_plans, settings_of, usable_disk
 from bitkiln.output.gate import check_measurable
 from bitkiln.planning.choose.chooser import Chooser
-from bitkiln.planning.choose.method import choose_method
+from bitkiln.planning.choose.method import rounds_plainly
 from bitkiln.planning.cost.devices import Gpu
+from bitkiln.planning.cost.measuring import STRIDES, sharing_original, with_stride
+from bitkiln.planning.cost.resources import memory_budget
 from bitkiln.planning.cost.together import check_room
 from bitkiln.planning.plan import make_plan
-from bitkiln.records.errors import BitkilnError, concerning
+from bitkiln.records.choice import Choice
+from bitkiln.records.errors import BitkilnError, Interrupted, concerning
 from bitkiln.records.plan import Outlook, Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
@@ -34,24 +41,7 @@ def plan_job(request: Request, gpu: Gpu | None, *, preview: bool = False) -> Job
     recipe = request.recipe
     repos = open_repos(request.source, request.access, recipe.revision, recipe.adapter)
     chooser = Chooser(request, repos)
-    job = _with_outputs(chooser.request(), repos, preview)
-
-    def in_use(mix: Recipe) -> bool:
-        places = (output.destinations for output in job.outputs)
-        return any(own.has_file_named_like(mix) for own in places if own)
-
-    if any(recipe.size and in_use(recipe) for recipe in job.request.recipes):
-        job = _with_outputs(chooser.request(in_use), repos, preview)
-    disk = usable_disk(job)
-    job, why = _with_plans(job, gpu, disk), ""
-    if request.goal.open_method and not job.plans[0].needs_recordings:
-        method, why = choose_method(job.plans, request.access.hosted)
-        # The estimate varies a little from run to run, and a change would lose the saved work.
-        earlier = interrupted_method(job)
-        if earlier == "calibrated" != method and any(own.can_calibrate for own in job.plans):
-            method, why = earlier, "it is calibrated, as its interrupted run was"
-        if method != "nearest":
-            job = _with_plans(_with_method(job, method), gpu, disk)
+    job = _chosen(chooser, partial(_planned, chooser, repos, gpu, preview), request)
     if request.goal.max_kl:
         check_measurable(job.plans)
     try:
@@ -63,7 +53,7 @@ def plan_job(request: Request, gpu: Gpu | None, *, preview: bool = False) -> Job
         places, job = [p for own in found if own for p in own.places], replace(job, problem=error)
     first = replace(job.plans[0], destinations=tuple(places))
     if preview:
-        choice = chooser.choice(job.plans, estimate, why)
+        choice = chooser.choice(job.plans, estimate, job.why)
         first = replace(first, choice=choice, types=chooser.offered(first.types))
     return replace(job, plans=[first, *job.plans[1:]])
 
@@ -71,6 +61,10 @@ def plan_job(request: Request, gpu: Gpu | None, *, preview: bool = False) -> Job
 def outlook_of(job: Job) -> Outlook:
     request, plan = job.request, Plan.of_all(job.plans)
     found = [output.destinations for output in job.outputs if output.destinations]
+    if job.warnings:
+        choice = plan.choice or Choice(why="")
+        why = " ".join([*job.warnings, choice.why]).strip()
+        plan = replace(plan, choice=replace(choice, why=why))
     same = (
         job.identity,
         settings_of(job),
@@ -85,6 +79,40 @@ def outlook_of(job: Job) -> Outlook:
         account=next((place.hub.user for place in found if place.hub), None),
         published=tuple(job.published),
     )
+
+
+def _chosen(chooser: Chooser, planned: Callable[[bool], Job], request: Request) -> Job:
+    """A measured mix that fills the memory, or where that cannot be made, a stock type."""
+    job, no_mix = None, []
+    if chooser.may_mix:
+        try:
+            job = planned(True)
+        except Interrupted:
+            raise
+        except BitkilnError as error:
+            no_mix = [f"No measured mix fills the memory. {cause_of(error, 'One')}"]
+        # Only a format that is given with the memory asks for a mix whatever the method.
+        if job and rounds_plainly(job.plans[0]) and (job.warnings or not request.goal.format):
+            job = None
+    job = job or planned(False)
+    few_bits = chooser.few_bits(job.plans[0], job.warnings)
+    return replace(job, warnings=(*job.warnings, *few_bits, *no_mix))
+
+
+def _planned(chooser: Chooser, repos: Repos, gpu: Gpu | None, preview: bool, mix: bool) -> Job:
+    job = _with_outputs(chooser.request(mix), repos, preview)
+
+    def in_use(recipe: Recipe) -> bool:
+        places = (output.destinations for output in job.outputs)
+        return any(own.has_file_named_like(recipe) for own in places if own)
+
+    if any(recipe.size and in_use(recipe) for recipe in job.request.recipes):
+        job = _with_outputs(chooser.request(mix, in_use), repos, preview)
+    if name := next((own.imatrix for own in job.request.recipes if own.imatrix), None):
+        job = replace(job, imatrix=read_imatrix(name, job.request.access))
+    with_plans = partial(_with_plans, gpu=gpu, disk=usable_disk(job))
+    job = with_plans(job)
+    return with_method(job, with_plans, preview=preview) if job.request.goal.open_method else job
 
 
 def _with_outputs(request: Request, repos: Repos, preview: bool) -> Job:
@@ -123,31 +151,37 @@ def _with_plans(job: Job, gpu: Gpu | None, disk: int) -> Job:
 
     def plan(output: Output, recipe: Recipe, measure: bool | None) -> Plan:
         request = replace(output.request, recipes=(recipe,), measure=measure)
-        return make_plan(request, job.repos, gpu, disk, estimate, corpus)
+        # A card sets the types of one place side by side, by their KL.
+        compared = len(output.request.recipes) > 1 or output.joins_measured
+        return make_plan(request, job.repos, gpu, disk, estimate, corpus, job.imatrix, compared)
 
     plans = []
     for recipe in job.request.recipes:
         output = next(o for o in job.outputs if recipe.name in (r.name for r in o.request.recipes))
-        # A card sets the types of one place side by side, by their KL.
-        compared = len(output.request.recipes) > 1 or output.joins_measured
-        asked = job.request.measure
-        plans.append(plan(output, recipe, True if compared and asked is None else asked))
+        plans.append(plan(output, recipe, job.request.measure))
     plans += [
         replace(plan(output, recipe, False), companion_in=output.label)
         for output in job.outputs
         for recipe in output.companions
     ]
+    job = replace(job, plans=sharing_original(plans, memory_budget()), corpus=corpus)
+    job = replace(job, plans=with_stride(job.plans, _strides(job)))
     if len(plans) > 1:
-        check_room(plans, job.request, job.repos, disk)
-    return replace(job, plans=plans, corpus=corpus)
+        check_room(job.plans, job.request, job.repos, disk)
+    return job
 
 
-def _with_method(job: Job, method: str) -> Job:
-    recipes = (
-        replace(recipe, method=method) if plan.can_calibrate else recipe
-        for recipe, plan in zip(job.request.recipes, job.plans, strict=False)
-    )
-    return replace(job, request=replace(job.request, recipes=tuple(recipes)))
+def _strides(job: Job) -> Sequence[int]:
+    """Figures that will stand beside earlier ones are measured on the same windows."""
+    if job.request.measure:
+        return STRIDES[:1]
+    if earlier := [own.measure_stride for own in interrupted_plans(job) if own.measure]:
+        return earlier[:1]
+    places = (output.destinations for output in job.outputs if output.destinations)
+    if joined := next((own.joins for own in places if own.joins), None):
+        share = (joined.windows or windows.MEASURE_WINDOWS) / windows.MEASURE_WINDOWS
+        return [min(STRIDES, key=lambda stride: abs(stride * share - 1))]
+    return STRIDES
 
 
 def _push_notes(job: Job) -> list[str]:

@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 
+from bitkiln.evaluation.bookmark import drop_bookmark
 from bitkiln.job.audit import audit, is_calibration
 from bitkiln.job.destinations import PUBLISHING, Destinations
 from bitkiln.part import Part, upload_mark
@@ -21,6 +22,9 @@ def resume(part: Part, earlier: Plan | None, destinations: Destinations) -> list
         part.save()
         return damaged
     _remove_strays(part, earlier)
+    if part.plan.measure_stride != earlier.measure_stride:
+        forget("measure")
+        drop_bookmark(part)
     # A repo that was deleted meanwhile took its uploads with it.
     uploaded = bool(destinations.hub and destinations.hub.existed)
     for shard in earlier.shards:

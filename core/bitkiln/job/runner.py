@@ -11,8 +11,10 @@ import torch
 from bitkiln.job.job import Job
 from bitkiln.job.output import Output
 from bitkiln.model.walk.replay import text_blocks
+from bitkiln.numerics import gpu as kernels
 from bitkiln.numerics.matmul import full_precision
 from bitkiln.part import Deadline, Part
+from bitkiln.planning.cost.devices import failure_of
 from bitkiln.planning.cost.estimate import Work
 from bitkiln.records.errors import GpuFailed
 from bitkiln.records.events import Emit, Event, ignore
@@ -25,6 +27,10 @@ Returns None when that ran, and otherwise the reason why not.
 """
 
 _CPU = torch.device("cpu")
+_NO_TRITON = (
+    "Triton cannot be used with this GPU, so calibrating takes longer than planned. It needs the "
+    "triton package, a C compiler and a card that it knows."
+)
 
 
 Parts = Sequence[Part]
@@ -123,9 +129,16 @@ def _try_gpu(run: Run, stage: Stage) -> Generator[Event, None, str | None]:
             yield from stage.before_slices(_pending(run, stage))
             return _lend(run, stage, run.gpu)
         run.on_gpu = True
+        if stage.name == "calibrate" and not kernels.takes(torch.empty(0, device=run.device)):
+            yield Event(stage="plan", message=_NO_TRITON, notice=True)
         yield from _take(run, stage)
     except GpuFailed as failure:
         return str(failure)
+    except RuntimeError as error:
+        if run.gpu:
+            raise
+        # A fault that is not the card's comes again on the CPU.
+        return f"The GPU failed ({failure_of(error)})."
     return None
 
 

@@ -27,6 +27,7 @@ from bitkiln.output.gate import check_kl
 from bitkiln.output.verify import verify
 from bitkiln.output.weights import ShardWriter
 from bitkiln.part import Deadline, Part
+from bitkiln.planning.cost.devices import free_gpu_memory
 from bitkiln.planning.cost.estimate import Work
 from bitkiln.planning.cost.resources import memory_budget
 from bitkiln.records.events import Event, ignore
@@ -46,7 +47,12 @@ def advance(folder: Path, device: str, seconds: float) -> Generator[Event, None,
 
 
 def estimate(work: Work) -> Estimate:
-    return Estimate(**{stage.name: stage.estimate(work) for stage in STAGES if stage.estimate})
+    return Estimate(
+        **{stage.name: stage.estimate(work) for stage in STAGES if stage.estimate},
+        quick=work.quick_seconds(),
+        quick_pass=work.quick_pass_seconds(),
+        text_pass=work.text_pass_seconds(),
+    )
 
 
 def _one_by_one(run: Run, parts: Parts) -> list[Parts]:
@@ -58,9 +64,14 @@ def _as_memory_allows(run: Run, parts: Parts) -> list[Parts]:
     memory, gpu = memory_budget(), parts[0].plan.gpu
     if run.on_gpu and gpu:
         # Each slice must form the same groups, and the CPU be able to take them over.
-        memory = min(memory, gpu.memory) if gpu.lent else torch.cuda.mem_get_info()[0]
+        memory = min(memory, gpu.memory) if gpu.lent else free_gpu_memory()
     size = max(memory // max(w.plan.memory_bytes + 1 for w in parts), 1)
     return [parts[start : start + size] for start in range(0, len(parts), size)]
+
+
+def _calibrating_together(run: Run, parts: Parts) -> list[Parts]:
+    """By the quick method a further type takes hardly any memory."""
+    return [parts] if parts[0].plan.recipe.method == "quick" else _as_memory_allows(run, parts)
 
 
 def _in_fixed_groups(run: Run, parts: Parts) -> list[Parts]:
@@ -87,6 +98,8 @@ def _prepare(run: Run, parts: Parts) -> None:
         else:
             _write_config(part)
         part.marks.watch("prepare", [part.output / name for name in names])
+        if part.plan.recipe.imatrix and (imatrix := _job(run).imatrix):
+            imatrix.save(part)
     save_calibration_windows(run.parts, _job(run).corpus)
 
 
@@ -202,7 +215,7 @@ STAGES = (
         _calibrate,
         Work.calibrate_seconds,
         _marked("calibrate"),
-        together=_as_memory_allows,
+        together=_calibrating_together,
         share=_calibrated_share,
         before_slices=partial(decoding.before_walking, "calibrate"),
     ),

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from bitkiln.job.job import Job
@@ -35,12 +35,13 @@ def usable_disk(job: Job) -> int:
     return disk_budget(near, held=kept_bytes() if job.request.access.hosted else held)
 
 
-def interrupted_method(job: Job) -> str | None:
-    """The method of the run that left work for this job's first type."""
+def interrupted_plans(job: Job) -> list[Plan]:
+    """Those of an earlier run that left work for this job's source and types."""
     if not job.identity:
-        return None
-    saved = Part.saved_plan(_folder(job, place_of(job.identity, job.request.output_path)))
-    return saved.recipe.method if saved and saved.name == job.plans[0].name else None
+        return []
+    root = place_of(job.identity, job.request.output_path)
+    pairs = ((Part.saved_plan(_folder(job, root, own)), own) for own in job.plans)
+    return [old for old, own in pairs if old and (old.name, old.source) == (own.name, own.source)]
 
 
 @contextmanager
@@ -84,11 +85,11 @@ def _folder(job: Job, root: Path, plan: Plan | None = None) -> Path:
 
 
 def settings_of(job: Job) -> dict[str, str]:
-    """All that decides the weights' bytes. Text and adapter count by content, not by path."""
+    """All that decides the weights' bytes. The input files count by content, not by path."""
     recipes = sorted((own.recipe for own in job.plans), key=lambda recipe: recipe.name)
     options: dict[str, dict[str, None]] = {}
     for recipe in recipes:
-        fields = asdict(replace(recipe, revision=None, adapter=None, calibration=None))
+        fields = asdict(recipe) | dict.fromkeys(("revision", "adapter", "calibration", "imatrix"))
         for name in (name for name, value in fields.items() if value is not None):
             options.setdefault(name, {})[str(fields[name])] = None
     repos, adapter, text = job.repos, job.repos.adapter, job.corpus and job.corpus.digest
@@ -98,6 +99,7 @@ def settings_of(job: Job) -> dict[str, str]:
         **{name: ",".join(values) for name, values in options.items()},
         "adapter": f"{adapter.name} at {_version(adapter, job, True)}" if adapter else "none",
         "calibration": text or "none",
+        **({"imatrix": job.imatrix.digest} if job.imatrix else {}),
     }
 
 

@@ -17,8 +17,8 @@ from bitkiln.wording.units import human_bytes
 
 # Each further bit halves the rounding error and so quarters the KL. Real types gain a little less.
 _KL_PER_BIT = 3.3
-# Calibration has measured between a quarter and a half of rounding's KL.
-_CALIBRATED_SHARE = 0.5
+# Of plain rounding's KL, at the cautious end of what has been measured.
+_SHARES = {"nearest": 1, "quick": 0.65, "calibrated": 0.5}
 
 
 def check_measurable(plans: Sequence[Plan]) -> None:
@@ -58,17 +58,18 @@ def check_kl(part: Part, max_kl: float, *, bounded: bool) -> None:
 def _likely_to_pass(part: Part, kl: float, max_kl: float, bounded: bool) -> str:
     plan, source = part.plan, part.source
     calibrated = plan.recipe.method != "nearest"
-    if plan.can_calibrate and not calibrated and kl * _CALIBRATED_SHARE <= max_kl:
-        return Message(
-            Use("method", "calibrated"), f", with which {plan.recipe.type} would probably pass."
-        )
+    for method in () if plan.recipe.imatrix else plan.methods:
+        if kl * _SHARES[method] / _SHARES[plan.recipe.method] <= max_kl:
+            return Message(
+                Use("method", method), f", with which {plan.recipe.type} would probably pass."
+            )
     if (size := plan.recipe.size) and not bounded:
         larger = size + math.log(kl / max_kl, _KL_PER_BIT) * plan.parameters / 8
         if math.isfinite(larger):
             text = human_bytes(1.02 * larger).replace(" ", "")
             return Message(Use("size", text), ", which would probably pass.")
-    format, rounded = TYPES[plan.recipe.type].format, replace(plan.recipe, calibration=None)
-    candidates = Candidates(source, replace(rounded, method="nearest", quant_storage="uint8"))
+    format, plain = TYPES[plan.recipe.type].format, replace(plan.recipe, imatrix=None)
+    candidates = Candidates(source, replace(plain, method="nearest", quant_storage="uint8"))
     ladder = home_of(format, diffusion=source.diffusion).ladder
     for draft in filter(None, map(candidates.draft, reversed(ladder))):
         more = (replace(plan, weights=draft.weights).bits_per_weight or 0) - (
@@ -76,7 +77,10 @@ def _likely_to_pass(part: Part, kl: float, max_kl: float, bounded: bool) -> str:
         )
         expected = kl / _KL_PER_BIT**more if math.isfinite(kl) else math.inf
         keeps_method = not calibrated or TYPES[draft.name].calibrates
-        if more > 0 and expected / (1 if keeps_method else _CALIBRATED_SHARE**2) <= max_kl:
+        if (
+            more > 0
+            and expected / (1 if keeps_method else _SHARES[plan.recipe.method] ** 2) <= max_kl
+        ):
             return Message(
                 Use("type", draft.name),
                 *(() if keeps_method else (" and ", Use("method", "nearest"))),

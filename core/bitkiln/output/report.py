@@ -15,7 +15,7 @@ def report_of(part: Part, fingerprint: str | None) -> Report:
     """Without what depends on the destination. Types with a `fingerprint` can share one."""
     plan = part.plan
     measured = part.load_mark("measure", Measured) or Measured(None)
-    calibration = part.load_mark("calibrate", Calibration)
+    calibration = part.load_mark("text" if plan.recipe.imatrix else "calibrate", Calibration)
     verified = part.load_mark("verify", Verified)
     assert verified
     text = part.load_mark("text", Calibration)
@@ -85,11 +85,8 @@ def _warnings(plan: Plan, measured: Measured, rounds_again: bool) -> tuple[str, 
     origins = {False: plan.source, True: plan.adapter or plan.source}
     warnings = missing_weights(file for file in plan.files if origins[file.of_adapter].on_hub)
     if measured.quality and measured.quality.far_off:
-        better = (
-            "the calibrated method, "
-            if plan.can_calibrate and plan.recipe.method == "nearest"
-            else ""
-        )
+        closer = (m for m in plan.methods if plan.recipe.method not in (m, "calibrated"))
+        better = next((f"the {method} method, " for method in closer), "")
         warnings.append(
             f"This output is far from {plan.baseline}. Try {better}a type with more bits, or "
             "keeping the layers with the most error."

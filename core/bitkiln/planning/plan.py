@@ -7,7 +7,9 @@ from functools import partial
 from bitkiln.formats.diffusers import pipeline_of
 from bitkiln.formats.reading.source import Component, Model, Source
 from bitkiln.formats.registry import format_for, types_for
+from bitkiln.inputs.imatrix import Imatrix
 from bitkiln.inputs.text.corpus import Corpus
+from bitkiln.inputs.text.windows import calibration_count
 from bitkiln.planning.assign.dense_share import dense_note
 from bitkiln.planning.assign.mix import Mixer
 from bitkiln.planning.assign.weights import decide
@@ -18,10 +20,10 @@ from bitkiln.planning.cost.hf_jobs import jobs_command
 from bitkiln.planning.rehearsal.apply import rehearsed
 from bitkiln.planning.task import NO_RECORDINGS, calibration_note, running
 from bitkiln.records import types
-from bitkiln.records.advice import Use
+from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Origin, Plan, Weight
-from bitkiln.records.recipe import Recipe
+from bitkiln.records.recipe import SOLVING, Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.results.quality import ORIGINAL
 from bitkiln.records.tensors import TO_RECIPE
@@ -44,7 +46,10 @@ def make_plan(
     disk: int,
     estimate: Estimator,
     corpus: Corpus | None = None,
+    imatrix: Imatrix | None = None,
+    compared: bool = False,
 ) -> Plan:
+    """A plan that is `compared` with others on one card is measured, however long that takes."""
     recipe, hosted = request.recipe, request.access.hosted
     source = open_source(repos, recipe, pickles=not hosted)
     checkpoint = source.checkpoint
@@ -69,7 +74,7 @@ def make_plan(
         weights=weights,
         types=types_for(source),
         loads_in=format.loads_in,
-        can_calibrate=runs.calibrates and types.TYPES[recipe.type].calibrates,
+        methods=SOLVING * (runs.calibrates and types.TYPES[recipe.type].calibrates),
         measures_text=runs.on_text,
         task=runs.task.name if runs.task else "",
         needs_recordings=runs.needs_recordings,
@@ -86,6 +91,7 @@ def make_plan(
         estimate=estimate,
         hosted=hosted,
         measure=True if format.always_measures and request.measure is None else request.measure,
+        needs_figure=compared or request.goal.open_method or recipe.solves,
         pushes=hosted or request.push is not None,
         may_stream=request.out is None,
         beside=_bytes_beside(repos, source, sides.size),
@@ -108,7 +114,10 @@ def make_plan(
     else:
         notes += (*dense_note(plan, partial(_decide_again, repos, not hosted)),)
     if corpus and recipe.calibration and isinstance(source, Model):
-        notes += (calibration_note(source, runs.task, corpus, plan.parameters, format.more_text),)
+        count = calibration_count(plan.parameters, format.more_text, size.quick)
+        notes += (calibration_note(source, runs.task, corpus, count),)
+    if imatrix and recipe.imatrix:
+        notes += (*imatrix.check(format, weights),)
     return replace(plan, notes=notes, index_file=format.index_file(plan.shards))
 
 
@@ -127,6 +136,8 @@ def origin_of(repo: Repo) -> Origin:
 
 def _check_source(source: Source, recipe: Recipe, rounds_again: bool) -> None:
     checkpoint = source.checkpoint
+    if recipe.imatrix and not isinstance(source, Model):
+        raise BitkilnError(Option("imatrix"), " is for llama.cpp's models only. Leave it out.")
     if rounds_again and not recipe.requantize:
         instead = "Start from its original"
         if is_first_release(checkpoint):

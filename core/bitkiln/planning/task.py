@@ -21,8 +21,6 @@ NO_RECORDINGS = Message(
     "With no recordings, only weight error can be measured. For the model's own figures, give "
     "a folder or a zip of yours to compare, or as ",
     Option("calibration"),
-    " with ",
-    Option("method", "calibrated"),
     ".",
 )
 
@@ -104,11 +102,8 @@ def no_mix(cause: str) -> BitkilnError:
     )
 
 
-def calibration_note(
-    source: Model, task: Task | None, corpus: Corpus, parameters: int, more_text: bool = False
-) -> str:
+def calibration_note(source: Model, task: Task | None, corpus: Corpus, count: int) -> str:
     """What calibration reads of a user's corpus. Refuses one that does not suit the model."""
-    count = windows.calibration_count(parameters, more_text)
     with concerning("calibration"):
         if not choose.takes_samples(task, corpus):
             tokenizer = source.beside.tokenizer

@@ -33,7 +33,7 @@ class Candidate:
 @dataclass(frozen=True, kw_only=True)
 class Choice:
     why: str
-    """One sentence."""
+    """What the choices cost in quality, if that is much, and then the reasons for them."""
     memory: Memory | None = None
     context: int = 0
     """The tokens that the KV cache is sized for."""

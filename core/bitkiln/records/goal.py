@@ -20,13 +20,14 @@ class Goal(GoalOptions):
     format: str | None = None
     """The one format that the plan chooses within."""
     open_method: bool = False
+    """Whether the plan chooses the method. The recipe's is then the least that it may choose."""
 
 
 def read_options(**options: Any) -> tuple[tuple[Recipe, ...], Goal]:
-    """With a runtime, the plan chooses a type or a method that is left out."""
+    """The plan chooses a method that is left out, and with a runtime also a type."""
     goal = Goal(**{name: parse(name, options.pop(name, None)) for name in rows_of(Goal)})
     runtime, fit = goal.runtime, goal.fit
-    kind, method = _word("type", options.get("type")), _word("method", options.get("method"))
+    kind = _word("type", options.get("type"))
     format = kind if fit and kind in (GGUF, MLX) else None
     open_type = kind == AUTO or bool(format) or (kind is None and bool(runtime or fit))
     if size_list(options.get("size")):
@@ -34,7 +35,7 @@ def read_options(**options: Any) -> tuple[tuple[Recipe, ...], Goal]:
         if open_type and not format:
             options["type"] = RUNTIMES[runtime].usual[0] if runtime else None
         open_type, format = False, None
-    open_method = method == AUTO or (method is None and bool(runtime))
+    open_method = parse("method", options.get("method")) == AUTO
     if open_type and fit and not (runtime or format):
         raise BitkilnError(
             "What fits depends on where the model will run. Say that with ",
@@ -52,12 +53,11 @@ def read_options(**options: Any) -> tuple[tuple[Recipe, ...], Goal]:
         )
     if open_type:
         options["type"] = format or (RUNTIMES[runtime].usual[0] if runtime else None)
-    if method in (None, AUTO) and clean_text("imatrix", options.get("imatrix")):
-        options["method"], open_method = "quick", False
     if open_method:
-        own_text = clean_text("calibration", options.get("calibration"))
-        options["method"] = "calibrated" if own_text else "nearest"
-        open_method = not own_text
+        text, imatrix = (clean_text(name, options.get(name)) for name in ("calibration", "imatrix"))
+        calibrates = any(TYPES[name].calibrates for name in type_names(options.get("type")))
+        options["method"] = "quick" if calibrates and (text or imatrix) else "nearest"
+        open_method = not imatrix
     if runtime:
         _check_loads(runtime, type_names(options["type"]))
     goal = replace(goal, open_type=open_type, format=format, open_method=open_method)

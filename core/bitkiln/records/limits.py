@@ -35,7 +35,7 @@ class Limits:
     max_old_pickle_gb: float = 16
     max_calibration_rows: float = 2_000_000
     max_keep_patterns: float = 10_000
-    # The method `auto` calibrates if the job fits in this time. With zero it never does.
+    # `auto` takes calibrated if that fits in this time, or else quick. With zero it takes neither.
     auto_method_minutes: float = 10
     max_media_mb: float = 500
     # Zero means all of the GPU's memory.

@@ -16,7 +16,7 @@ from bitkiln.records.results.quality import ORIGINAL
 from bitkiln.records.tasks import TEXT
 from bitkiln.records.types import TYPES
 
-_STAGES = ("fetch", "sensitivity", "calibrate", "quantize", "measure", "publish")
+STAGE_NAMES = ("fetch", "sensitivity", "calibrate", "quantize", "measure", "publish")
 
 Action = Literal["quantize", "keep", "tie", "drop"]
 Role = Literal[
@@ -99,6 +99,15 @@ class Estimate:
     measure: float
     publish: float
     sensitivity: float = 0
+    quick: float = 0
+    """The calibrate stage by the quick method."""
+    quick_pass: float = 0
+    """The part of that which a job's types share."""
+    text_pass: float = 0
+    """One model's pass over all the measuring windows. `measure` has two."""
+
+    def of(self, stage: str, method: str) -> float:
+        return float(getattr(self, "quick" if (stage, method) == ("calibrate", "quick") else stage))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +173,8 @@ class Plan:
     types: tuple[str, ...]
     """Every quant type of a family that fits this source."""
     loads_in: str
-    can_calibrate: bool
+    methods: tuple[str, ...]
+    """Those that run the model, if this model, this type and this machine allow them."""
     measures_text: bool
     """Whether measuring gives KL on windows of text."""
     pipeline: Pipeline | None = None
@@ -203,6 +213,10 @@ class Plan:
     """Where the job's outputs go, and the files that they replace or delete there."""
     companion_in: str = ""
     """The label of an output whose types need this part, which was not asked for itself."""
+    measure_stride: int = 1
+    """Measuring takes one in this many of its windows."""
+    shares_original: bool = False
+    """Whether it is measured together with another part, whose time has the original's pass."""
 
     @staticmethod
     def of_all(plans: Sequence["Plan"]) -> "Plan":
@@ -220,6 +234,10 @@ class Plan:
         return f"{self.companion_in}-{self.recipe.name}".removeprefix("-")
 
     @property
+    def can_calibrate(self) -> bool:
+        return "calibrated" in self.methods
+
+    @property
     def measures_task(self) -> bool:
         """Whether measuring runs on anything but windows of text."""
         return self.task not in ("", TEXT.name)
@@ -235,9 +253,7 @@ class Plan:
     @property
     def bits_per_weight(self) -> float | None:
         """Over the linear layers without the head, scales included."""
-        linear = [weight for weight in self.weights if weight.linear and weight.output_bytes]
-        count = sum(weight.numel for weight in linear)
-        return 8 * sum(weight.output_bytes for weight in linear) / count if count else None
+        return bits_of(self.weights)
 
     @property
     def groups(self) -> list[int]:
@@ -271,16 +287,22 @@ class Plan:
         """
         if self.others:
             return stages_of(self.variants, device, method)
-        cpu, cuda = asdict(self.cpu), asdict(self.cuda)
-        if self.gpu and not device:
-            cuda["measure"] += self.gpu.decoding_seconds
         absent = {
             "calibrate": method == "nearest" if method else not self.recipe.solves,
             "measure": not self.measure,
             "sensitivity": not self.recipe.size,
         }
-        wanted = (stage for stage in _STAGES if not absent.get(stage))
-        return {s: (cuda if (device or self.device_of(s)) == "cuda" else cpu)[s] for s in wanted}
+
+        def seconds(stage: str) -> float:
+            own = self.cuda if (on_gpu := (device or self.device_of(stage)) == "cuda") else self.cpu
+            whole = own.of(stage, method or self.recipe.method)
+            if stage != "measure":
+                return whole
+            spared = 2 - (2 - self.shares_original) / self.measure_stride
+            decoding = self.gpu.decoding_seconds if self.gpu and on_gpu and not device else 0
+            return whole - spared * own.text_pass + decoding
+
+        return {stage: seconds(stage) for stage in STAGE_NAMES if not absent.get(stage)}
 
     def shares_sensitivities(self, other: "Plan") -> bool:
         one, two = (
@@ -294,6 +316,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {
+            "can_calibrate": self.can_calibrate,
             "output_bytes": self.output_bytes,
             "bits_per_weight": self.bits_per_weight,
             "groups": self.groups,
@@ -307,13 +330,16 @@ class Plan:
 def stages_of(
     plans: Sequence[Plan], device: str | None = None, method: str | None = None
 ) -> dict[str, float]:
-    """`Plan.stages` for a whole job, whose parts share a download and may share sensitivities."""
+    """`Plan.stages` for a whole job, whose parts share a download and may share passes."""
     whole = plans[0].stages(device, method)
     for plan in plans[1:]:
-        more = plan.stages(device, method if plan.can_calibrate else None) | {"fetch": 0}
+        more = plan.stages(device, method if plan.methods else None) | {"fetch": 0}
+        if "calibrate" in whole.keys() & more and (method or plan.recipe.method) == "quick":
+            on_gpu = (device or plan.device_of("calibrate")) == "cuda"
+            more["calibrate"] -= (plan.cuda if on_gpu else plan.cpu).quick_pass
         if plans[0].shares_sensitivities(plan):
             more["sensitivity"] = 0
-        whole = {s: whole.get(s, 0) + more.get(s, 0) for s in _STAGES if s in whole | more}
+        whole = {s: whole.get(s, 0) + more.get(s, 0) for s in STAGE_NAMES if s in whole | more}
     return whole
 
 
@@ -331,6 +357,12 @@ class Outlook:
     account: str | None = None
     published: tuple[str, ...] = ()
     """The places that an interrupted run of the job has filled already."""
+
+
+def bits_of(weights: Iterable[Weight]) -> float | None:
+    linear = [weight for weight in weights if weight.linear and weight.output_bytes]
+    count = sum(weight.numel for weight in linear)
+    return 8 * sum(weight.output_bytes for weight in linear) / count if count else None
 
 
 def summarize_kept(weights: Iterable[Weight]) -> tuple[Kept, ...]:

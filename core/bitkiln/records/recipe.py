@@ -10,12 +10,17 @@ from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.types import DENSE, GGUF, TYPES, unaliased
 
+SOLVING = ("quick", "calibrated")
+"""The methods that run the model."""
 _MOST_LISTED = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(RecipeOptions):
     """The constructor checks each value alone, so that any release's stored recipe opens."""
+
+    method: str = "nearest"
+    """The plan resolves `auto`, which is the default of the interfaces."""
 
     def __post_init__(self) -> None:
         parse_fields(self)
@@ -72,6 +77,9 @@ class Recipe(RecipeOptions):
                     kind.name,
                     able,
                 )
+        if self.calibration and not (kind.calibrates or self.size):
+            able = [other.name for other in TYPES.values() if other.calibrates]
+            raise _not_for(Option("calibration"), kind.name, able)
         if self.imatrix and (self.method != "quick" or self.runs_on_text or self.calibration):
             other = Option("size" if self.size else "calibration")
             raise BitkilnError(

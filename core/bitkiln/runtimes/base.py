@@ -57,6 +57,13 @@ class Runtime:
         """Negative where the rest alone is too much."""
         return int((device - self.reserved(device)) / (1 + _WORKING_SHARE)) - kv_cache
 
+    def least_device(self, weights: int, kv_cache: int) -> int:
+        """The memory that just holds them."""
+        device = 0
+        while not (memory := self.memory(weights, kv_cache, device)).fits:
+            device = memory.needed
+        return device
+
     def reserved(self, device: int) -> int:
         """What the runtime and the system take, whatever the model."""
         return _RUNTIME_BYTES

@@ -46,8 +46,7 @@ class _Tool:
     def handler(self) -> Any:
         names = _TOOLS[self.endpoint.name]
         own = inspect.signature(self.endpoint.form).parameters
-        # Left empty, the method follows the runtime, as on the command line.
-        parameters = [own[n].replace(default="") if n == "method" else own[n] for n in names]
+        parameters = [own[name] for name in names]
 
         async def call(request: gr.Request, *values: Any) -> str:
             fields = dict(zip(names, values, strict=True))

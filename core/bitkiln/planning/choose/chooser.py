@@ -13,7 +13,7 @@ from bitkiln.planning.cost.kv_cache import cache_of_config
 from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.choice import Candidate, Choice, Memory
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.plan import Plan
+from bitkiln.records.plan import Plan, bits_of
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.types import GGUF, MLX, TYPES
@@ -23,7 +23,9 @@ from bitkiln.source.repos import Repos
 from bitkiln.wording.units import human_bytes, memory_sum
 
 _ANYWHERE = ("nf4", "w4a16", "fp8", "q8_0")
-_RENAMED = (GGUF, MLX)
+_MIXED = (GGUF, MLX)
+"""The formats whose types mix well. A mix in one is named for a stock type."""
+_ENOUGH_BITS, _FAR_BITS = 4, 3.25
 _NEIGHBOURS = 2
 
 
@@ -31,7 +33,18 @@ class Chooser:
     def __init__(self, request: Request, repos: Repos) -> None:
         self._request, self._repos, self._goal = request, repos, request.goal
 
-    def request(self, in_use: Callable[[Recipe], bool] = lambda mix: False) -> Request:
+    @property
+    def may_mix(self) -> bool:
+        """Whether a measured mix could fill the memory: the format's largest type does not fit."""
+        goal, recipe = self._goal, self._request.recipe
+        if not (goal.open_type and goal.fit) or self._source.diffusion or recipe.imatrix:
+            return False
+        self._check_kind(self._runtime)
+        runs = goal.format or goal.open_method or recipe.solves
+        best = self._best().name
+        return bool(runs) and TYPES[best].format in _MIXED and best != self._runtime.ladder[0]
+
+    def request(self, mix: bool, in_use: Callable[[Recipe], bool] = lambda mix: False) -> Request:
         """With its type chosen. Refuses one that the runtime cannot load or the memory hold.
 
         `in_use` says whether a file at the destination has the name that a mix would take.
@@ -40,7 +53,11 @@ class Chooser:
         if goal.runtime:
             self._check_kind(RUNTIMES[goal.runtime])
         if goal.open_type:
-            return replace(request, recipes=(self._chosen(),))
+            room = self._runtime.room_for_weights(self._kv_cache, goal.fit or 0) if mix else None
+            request = replace(
+                request, recipes=(replace(request.recipe, type=self._best().name, size=room),)
+            )
+            return replace(request, recipes=tuple(self._named(request.recipes)))
         for recipe in request.recipes if goal.runtime else ():
             self._check_loads(recipe)
         request = replace(request, recipes=tuple(self._named(request.recipes)))
@@ -54,17 +71,39 @@ class Chooser:
                 raise self._too_large(draft, f"{draft.name} does not fit", smaller)
         return request
 
+    def few_bits(self, plan: Plan, causes: Sequence[str]) -> list[str]:
+        """A warning where the memory leaves under 4 bits. Without calibration that is refused."""
+        bits = bits_of(plan.quantized) or _ENOUGH_BITS
+        if not (self._goal.open_type and self._goal.fit) or bits >= _ENOUGH_BITS:
+            return []
+        advice = "A smaller model would do better"
+        for draft in self._drafts(self._runtime.ladder[::-1]):
+            if (bits_of(w for w in draft.weights if w.codec) or 0) >= _ENOUGH_BITS:
+                device = self._runtime.least_device(draft.output_bytes, self._kv_cache)
+                advice += f", or {human_bytes(device)} of memory, which holds {draft.name}"
+                break
+        lead = f"The memory leaves only {bits:.1f} bits a weight"
+        if plan.recipe.method == "nearest":
+            raise BitkilnError(
+                f"{lead}, which without calibration is far from the original. ",
+                " ".join(causes) or Message(Use("method", "quick"), "."),
+                f" {advice}. To have it all the same, ",
+                Use("type", plan.recipe.type),
+                ".",
+                about="fit",
+            )
+        verdict = "far from" if bits < _FAR_BITS else "noticeably different from"
+        return [f"{lead}, so expect an output that is {verdict} the original. {advice}."]
+
     def choice(self, plans: Sequence[Plan], estimate: Estimator, method_why: str) -> Choice | None:
         goal, plan, name = self._goal, plans[0], plans[0].recipe.type
         if size := plan.recipe.size:
             lead = (
                 f"The mix fills what is left of {human_bytes(goal.fit)}"
-                if goal.format and goal.fit
+                if goal.open_type and goal.fit
                 else "The mix keeps within the size"
             )
-            named = f", and is named for the nearest type, {name}" * (
-                TYPES[name].format in _RENAMED
-            )
+            named = f", and is named for the nearest type, {name}" * (TYPES[name].format in _MIXED)
             why = "; ".join(filter(None, [lead + named, method_why])) + "."
             return Choice(
                 why=why, memory=self._needed(size) if goal.fit else None, context=goal.context
@@ -123,20 +162,6 @@ class Chooser:
     def _needed(self, weights: int) -> Memory:
         return self._runtime.memory(weights, self._kv_cache, self._goal.fit or 0)
 
-    def _chosen(self) -> Recipe:
-        """A format alone with a memory size is a mix, unless its largest type fits."""
-        best = self._best()
-        recipe = replace(self._request.recipe, type=best.name)
-        if not self._goal.format or self._runtime.diffusion or best.name == self._runtime.ladder[0]:
-            return recipe
-        return self._named(
-            [
-                replace(
-                    recipe, size=self._runtime.room_for_weights(self._kv_cache, self._goal.fit or 0)
-                )
-            ]
-        )[0]
-
     def _named(self, recipes: Sequence[Recipe]) -> list[Recipe]:
         """A mix takes the name of the stock type nearest in size that no other output has."""
         named = [recipe for recipe in recipes if not recipe.size]
@@ -148,7 +173,7 @@ class Chooser:
                     Option("type"),
                     f" of {format}, with a list of sizes for several outputs.",
                 )
-            if format in _RENAMED:
+            if format in _MIXED:
                 every, taken = Candidates(self._source, recipe), {own.name for own in named}
                 drafts = filter(None, map(every.draft, home_of(format, diffusion=False).ladder))
                 nearest = sorted(drafts, key=lambda draft: abs(draft.output_bytes - size))
@@ -268,10 +293,7 @@ class Chooser:
             return "The type is as you chose it"
         if goal.fit:
             room = human_bytes(goal.fit)
-            return (
-                f"{name} is the closest to the original that {self._runtime.label} can run "
-                f"in {room}"
-            )
+            return f"{name} is the largest usual type that {self._runtime.label} can run in {room}"
         if goal.runtime:
             return f"{name} is the usual choice for {self._runtime.label}"
         return f"With no runtime given, {name} is the usual choice for this model"

@@ -1,29 +1,41 @@
-"""Choosing the method from the time that it takes."""
+"""The rules by which `auto` chooses a method."""
 
+import math
 from collections.abc import Sequence
 
+from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import DAILY_GPU_SECONDS, limits
-from bitkiln.records.plan import Plan, stages_of
+from bitkiln.records.plan import Plan, bits_of, stages_of
+from bitkiln.records.types import TYPES
 from bitkiln.wording.units import human_seconds
 
 _PLENTY_OF_BITS = 8
 # Of a free ZeroGPU account's day, with room for the estimate to be wrong.
 _QUOTA_SECONDS = DAILY_GPU_SECONDS["on a free account"] / 2
+_ESTIMATE_ERROR = 1.5
 
 
-def choose_method(plans: Sequence[Plan], hosted: bool) -> tuple[str, str]:
-    """The method for `auto`, and a clause that says why. `plans` round to nearest."""
-    if not any(own.can_calibrate for own in plans):
-        return "nearest", ""
-    if all((own.bits_per_weight or 0) >= _PLENTY_OF_BITS for own in plans):
-        return "nearest", "with so many bits it needs no calibration"
+def needs_calibration(plan: Plan) -> bool:
+    """By the bits of the quantized layers alone. No method calibrates a diffusion model."""
+    few_bits = 0 < (bits_of(plan.quantized) or 0) < _PLENTY_OF_BITS
+    return few_bits and TYPES[plan.recipe.type].calibrates and not plan.pipeline
+
+
+def rounds_plainly(plan: Plan) -> bool:
+    return plan.recipe.method == "nearest" and needs_calibration(plan)
+
+
+def check_time(plans: Sequence[Plan], method: str, hosted: bool, device: str | None = None) -> None:
+    """Refuse a method that takes longer than `auto` may."""
+    bounds, plan = limits(), plans[0]
     # Without the transfers, which differ between a plan and its job as files get cached.
-    seconds, bounds, plan = stages_of(plans, method="calibrated")["calibrate"], limits(), plans[0]
-    allowed = 60 * bounds.auto_method_minutes
-    if hosted and bounds.max_job_hours:
-        allowed = min(allowed, 3600 * bounds.max_job_hours / 2)
-    if plan.gpu and plan.gpu.lent and plan.device_of("calibrate") == "cuda":
+    stages = stages_of(plans, device, method) | {"fetch": 0, "publish": 0, "measure": 0}
+    limit = 3600 * bounds.max_job_hours * hosted or math.inf
+    seconds, allowed = stages["calibrate"], min(60 * bounds.auto_method_minutes, limit / 2)
+    if method == "quick":
+        seconds, allowed = sum(stages.values()), limit / _ESTIMATE_ERROR
+    elif plan.gpu and plan.gpu.lent and plan.device_of("calibrate") == "cuda":
         allowed = min(allowed, _QUOTA_SECONDS)
     if seconds > allowed:
-        return "nearest", f"it is not calibrated, as that would add about {human_seconds(seconds)}"
-    return "calibrated", "it is calibrated, as there is time for that"
+        near = f", too near the limit here of {bounds.max_job_hours:g} hours" * (method == "quick")
+        raise BitkilnError(f"This job would take about {human_seconds(seconds)}{near}.")

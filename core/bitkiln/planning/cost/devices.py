@@ -1,13 +1,15 @@
 """Which of a job's stages run on a GPU."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from bitkiln.planning.cost import estimate
 from bitkiln.planning.cost.speed import speed_of
+from bitkiln.records.advice import Option, Use
+from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import GB, limits
-from bitkiln.records.plan import GpuUse, Plan
+from bitkiln.records.plan import STAGE_NAMES, GpuUse, Plan
 from bitkiln.wording.units import human_bytes
 
 _TRANSFERS = ("fetch", "publish")
@@ -28,12 +30,45 @@ class Gpu:
     """In slices, by ZeroGPU, where each second counts against the visitor's quota."""
 
 
+def choose_device(asked: str) -> str:
+    if asked == "cpu":
+        return "cpu"
+    problem = gpu_problem() if torch.cuda.is_available() else "torch finds no GPU"
+    if problem and asked == "cuda":
+        raise BitkilnError(
+            Option("device", "cuda"), f" was asked for, but {problem}. ", Use("device", "cpu"), "."
+        )
+    return "cpu" if problem else "cuda"
+
+
+def gpu_problem() -> str:
+    """Why a card that torch finds is of no use: it may be busy, full, or too old for this torch."""
+    if not torch.cuda.is_available():
+        return ""
+    try:
+        square = torch.ones(8, 8, device="cuda")
+        (square @ square).sum().item()
+    except RuntimeError as error:
+        return f"the GPU fails ({failure_of(error)})"
+    return ""
+
+
+def failure_of(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0][:120] or type(error).__name__
+
+
+def free_gpu_memory() -> int:
+    """With what this process has cached and no longer uses."""
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
 def gpu_of(device: str, *, lent: bool) -> Gpu | None:
     if device != "cuda":
         return None
     memory = int(limits().max_gpu_memory_gb * GB)
     if not (memory or lent):
-        memory = torch.cuda.get_device_properties(0).total_memory
+        return Gpu(free_gpu_memory(), lent)
     return Gpu(memory or _ZERO_GPU_BYTES, lent)
 
 
@@ -42,7 +77,7 @@ def share_out(plan: Plan, size: estimate.Size, gpu: Gpu | None) -> Plan:
     if not gpu:
         return plan
     decoding = size.quantized / speed_of("cpu").decoded * gpu.lent
-    names = (name for name in asdict(plan.cuda) if name not in _TRANSFERS)
+    names = (name for name in STAGE_NAMES if name not in _TRANSFERS)
     stages = tuple(
         name
         for name in names
@@ -70,11 +105,12 @@ def with_device(plan: Plan, size: estimate.Size) -> Plan:
 
 
 def _memory(stage: str, size: estimate.Size) -> int:
-    return _MEMORY.get(stage, estimate.calibrating_memory)(size)
+    return _MEMORY.get(stage, estimate.gpu_calibrating_memory)(size)
 
 
 def _pays(plan: Plan, stage: str, decoding: float) -> bool:
     """Rounding never does: it mostly reads and writes, and on the CPU it overlaps the transfers."""
-    lent = getattr(plan.cuda, stage) + decoding * (stage == "measure")
+    cpu, cuda = (own.of(stage, plan.recipe.method) for own in (plan.cpu, plan.cuda))
+    lent = cuda + decoding * (stage == "measure")
     least = limits().gpu_least_saving_seconds
-    return stage != "quantize" and (not least or getattr(plan.cpu, stage) - lent >= least)
+    return stage != "quantize" and (not least or cpu - lent >= least)

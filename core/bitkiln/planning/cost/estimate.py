@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bitkiln.formats.base import Format
@@ -27,6 +27,10 @@ _PASSES = 3.5
 # Forward twice, and back to a block's input and to its weights.
 _WALK_PASSES = 4
 _FACTORING_SLOWNESS = 2
+# For each weight: multiply-adds, and how much faster than the calibrated method's its search is.
+_QUICK_PRODUCTS, _QUICK_SEARCH = 600, 3.5
+EXPERT_BATCH_VALUES = 1 << 28
+"""The most values in the Gram matrices of the experts that a GPU solves at once."""
 
 
 @dataclass(frozen=True)
@@ -52,17 +56,28 @@ class Size:
     reloaded: float = 0
     """Weights that this loads more than once."""
     more_text: bool = False
+    experts: int = 0
+    """Of one block."""
+    quick: bool = False
+    """Whether the job's method is."""
 
     @property
     def calibration_tokens(self) -> int:
-        return calibration_count(self.total, self.more_text) * WINDOW
+        return calibration_count(self.total, self.more_text, self.quick) * WINDOW
+
+    @property
+    def sensitivity_tokens(self) -> int:
+        return min(SENSITIVITY_TOKENS, self.calibration_tokens)
+
+    def by(self, method: str) -> "Size":
+        return replace(self, quick=method == "quick")
 
     @classmethod
     def of(cls, weights: Sequence[Weight], format: Format[Any]) -> "Size":
-        skeleton, blocks, expert_share = format.source.skeleton, 1, 1.0
+        skeleton, blocks, experts, used = format.source.skeleton, 1, 1, 1
         task_products = reloaded = 0.0
         if isinstance(skeleton, Skeleton):
-            blocks, expert_share = len(text_blocks(skeleton)), _expert_share(skeleton)
+            blocks, (experts, used) = len(text_blocks(skeleton)), _expert_counts(skeleton)
             task_products, reloaded = measuring_cost(format.source.task, skeleton)
         stored = [weight for weight in weights if weight.action in ("keep", "quantize")]
         matrices = [weight for weight in stored if len(weight.shape) == 2 or weight.role == "stack"]
@@ -73,7 +88,7 @@ class Size:
         return cls(
             total=sum(weight.numel for weight in weights),
             quantized=sum(weight.numel for weight in linear),
-            active=sum(w.numel * (expert_share if w.expert else 1) for w in linear),
+            active=sum(w.numel * (used / experts if w.expert else 1) for w in linear),
             outside=sum(others),
             head=max(others, default=0),
             block=sum(weight.numel for weight in linear) // max(blocks, 1),
@@ -85,6 +100,8 @@ class Size:
             task_products=task_products,
             reloaded=reloaded,
             more_text=format.more_text,
+            experts=experts * (experts > 1),
+            quick=format.recipe.method == "quick",
         )
 
 
@@ -110,21 +127,31 @@ class Work:
 
     def sensitivity_seconds(self) -> float:
         size = self.size
-        passes = SENSITIVITY_TOKENS * (_WALK_PASSES * self.active + 3 * size.head)
+        passes = size.sensitivity_tokens * (_WALK_PASSES * self.active + 3 * size.head)
         sums = 2 * size.quantized * (size.hidden + size.widest) / 2
         return (passes + sums) / self.speed.products + self.speed.start_seconds
 
     def calibrate_seconds(self) -> float:
-        size, speed = self.size, self.speed
+        size, speed = self.size.by("calibrated"), self.speed
         passes = _PASSES * size.calibration_tokens * self.active / speed.calibration_products
         return passes + size.quantized / speed.solved + _statistics_products(size) / speed.products
+
+    def quick_pass_seconds(self) -> float:
+        return self.size.by("quick").calibration_tokens * self.active / self.speed.products
+
+    def quick_seconds(self) -> float:
+        each = _QUICK_PRODUCTS / self.speed.products + 1 / (_QUICK_SEARCH * self.speed.solved)
+        return self.quick_pass_seconds() + self.size.quantized * each
+
+    def text_pass_seconds(self) -> float:
+        products = MEASURE_WINDOWS * WINDOW * (self.active + 1.5 * self.size.head)
+        return products / self.speed.products * self.measures_text
 
     def quantize_seconds(self) -> float:
         return self.speed.start_seconds + self.size.rounding / self.speed.rounded
 
     def measure_seconds(self) -> float:
-        products = 2 * MEASURE_WINDOWS * WINDOW * (self.active + 1.5 * self.size.head)
-        walk = products / self.speed.products + self.speed.start_seconds
+        walk = 2 * self.text_pass_seconds() + self.speed.start_seconds
         size, speed = self.size, self.speed
         products = 2 * size.task_products * self.active / max(size.active, 1)
         task = products / speed.products + size.reloaded / speed.decoded + speed.start_seconds
@@ -139,7 +166,8 @@ class Work:
 Estimator = Callable[[Work], Estimate]
 
 
-def _expert_share(skeleton: Skeleton) -> float:
+def _expert_counts(skeleton: Skeleton) -> tuple[int, int]:
+    """In a block, and of those for one token."""
     config = skeleton.config.get_text_config(decoder=True)
 
     def first(*names: str) -> int | None:
@@ -147,7 +175,7 @@ def _expert_share(skeleton: Skeleton) -> float:
         return next((value for value in values if isinstance(value, int) and value), None)
 
     experts = first("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts") or 1
-    return min((first("num_experts_per_tok", "top_k_experts", "moe_k") or experts) / experts, 1)
+    return experts, min(first("num_experts_per_tok", "top_k_experts", "moe_k") or experts, experts)
 
 
 def _statistics_products(size: Size) -> float:
@@ -167,6 +195,10 @@ def measuring_memory(size: Size) -> int:
 
 
 def calibrating_memory(size: Size) -> int:
+    if size.quick:
+        # The hidden states, and the inputs of one block's layers.
+        inputs = size.calibration_tokens * (4 * size.hidden + 2 * size.widest)
+        return int(_PROCESS_BYTES + 4 * (size.outside + size.block + inputs + 8 * size.largest))
     # Both streams, and the widest layer's input, which is kept so as to compute it once.
     states = size.calibration_tokens * (4 * size.hidden + size.widest)
     solver = 3 * size.widest**2 + 14 * size.largest
@@ -175,15 +207,22 @@ def calibrating_memory(size: Size) -> int:
     return int(_PROCESS_BYTES + 4 * (size.outside + 2 * size.block + states + working))
 
 
+def gpu_calibrating_memory(size: Size) -> int:
+    """With the solver's tensors for a batch of experts: about ten for each Gram matrix."""
+    batch = min(size.experts * size.hidden**2, EXPERT_BATCH_VALUES) * (not size.quick)
+    return calibrating_memory(size) + 40 * batch
+
+
 def checkpoint_bytes(size: Size) -> int:
     """The saved hidden states of a calibration, old and new side by side."""
-    return 4 * TensorInfo((size.calibration_tokens, size.hidden), "F32").nbytes
+    streams = 1 if size.quick else 2
+    return 2 * streams * TensorInfo((size.calibration_tokens, size.hidden), "F32").nbytes
 
 
 def sensitivity_memory(size: Size) -> int:
     """Weights and their gradients, the inputs' Gram matrices, and one batch's logits thrice."""
     logits = 6 * WINDOW * size.head // max(size.hidden, 1)
-    states = 3 * SENSITIVITY_TOKENS * size.hidden + 32 * WINDOW * size.widest
+    states = 3 * size.sensitivity_tokens * size.hidden + 32 * WINDOW * size.widest
     block = 3 * size.block + 2 * size.widest**2
     return int(_PROCESS_BYTES + 4 * (size.outside + states + max(size.head + logits, block)))
 
@@ -191,4 +230,4 @@ def sensitivity_memory(size: Size) -> int:
 def block_input_bytes(size: Size) -> int:
     """What the backward walk keeps on disk."""
     blocks = size.quantized // max(size.block, 1) + 3
-    return TensorInfo((blocks, SENSITIVITY_TOKENS, size.hidden), "F32").nbytes
+    return TensorInfo((blocks, size.sensitivity_tokens, size.hidden), "F32").nbytes

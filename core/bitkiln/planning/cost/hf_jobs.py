@@ -5,7 +5,7 @@ import os
 import shlex
 from dataclasses import dataclass, replace
 
-from bitkiln.options import changed, flags
+from bitkiln.options import AUTO, changed, flags
 from bitkiln.planning.cost.resources import TooLarge
 from bitkiln.records.command import command_words, shareable_recipe
 from bitkiln.records.limits import GB
@@ -43,33 +43,33 @@ FLAVOURS = (
 
 def jobs_command(refusal: TooLarge, request: Request) -> str:
     """A sentence, and on a line of its own the command, if any flavour fits."""
-    plan = replace(refusal.plan, measure=bool(request.measure))
-    calibrated = plan.recipe.method == "calibrated"
+    plan, chooses = replace(refusal.plan, measure=bool(request.measure)), request.goal.open_method
     flavour = next(
         (
             flavour
             for flavour in FLAVOURS
             if refusal.memory <= flavour.memory_gb * GB
             and refusal.disk <= flavour.usable_gb * GB
-            and (flavour.device == "cuda" or not calibrated)
+            and (flavour.device == "cuda" or not plan.recipe.solves)
         ),
         None,
     )
     if not flavour or not (package := _package()):
         return "On your own machine, `bitkiln quantize` has no such limit."
     # The estimate rests on assumed speeds, and a job that times out is lost.
-    hours = math.ceil(3 * plan.seconds(flavour.device) / 3600 + 0.5)
+    hours = math.ceil(3 * plan.seconds(flavour.device, "quick" if chooses else None) / 3600 + 0.5)
     text = None if request.calibration_uploaded else plan.recipe.calibration
     repo = request.push or default_repo_name(
         _model_name(plan.adapter or plan.source), plan.recipe.name
     )
     job = changed(request) | {"push": repo, "private": request.private}
     job |= {"out": None, "device": None, "max_kl": request.goal.max_kl}
+    recipe = replace(shareable_recipe(plan, text), imatrix=plan.recipe.imatrix)
     words = [
         *("hf", "jobs", "run", "--flavor", flavour.name, "--timeout", f"{hours}h"),
         *("--secrets", "HF_TOKEN", "--env", f"BITKILN_MAX_DISK_GB={flavour.usable_gb}"),
         *("--", _IMAGE, "uvx", "--from", package),
-        *command_words(plan.source, shareable_recipe(plan, text)),
+        *command_words(plan.source, replace(recipe, method=AUTO) if chooses else recipe),
         *flags(job),
     ]
     own_text = " It uses the default text, not your upload." * request.calibration_uploaded

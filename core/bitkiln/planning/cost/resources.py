@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
 from bitkiln.formats.base import Format
-from bitkiln.planning.cost import estimate
+from bitkiln.planning.cost import estimate, measuring
 from bitkiln.planning.cost.devices import Gpu, share_out
 from bitkiln.planning.cost.estimate import Estimator, Work
 from bitkiln.planning.cost.shards import split
@@ -20,9 +19,9 @@ from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import GB, limits
 from bitkiln.records.plan import Plan, Shard
+from bitkiln.records.recipe import SOLVING
 from bitkiln.wording.units import human_bytes, human_seconds
 
-AUTO_MEASURE_SECONDS = 60
 # One is being fetched, one written and one uploaded.
 _SHARDS_IN_FLIGHT = 3
 # What the job's own records take for each tensor.
@@ -39,6 +38,8 @@ class Setting:
     estimate: Estimator
     hosted: bool = False
     measure: bool | None = None
+    needs_figure: bool = False
+    """Whether to measure a little even where that is most of the job's time."""
     pushes: bool = False
     may_stream: bool = True
     """False when a local copy of the output is wanted."""
@@ -64,9 +65,11 @@ def fit(
     beside = setting.beside + _RECORD_BYTES * len(plan.weights)
     mixed = bool(plan.recipe.size)
     whole = fetched + plan.output_bytes + beside + estimate.block_input_bytes(size) * mixed
-    solving = whole + sum(w.output_bytes for w in plan.quantized) + estimate.checkpoint_bytes(size)
-    if plan.can_calibrate and whole <= setting.disk < solving:
-        note = f"Calibrating would need about {human_bytes(solving)} of disk, more than there is."
+    solved = whole + sum(weight.output_bytes for weight in plan.quantized)
+    solving = {method: solved + estimate.checkpoint_bytes(size.by(method)) for method in SOLVING}
+    if plan.methods and not plan.recipe.imatrix and whole <= setting.disk < solving["quick"]:
+        needed = human_bytes(solving["quick"])
+        note = f"Calibrating would need about {needed} of disk, more than there is."
         plan = replace(plan, notes=(*plan.notes, note))
     work = plan.measures_text, fetched, pushed, plan.measures_task
     plan = replace(
@@ -74,22 +77,27 @@ def fit(
         shards=split(format, plan.weights, to_fetch, pushed=setting.pushes),
         cpu=setting.estimate(Work(size, speed_of("cpu"), *work)),
         cuda=setting.estimate(Work(size, speed_of("cuda"), *work)),
-        disk_bytes=solving if calibrated else whole,
+        disk_bytes=solving[plan.recipe.method] if calibrated else whole,
         memory_bytes=max(
             (estimate.calibrating_memory if calibrated else estimate.rounding_memory)(size),
             estimate.sensitivity_memory(size) * mixed,
         ),
-        can_calibrate=plan.can_calibrate
-        and solving <= setting.disk
-        and estimate.calibrating_memory(size) <= memory,
+        methods=tuple(
+            method
+            for method in plan.methods
+            if solving[method] <= setting.disk
+            and estimate.calibrating_memory(size.by(method)) <= memory
+        ),
     )
     plan = share_out(plan, size, setting.gpu)
     streams = not plan.recipe.runs_on_text and format.sharded
     # As small as shards get, since a bundle is never divided.
     least = beside + _largest(plan, split(format, plan.weights, to_fetch, 1), to_fetch)
     needs = (least if streams and not setting.measure else plan.disk_bytes, plan.memory_bytes)
-    nearest = Message(Use("method", "nearest"), ", or use a larger machine.")
-    instead = nearest if calibrated else "Use a larger machine."
+    lighter = "quick" if not size.quick and "quick" in plan.methods else "nearest"
+    instead = "Use a larger machine."
+    if calibrated:
+        instead = Message(Use("method", lighter), ", or use a larger machine.")
     if mixed:
         instead = Message("Leave ", Option("size"), " out, or use a larger machine.")
     if plan.memory_bytes > memory:
@@ -109,13 +117,17 @@ def fit(
             raise TooLarge(problem, advice, plan, *needs)
         plan = _streamed(plan, format, to_fetch, setting.disk, beside)
     plan = _decide_measuring(plan, size, setting, memory)
-    if setting.hosted and plan.seconds() > 3600 * (limits().max_job_hours or float("inf")):
+    if _past_the_hours(plan, setting):
         problem = (
             f"This job would take about {human_seconds(plan.seconds())}, and the limit here is "
             f"{limits().max_job_hours:g} hours."
         )
         raise TooLarge(problem, instead, plan, *needs)
     return plan
+
+
+def _past_the_hours(plan: Plan, setting: Setting) -> bool:
+    return setting.hosted and plan.seconds() > 3600 * (limits().max_job_hours or float("inf"))
 
 
 def _short_of(what: str, needed: int, there: int) -> str:
@@ -158,18 +170,23 @@ def _streamed(
 def _decide_measuring(plan: Plan, size: estimate.Size, setting: Setting, memory: int) -> Plan:
     if setting.measure is False or plan.streamed:
         return plan
-    seconds = replace(plan, measure=True).stages()["measure"]
+    stride = 1 if setting.measure else measuring.STRIDES[-1]
+    least = replace(plan, measure=True, measure_stride=stride)
+    slow = not (setting.needs_figure or measuring.fits_its_time([least]))
     needed = estimate.measuring_memory(size) if plan.task else 0
     if needed > memory:
         note = f"Quality is not measured: that needs about {human_bytes(needed)} of memory."
-    elif setting.measure is None and seconds > AUTO_MEASURE_SECONDS:
+    elif setting.measure is None and _past_the_hours(least, setting):
+        note = "Quality is not measured, as the job would then pass the time limit here."
+    elif setting.measure is None and slow:
+        seconds = replace(plan, measure=True).stages()["measure"]
         note = Message(
             f"Quality is not measured, as that adds about {human_seconds(seconds)}. To have it, ",
             Use("measure", True),
             ".",
         )
     else:
-        return replace(plan, measure=True, memory_bytes=max(plan.memory_bytes, needed))
+        return replace(least, memory_bytes=max(plan.memory_bytes, needed))
     return replace(plan, notes=(*plan.notes, note))
 
 
@@ -184,14 +201,3 @@ def memory_budget() -> int:
     if found := re.fullmatch(r"(\d+)G\w*", os.environ.get("MEMORY", "")):
         bounds.append(int(found[1]) * GB)
     return min(bounds)
-
-
-def choose_device(asked: str) -> str:
-    if asked == "cuda" and not torch.cuda.is_available():
-        raise BitkilnError(
-            Option("device", "cuda"),
-            " was asked for, but torch finds no GPU. ",
-            Use("device", "cpu"),
-            ".",
-        )
-    return "cuda" if asked != "cpu" and torch.cuda.is_available() else "cpu"

@@ -36,9 +36,7 @@ def rehearsed(plan: Plan, format: Format[Any]) -> Plan:
             f"This model cannot be calibrated, because {finding}. ", Use("method", "nearest"), "."
         )
     note = f"Only the weights' error is measured, because {finding}."
-    return replace(
-        plan, can_calibrate=False, measures_text=False, task="", notes=(*plan.notes, note)
-    )
+    return replace(plan, methods=(), measures_text=False, task="", notes=(*plan.notes, note))
 
 
 def _check_output(skeleton: Skeleton, recipe: Recipe) -> list[str]:

@@ -44,6 +44,7 @@ class Quality:
     perplexity: float | None = None
     original_perplexity: float | None = None
     tokens: int | None = None
+    windows: int | None = None
     weight_error: float | None = None
     summary: str = ""
     notes: tuple[str, ...] = ()

@@ -18,13 +18,12 @@ RADIOS: dict[str, dict[str, Any]] = {
     "measure": {AUTO: None, "yes": True, "no": False},
     "group_size": {AUTO: None} | {str(n): n for kind in TYPES.values() for n in kind.group_sizes},
 }
-_METHODS = {AUTO: "Auto", "nearest": "Fast", "calibrated": "Best"}
 _PLACES = {"mlx": "A Mac (MLX)", "transformers": "transformers or QLoRA"}
 # Under "More options". Any option that has no place yet joins the last group.
 _GROUPS = (
     ("new_repo_id", "private", "overwrite", "measure", "max_kl", "context"),
     ("revision", "adapter", "keep", "include", "requantize"),
-    ("calibration",),
+    ("imatrix", "calibration"),
     ("dtype", "group_size", "double_quant", "quant_storage"),
 )
 _LABELS = {
@@ -34,6 +33,7 @@ _LABELS = {
     "max_kl": "Highest KL",
     "keep": "Keep dense",
     "calibration": "Calibration dataset",
+    "imatrix": "Importance matrix",
     "double_quant": "Double quantization",
     "quant_storage": "Storage",
 }
@@ -43,6 +43,7 @@ _PLACEHOLDERS = {
     "context": str(CONTEXT),
     "keep": "down_proj, layers.0.*",
     "include": "voices/*.pt",
+    "imatrix": "owner/name/imatrix.gguf",
     "calibration": "A Hub dataset's id",
 }
 _ONLY_FOR_SOME_TYPES = ("group_size", "double_quant", "quant_storage")
@@ -83,8 +84,7 @@ class RecipeControls:
                 method_choices(None),
                 value=AUTO,
                 label="Method",
-                info="Fast rounds to nearest. Best is calibrated: the same size, closer to the "
-                "original. Auto is Best where that does not take long.",
+                info=APP_ROWS["method"].help,
             )
             self._add("size")
 
@@ -134,9 +134,8 @@ class RecipeControls:
 
 def method_choices(plan: Plan | None) -> list[tuple[str, str]]:
     def label(method: str) -> str:
-        calibrates = plan and any(own.can_calibrate for own in plan.variants)
-        if not plan or method == AUTO or (method == "calibrated" and not calibrates):
-            return _METHODS[method]
-        return f"{_METHODS[method]}, about {human_seconds(plan.seconds(method=method))}"
+        if plan and any(method in ("nearest", *own.methods) for own in plan.variants):
+            return f"{method}, about {human_seconds(plan.seconds(method=method))}"
+        return method
 
-    return [(label(method), method) for method in _METHODS]
+    return [(label(method), method) for method in APP_ROWS["method"].choices]
