@@ -70,15 +70,15 @@ def test_the_best_type_that_fits_is_chosen_and_the_sum_adds_up(runtime, wide):
     assert not rows[0].fits
 
 
-def test_a_choice_that_was_made_is_kept_or_refused_and_never_changed(wide, refusal, monkeypatch):
+def test_a_choice_that_was_made_is_kept_or_refused_and_never_changed(
+    wide, refusal, auto_calibrates
+):
     assert bitkiln.plan(wide, runtime="mlx").recipe == bitkiln.Recipe(
         type="mlx4", method="calibrated"
     )
     assert bitkiln.plan(wide, type="mlx", fit="16GB").recipe == bitkiln.Recipe(type="mlx8")
     own = {"type": "q2_k", "method": "nearest"}
     assert bitkiln.plan(wide, runtime="ollama", fit=80, **own).recipe == bitkiln.Recipe(**own)
-    monkeypatch.setenv("BITKILN_AUTO_METHOD_MINUTES", "0.01")
-    assert "not calibrated" in bitkiln.plan(wide, method="auto").choice.why
     assert "Ollama does not load nf4" in refusal(wide, runtime="ollama", type="nf4")
     assert "--for" in refusal(wide, fit="8GB")
     assert "Not even q2_k fits" in refusal(wide, runtime="ollama", fit="1GB")
@@ -116,6 +116,8 @@ def test_a_result_past_the_limit_is_held_back_with_its_work_and_good_advice(
     assert hub.repo("alice/gated") is None
     with pytest.raises(bitkiln.PastLimit, match=r'method="calibrated", with which q3_k_m would'):
         bitkiln.quantize(wide, max_kl=kl * 0.6, **job)
+    with pytest.raises(bitkiln.PastLimit, match=r'method="quick", with which q3_k_m would'):
+        bitkiln.quantize(wide, max_kl=kl * 0.8, **job)
     with pytest.raises(bitkiln.PastLimit, match="and a fit that has room for it"):
         bitkiln.quantize(wide, max_kl=kl / 5, fit="8GB", **job)
     events = []

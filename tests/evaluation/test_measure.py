@@ -9,7 +9,7 @@ import bitkiln
 from bitkiln.inputs.text import windows
 from bitkiln.inputs.text.corpus import default_corpus
 from bitkiln.model.skeleton import Skeleton
-from bitkiln.planning.cost import resources
+from bitkiln.planning.cost import measuring
 from support import stock, tiny
 
 pytestmark = pytest.mark.usefixtures("few_windows")
@@ -90,10 +90,10 @@ def test_a_broken_tokenizer_does_not_fail_the_job(tiny_folder, make, tmp_path):
     assert any("tokenizer cannot be loaded" in note for note in make.report.notes)
 
 
-def test_a_slow_measurement_is_off_unless_asked_for(tiny_folder, make, monkeypatch):
-    monkeypatch.setattr(resources, "AUTO_MEASURE_SECONDS", 0)
-    assert bitkiln.plan(tiny_folder(), measure=True).measure
-    out = make(tiny_folder(), measure=None)
+def test_plain_rounding_that_is_asked_for_skips_a_slow_measurement(tiny_folder, make, monkeypatch):
+    monkeypatch.setattr(measuring, "AUTO_MEASURE_SECONDS", 0)
+    assert bitkiln.plan(tiny_folder(), method="nearest", measure=True).measure
+    out = make(tiny_folder(), method="nearest", measure=None)
     assert make.report.quality is None
     assert "Quality was not measured" in (out / "README.md").read_text()
 

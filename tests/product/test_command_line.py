@@ -99,7 +99,7 @@ def test_each_command_prints_for_people(command, tiny_folder, tmp_path, few_wind
         ("--out o --dtype fp8", "--type fp8"),
         ("--out o --type nf5", "type cannot be 'nf5'"),
         ("--out o --device tpu", "device cannot be"),
-        ("--out o --calibration a.txt", "--method calibrated"),
+        ("--out o --calibration a.txt --method nearest", "--method quick or calibrated"),
         ("--out o --calibration a.txt --method calibrated", "no file a.txt"),
         ("--out o --type int8 --quant-storage bf16", "applies to nf4 and fp4"),
     ],

@@ -91,7 +91,7 @@ def test_a_dark_phone_and_a_keyboard_are_enough(browser, own_app):
         expect(problem).to_be_in_viewport()
         _tab_to(page, page.get_by_role("button", name=TYPE_LIST))
         keys.press("Enter")
-        _tab_to(page, option(page, "Fast"))
+        _tab_to(page, option(page, "nearest"))
         keys.press("Space")
         _tab_to(page, button(page, "Quantize"))
         expect(page.get_by_role("listbox")).to_have_count(0)
@@ -130,7 +130,7 @@ def test_no_choice_is_overridden_and_a_link_keeps_them_all(
 ):
     query = "?repo_id=acme/tiny&keep=down_proj&dtype=nonsense&token=abc&overwrite=true"
     with visit(browser, own_app.url + query) as page:
-        expect(planned(page)).to_contain_text(re.compile("nf4 is the usual.*is calibrated"))
+        expect(planned(page)).to_contain_text(re.compile("nf4 is the usual.*method is calibrated"))
         expect(field(page, "Keep dense")).to_have_value("down_proj")
         expect(field(page, "Hugging Face token")).to_have_value("")
         expect(field(page, "Overwrite")).not_to_be_checked()
@@ -142,11 +142,11 @@ def test_no_choice_is_overridden_and_a_link_keeps_them_all(
             expect(shown(page, ".plan")).to_have_attribute("aria-busy", "true")
             sign = "plan => getComputedStyle(plan, '::before').content"
             assert "Planning" in shown(page, ".plan").evaluate(sign)
-            option(page, "Fast").check()
+            option(page, "nearest").check()
         expect(planned(page)).to_contain_text(
             re.compile("w4a16 is the usual.*Method: nearest", re.S)
         )
-        expect(option(page, "Fast")).to_be_checked()
+        expect(option(page, "nearest")).to_be_checked()
         expect(field(page, "q4_k_m")).to_be_hidden()
         field(page, "fp8").check()
         option(page, "Ollama").check()
@@ -159,7 +159,7 @@ def test_no_choice_is_overridden_and_a_link_keeps_them_all(
         expect(link).to_have_attribute("href", re.compile("q8_0,q4_0.*measure=no"))
         expect(page.locator(".problem")).to_have_count(0)
         page.goto(link.get_attribute("href"))
-        for label in ("Ollama", "Fast", "no"):
+        for label in ("Ollama", "nearest", "no"):
             expect(option(page, label)).to_be_checked()
         press(page, user.token)
         expect(shown(page, ".result table")).to_contain_text(

@@ -77,10 +77,8 @@ def _likely_to_pass(part: Part, kl: float, max_kl: float, bounded: bool) -> str:
         )
         expected = kl / _KL_PER_BIT**more if math.isfinite(kl) else math.inf
         keeps_method = not calibrated or TYPES[draft.name].calibrates
-        if (
-            more > 0
-            and expected / (1 if keeps_method else _SHARES[plan.recipe.method] ** 2) <= max_kl
-        ):
+        share = 1 if keeps_method else _SHARES[plan.recipe.method] ** 2
+        if more > 0 and expected / share <= max_kl:
             return Message(
                 Use("type", draft.name),
                 *(() if keeps_method else (" and ", Use("method", "nearest"))),

@@ -7,7 +7,7 @@ import pytest
 
 import bitkiln
 from bitkiln import BitkilnError
-from bitkiln.planning.cost import resources
+from bitkiln.planning.cost import measuring
 from support import pipelines
 
 OFFERED = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "none")
@@ -106,6 +106,6 @@ def test_a_missing_diffusers_names_the_extra(component, monkeypatch):
 
 
 def test_weight_error_is_measured_unless_declined_even_if_that_is_slow(component, monkeypatch):
-    monkeypatch.setattr(resources, "AUTO_MEASURE_SECONDS", 0)
-    assert bitkiln.plan(component, type="q4_0").measure
+    monkeypatch.setattr(measuring, "AUTO_MEASURE_SECONDS", 0)
+    assert bitkiln.plan(component, type="q4_0", method="nearest").measure
     assert not bitkiln.plan(component, type="q4_0", measure=False).measure
