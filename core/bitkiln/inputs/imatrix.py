@@ -56,9 +56,8 @@ class Imatrix:
         blocks = _blocks(format.file_entry(weight)[0] for weight in weights if weight.linear)
         theirs = _blocks(self.entries)
         if blocks != theirs or 2 * len(lacking) > len(layers):
-            raise _other_model(
-                f"it has {len(theirs)} blocks for the model's {len(blocks)}, and lacks {len(lacking)} layers"
-            )
+            counts = f"{len(theirs)} blocks for the model's {len(blocks)}"
+            raise _other_model(f"it has {counts}, and lacks {len(lacking)} layers")
         note = f"The importance matrix lacks {len(lacking)} layers. They are rounded plainly."
         return [note] * bool(lacking)
 

@@ -22,7 +22,9 @@ _POWER_STEPS = 2
 # A first token's input can be a thousand times the others', and would decide alone.
 _LARGEST_NORM = 4
 # Shares of the median input's energy, and of each input's own.
-_DAMPING, _OWN_SHARE = 0.5, 0.02
+_DAMPING, _OWN_SHARE = 1.0, 0.02
+# Above the error of an fp32 product's entries.
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,15 @@ def _leading(inputs: Tensor, rank: int) -> Tensor:
     seeded = torch.Generator().manual_seed(0)
     directions = torch.randn(rank, inputs.shape[1], generator=seeded, device="cpu").to(inputs)
     for _ in range(_POWER_STEPS):
-        basis = torch.linalg.qr(linear(inputs, directions)).Q
+        basis = _orthonormal(linear(inputs, directions))
         directions = linear(basis.T, inputs.T)
     return directions.T
+
+
+def _orthonormal(columns: Tensor) -> Tensor:
+    """By a Cholesky factor, several times as fast as QR. Dependent columns come out shorter."""
+    columns = columns / columns.norm(dim=0).clamp(min=1e-30)
+    gram = linear(columns.T, columns.T).double()
+    gram.diagonal().add_(_ROUNDING * len(gram))
+    inverse = torch.linalg.inv(torch.linalg.cholesky(gram))
+    return linear(columns, inverse.float())
