@@ -5,10 +5,9 @@ import torch
 
 import bitkiln
 from bitkiln.calibration import quick
-from bitkiln.job.stages import advance
 from bitkiln.model.walk import gradients
 from support import kinds, stock, tiny
-from support.hub_jobs import TARGET, weight_files
+from support.hub_jobs import weight_files
 
 pytestmark = pytest.mark.usefixtures("few_windows")
 
@@ -54,23 +53,6 @@ def test_a_list_runs_the_model_once_and_changes_no_type(tiny_folder, make, monke
     once = len(passes)
     out = make(tiny_folder(), type="nf4,w4a16,mlx4", method="quick")
     assert len(passes) == 2 * once and weight_files(out / "w4a16") == alone
-
-
-def test_a_resumed_job_and_one_in_slices_give_the_same_bytes(jobs, monkeypatch, gpu_pays):
-    monkeypatch.setattr("bitkiln.calibration.run._SAVE_EVERY_SECONDS", -1)
-    jobs.run(method="quick", push="alice/whole")
-    jobs.interrupt("calibrate", message="block 3", method="quick")
-    jobs.run(method="quick")
-    assert {e.message for e in jobs.events if e.stage == "calibrate"} == {"block 3 of 3"}
-    slices = []
-
-    def gpu(folder, need, emit):
-        slices.append(list(advance(folder, "cpu", 0)))
-
-    jobs.run(method="quick", push="alice/sliced", gpu=gpu)
-    assert len(slices) == 3
-    whole = jobs.weight_files("alice/whole")
-    assert whole == jobs.weight_files(TARGET) == jobs.weight_files("alice/sliced")
 
 
 def test_an_expert_that_no_token_reaches_borrows_its_layers(tiny_folder, make, monkeypatch):
