@@ -2,8 +2,8 @@
 
 python benchmarks/quality_check.py [--record] [--keep FOLDER]
 
-Small real models of three families go through the `bitkiln` command. Each figure is a share of plain
-rounding's KL, through the stock loader, on bitkiln's measuring text. The exit status is 1 if one is
+Small real models of three families go through the `bitkiln` command. Each figure is a share of
+plain rounding's KL, through the stock loader, on bitkiln's measuring text. It fails if one is
 more than 15% above its record: another processor moves a figure by up to 7%.
 """
 
