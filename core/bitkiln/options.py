@@ -48,9 +48,11 @@ class Row:
         return self.default if value is None else value
 
 
-def _row(default: Any, help: str, **more: Any) -> Any:
+def _row(default: Any, help: str, resolved: str = "", **more: Any) -> Any:
+    """`resolved` is the record's own default, where the plan replaces that of the interfaces."""
     more.setdefault("kind", "flag" if isinstance(default, bool) else "text")
-    return field(default=default, metadata={"row": Row(default=default, help=help, **more)})
+    row = Row(default=default, help=help, **more)
+    return field(default=resolved or default, metadata={"row": row})
 
 
 def _is_4bit_bnb(kind: QuantType) -> bool:
@@ -78,6 +80,7 @@ class RecipeOptions:
         AUTO,
         "nearest rounds plainly, quick is much closer to the original, and calibrated is closest "
         "and slowest. auto takes calibrated if there is time, and otherwise quick.",
+        resolved="nearest",
         choices=(AUTO, "nearest", "quick", "calibrated"),
         taken_by=lambda kind: kind.calibrates,
     )

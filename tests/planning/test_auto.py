@@ -127,6 +127,11 @@ def test_own_text_takes_a_method_by_time_and_no_minutes_take_none(
     assert bitkiln.plan(tiny_folder()).recipe.method == "nearest"
 
 
+def test_a_method_is_refused_for_a_type_that_has_none(refusal):
+    assert "--method quick does not apply to int8" in refusal("a/b", type="int8", method="Quick")
+    assert "--calibration does not apply to int8" in refusal("a/b", type="int8", calibration="a/b")
+
+
 def test_the_api_leaves_the_method_to_the_plan():
     assert QuantizeForm("a/b").request(Visitor(Site(hosted=True))).goal.open_method
 

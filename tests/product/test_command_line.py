@@ -122,7 +122,7 @@ def test_a_result_past_the_limit_is_status_3(command, tiny_folder, tmp_path, few
 
 
 def test_spellings_give_the_clean_recipe():
-    assert Recipe(type=" NF4 ", dtype="bfloat16", method="Default") == Recipe(dtype="bf16")
+    assert Recipe(type=" NF4 ", dtype="bfloat16", method="Fast") == Recipe(dtype="bf16")
     assert Recipe(type="'w4a16'", dtype=torch.float16) == Recipe(type="w4a16", dtype="fp16")
     assert Recipe(type="default", revision=" ", keep="a, b") == Recipe(keep=("a", "b"))
 

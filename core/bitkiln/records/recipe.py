@@ -19,9 +19,6 @@ _MOST_LISTED = 8
 class Recipe(RecipeOptions):
     """The constructor checks each value alone, so that any release's stored recipe opens."""
 
-    method: str = "nearest"
-    """The plan resolves `auto`, which is the default of the interfaces."""
-
     def __post_init__(self) -> None:
         parse_fields(self)
 

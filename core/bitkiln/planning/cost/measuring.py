@@ -11,9 +11,10 @@ STRIDES = (1, 2, 4)
 
 
 def fits_its_time(plans: Sequence[Plan]) -> bool:
-    """Whether measuring takes at most a minute or a third of the job, transfers aside."""
+    """Whether measuring takes at most a third of the job without transfers, or in full a minute."""
     stages = stages_of(plans) | {"fetch": 0, "publish": 0}
-    return stages.get("measure", 0) <= max(AUTO_MEASURE_SECONDS, sum(stages.values()) / 3)
+    free = AUTO_MEASURE_SECONDS * (plans[0].measure_stride == 1)
+    return stages.get("measure", 0) <= max(free, sum(stages.values()) / 3)
 
 
 def with_stride(plans: Sequence[Plan], strides: Sequence[int] = STRIDES) -> list[Plan]:

@@ -172,7 +172,7 @@ def _decide_measuring(plan: Plan, size: estimate.Size, setting: Setting, memory:
         return plan
     stride = 1 if setting.measure else measuring.STRIDES[-1]
     least = replace(plan, measure=True, measure_stride=stride)
-    slow = not (setting.needs_figure or measuring.fits_its_time([least]))
+    slow = not (setting.needs_figure or measuring.fits_its_time(measuring.with_stride([least])))
     needed = estimate.measuring_memory(size) if plan.task else 0
     if needed > memory:
         note = f"Quality is not measured: that needs about {human_bytes(needed)} of memory."
