@@ -9,6 +9,7 @@ import bitkiln
 from bitkiln.inputs.text import windows
 from bitkiln.inputs.text.corpus import default_corpus
 from bitkiln.model.skeleton import Skeleton
+from bitkiln.output import collection, plots
 from bitkiln.planning.cost import measuring
 from support import stock, tiny
 
@@ -52,7 +53,8 @@ def test_figures_agree_with_whole_models_from_the_stock_loader(name, kind, tiny_
     assert ("activations" in " ".join(make.report.notes)) == (kind == "fp8")
 
 
-def test_the_figures_reach_the_card_the_report_and_a_plot(tiny_folder, make):
+def test_the_figures_reach_the_card_the_report_and_a_plot(tiny_folder, make, monkeypatch):
+    monkeypatch.setattr(collection, "plot_layers", plots.plot_layers)
     out = make(tiny_folder(), measure=None)
     quality, card = make.report.quality, (out / "README.md").read_text()
     stored = json.loads((out / "bitkiln-report.json").read_text())

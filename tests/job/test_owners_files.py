@@ -182,7 +182,7 @@ def test_the_card_has_the_sources_tags_true_sizes_and_lines_that_move(sources, t
     assert card.data.tags == ["bitkiln", "gguf", "q4_0", "not-for-all-audiences"]
     assert report.file_bytes == (out / report.file).stat().st_size > report.output_bytes
     assert f"| {report.file_bytes / 1000:.3g} kB |" in card.text
-    assert "llama-cli -m ./tiny-Q4_0.gguf" in card.text
+    assert "llama-completion -m ./tiny-Q4_0.gguf" in card.text
     assert not any(word in card.content for word in ("potter", "./first", "> Modelfile"))
 
 
