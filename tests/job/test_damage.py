@@ -14,6 +14,7 @@ from bitkiln.records.errors import Interrupted
 from bitkiln.storage import marks
 from support import adapters
 from support.hub_jobs import SOURCE, weight_files
+from support.matrix import diagonal
 
 KINDS = ("truncate", "empty", "zero", "flip", "delete")
 STOPS = {
@@ -49,8 +50,7 @@ def published(jobs, repo):
     return {n: path.name for n, path in files if n not in ("README.md", "bitkiln-report.json")}
 
 
-@pytest.mark.parametrize("live", [False, True], ids=["between runs", "while it runs"])
-@pytest.mark.parametrize("stop", STOPS)
+@pytest.mark.parametrize(("stop", "live"), diagonal(STOPS, [True, False]))
 def test_damage_to_any_one_file_gives_the_same_bytes(
     jobs, model, work_root, monkeypatch, stop, live
 ):

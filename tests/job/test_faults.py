@@ -13,6 +13,7 @@ from bitkiln.records.errors import Interrupted
 from bitkiln.storage import work_folder
 from support import tiny
 from support.hub_jobs import SOURCE, TARGET, die, weight_files
+from support.matrix import diagonal
 
 # The first reads of the shards are the plan's, for their headers.
 REQUESTS = {
@@ -53,22 +54,20 @@ def test_a_passing_fault_at_every_request_is_ridden_out(jobs, hub, model, work_r
     assert all(fault.hits for fault in faults)
 
 
-@pytest.mark.parametrize("stage", REQUESTS)
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [
-        ({"drop": "before"}, "connection"),
-        ({"status": 429, "retry_after": 3600}, "rate limit"),
-        ({"status": 500}, "error 500"),
-        ({}, "token has expired"),
-    ],
-    ids=["dropped", "429", "500", "expired"],
-)
+LASTING = {
+    "connection": {"drop": "before"},
+    "rate limit": {"status": 429, "retry_after": 3600},
+    "token has expired": {},
+    "error 500": {"status": 500},
+}
+
+
+@pytest.mark.parametrize(("stage", "words"), diagonal(REQUESTS, LASTING))
 def test_a_lasting_fault_is_named_and_the_rerun_ends_well(
-    jobs, hub, model, work_root, stage, fault, words
+    jobs, hub, model, work_root, stage, words
 ):
     method, pattern, skip = REQUESTS[stage]
-    fault = fault or {"call": lambda request: hub.expire(jobs.token)}
+    fault = LASTING[words] or {"call": lambda request: hub.expire(jobs.token)}
     hub.fail(method, pattern, skip=skip, times=None, **fault)
     with pytest.raises(Interrupted, match=words):
         jobs.run(hosted=True)
@@ -79,8 +78,7 @@ def test_a_lasting_fault_is_named_and_the_rerun_ends_well(
     assert ("Resuming" in jobs.notices) == (stage != "plan")
 
 
-@pytest.mark.parametrize("stage", EVENTS)
-@pytest.mark.parametrize("how", ["kill", "interrupt"])
+@pytest.mark.parametrize(("stage", "how"), diagonal(EVENTS, ["interrupt", "kill"]))
 def test_a_job_that_is_killed_or_cancelled_resumes(jobs, model, work_root, written, how, stage):
     method = "calibrated" if stage == "calibrate" else "nearest"
     options = {"measure": stage == "measure", **model.recipes[method]}

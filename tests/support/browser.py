@@ -19,6 +19,10 @@ _FLAGS = [
     # Playwright's routes would do the same, but they switch the browser's caches off.
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
     "--no-proxy-server",
+    # The first two would load for every window. The rest are from Playwright's own list, which
+    # this one replaces.
+    "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,"
+    "DestroyProfileOnBrowserClose,HttpsUpgrades,MediaRouter,OptimizationHints,PaintHolding",
 ]
 _PATIENCE_MS = 120_000
 

@@ -22,7 +22,7 @@ from bitkiln.planning.task import NO_RECORDINGS, calibration_note, running
 from bitkiln.records import types
 from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.plan import Origin, Plan, Weight
+from bitkiln.records.plan import Plan, Weight
 from bitkiln.records.recipe import SOLVING, Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.results.quality import ORIGINAL
@@ -61,8 +61,8 @@ def make_plan(
     if recipe.size:
         weights = Mixer(format, weights).guess()
     plan = Plan(
-        source=origin_of(repos.model),
-        adapter=origin_of(repos.adapter) if repos.adapter else None,
+        source=repos.model.origin,
+        adapter=repos.adapter.origin if repos.adapter else None,
         recipe=recipe,
         kind=source.kind,
         architecture=source.skeleton.architecture,
@@ -123,15 +123,6 @@ def make_plan(
 
 def _decide_again(repos: Repos, pickles: bool, recipe: Recipe) -> tuple[Weight, ...]:
     return decide(format_for(recipe, open_source(repos, recipe, pickles=pickles)))
-
-
-def origin_of(repo: Repo) -> Origin:
-    return Origin(
-        name=repo.name,
-        commit=None if repo.folder else repo.commit,
-        focus=repo.focus,
-        restricted=repo.restricted,
-    )
 
 
 def _check_source(source: Source, recipe: Recipe, rounds_again: bool) -> None:

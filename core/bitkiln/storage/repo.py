@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.files import readable
+from bitkiln.records.plan import Origin
 from bitkiln.storage.file_kinds import gguf_files, gguf_name, is_gguf
 
 _DEEPEST = 3
@@ -34,6 +35,11 @@ class Repo(ABC):
     def model_name(self) -> str:
         """What an output is named after."""
         return readable(gguf_name(self.focus)) if is_gguf(self.focus) else self.name
+
+    @property
+    def origin(self) -> Origin:
+        commit = None if self.folder else self.commit
+        return Origin(name=self.name, commit=commit, focus=self.focus, restricted=self.restricted)
 
     @abstractmethod
     def read_into(self, file: str, start: int, buffer: memoryview) -> None:

@@ -12,7 +12,6 @@ from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.numerics.sparsity import SparsityTally
 from bitkiln.parsing.values import check_flag, clean_text
 from bitkiln.planning.cost.kv_cache import Cache, cache_of_config, cache_of_gguf
-from bitkiln.planning.plan import origin_of
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Option
 from bitkiln.records.command import address
@@ -58,7 +57,7 @@ def inspect_repo(
     cache = subject.cache.bytes_for(context) if subject.cache else None
     memory = Runtime().memory(inventory.bytes, cache or 0).needed
     return Inspection(
-        source=address(origin_of(repo)),
+        source=address(repo.origin),
         format=subject.format,
         architecture=subject.architecture,
         parameters=inventory.parameters,

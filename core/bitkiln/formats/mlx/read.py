@@ -24,7 +24,6 @@ from bitkiln.formats.reading.bits import look_up_fp4, unpack_stream
 from bitkiln.formats.reading.detect import split_config
 from bitkiln.formats.reading.layer import Layer, layers_with, positive, section
 from bitkiln.formats.reading.packed import Packed, Reader, Unpacked, Unreadable, View
-from bitkiln.model.classes import class_for
 from bitkiln.records.limits import limits
 from bitkiln.records.tensors import FLOATS, Span, TensorInfo
 from bitkiln.records.types import MLX
@@ -97,6 +96,9 @@ def _text_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any] | None
     """The text model's config. mlx-lm leaves the rest of a multimodal model out."""
     text, kind = dict(config), str(config.get("model_type"))
     if kind in MULTIMODAL:
+        # Inspecting any other checkpoint is spared the import of transformers.
+        from bitkiln.model.classes import class_for
+
         inner = section(config, "text_config") or config
         own = inner.get("model_type")
         kind = MULTIMODAL[kind] if own in (None, kind) else str(own)
