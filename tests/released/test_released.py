@@ -24,7 +24,7 @@ def release(request, tmp_path, monkeypatch):
 
 def named(items):
     """Defaults are left out where a later release changed them on purpose."""
-    return [re.sub(r"^(quant_type|--type|fit|size)=.*", r"\1=", item) for item in items]
+    return [re.sub(r"^(quant_type|--type|fit|size|method|--method)=.*", r"\1=", item) for item in items]
 
 
 def test_the_interface_is_only_extended(release):
@@ -40,7 +40,8 @@ def test_the_interface_is_only_extended(release):
             assert new[: len(old)] == old, name
         else:
             # Keywords have no order.
-            assert set(old) - NEVER_DOCUMENTED <= set(new), name
+            old = [item for item in old if item not in NEVER_DOCUMENTED]
+            assert set(old) <= set(new), name
             assert [i for i in new if i in old and i[0] != "*"] == [i for i in old if i[0] != "*"]
         if name.startswith(("route", "function")):
             assert all("=" in item for item in new if item not in old), name

@@ -34,7 +34,7 @@ _ARGUMENTS = {
     "text": "A Hub dataset to measure on, in place of bitkiln's own text.",
 }
 # A row for each tensor or file would fill an agent's context.
-_LONG = ("weights", "parts", "files", "side_files", "layers", "cpu", "cuda")
+_LONG = ("weights", "shards", "files", "side_files", "layers", "cpu", "cuda")
 
 
 @dataclass(frozen=True)
