@@ -66,6 +66,7 @@ def test_an_8b_model_on_two_cores_gets_quick_and_a_short_measurement(large):
     whole = bitkiln.plan(large, runtime="mlx", measure=True)
     assert whole.stages()["measure"] > 2.5 * plan.stages()["measure"]
     assert not bitkiln.plan(large, runtime="mlx", method="nearest").measure
+    assert bitkiln.plan(large, type="mlx8").measure and not bitkiln.plan(large, type="none").measure
 
 
 def test_a_list_shares_the_pass_and_the_time_for_measuring(large, monkeypatch):

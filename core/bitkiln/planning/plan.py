@@ -91,7 +91,7 @@ def make_plan(
         estimate=estimate,
         hosted=hosted,
         measure=True if format.always_measures and request.measure is None else request.measure,
-        needs_figure=compared or request.goal.open_method or recipe.solves,
+        needs_figure=compared or recipe.solves or (request.goal.open_method and format.rounds),
         pushes=hosted or request.push is not None,
         may_stream=request.out is None,
         beside=_bytes_beside(repos, source, sides.size),
