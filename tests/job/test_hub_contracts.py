@@ -75,16 +75,15 @@ def test_a_xet_upload_sits_out_rate_limits(hub, xet_upload, slept, monkeypatch):
     "call",
     [("GET", "whoami", 0), ("GET", "^/lfs/", 2), ("POST", "/batch", 0), ("POST", "/commit/", 0)],
 )
-def test_a_job_sits_out_the_hubs_window_and_says_so(jobs, hub, large, slept, call):
-    hub.add_repo("acme/large", large.folder)
+def test_a_job_sits_out_the_hubs_window_and_says_so(jobs, hub, model, slept, call):
     method, pattern, skip = call
     window = {"RateLimit": '"api";r=0;t=290'}
     hub.fail(method, pattern, 429, skip=skip, retry_after=None, headers=window)
-    jobs.run("acme/large", hosted=True)
+    jobs.run(hosted=True)
     assert sum(slept) == pytest.approx(290, abs=1)
     assert jobs.notices.count("Waiting 5 min") == 1
     assert "rate limit" in jobs.notices
-    assert jobs.tensors() == large.tensors
+    assert jobs.weight_files() == model.files["nearest"]
 
 
 def test_an_inspection_shows_its_wait_too(jobs, hub, slept):

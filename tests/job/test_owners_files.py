@@ -64,7 +64,7 @@ def place(request, jobs, tmp_path):
     return Place(jobs, tmp_path / "out" if request.param == "folder" else None)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 def test_random_jobs_and_edits_lose_and_leak_nothing(place, sources, seed):
     chance, own, lines, done = random.Random(seed), {}, [], 0
     names = ["notes.txt", "LICENSE", "mmproj-F16.gguf", "bitkiln-error.png", "runs/log.txt"]

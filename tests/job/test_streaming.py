@@ -27,7 +27,7 @@ def budget(jobs, hub, large, monkeypatch):
     """Sets the disk's size in MB."""
     hub.add_repo(LARGE, large.folder)
     monkeypatch.setattr(shards, "SHARD_BYTES", 1_000_000)
-    monkeypatch.setattr("bitkiln.planning.cost.resources._STREAMED_PARTS", 8)
+    monkeypatch.setattr("bitkiln.planning.cost.resources._STREAMED_SHARDS", 8)
     return lambda size: monkeypatch.setenv("BITKILN_MAX_DISK_GB", str(size / 1000))
 
 
@@ -62,7 +62,7 @@ def test_the_disk_need_only_hold_the_largest_tensor_twice(jobs, hub, budget, wor
     """The embedding and the head are 2 MB each, and come one after the other."""
     hub.add_repo("acme/wordy", tiny.save(tmp_path / "wordy", vocab_size=15_625))
     budget(3.9)
-    with pytest.raises(BitkilnError, match=r"about 4\.\d+ MB of disk even part by part"):
+    with pytest.raises(BitkilnError, match=r"about 4\.\d+ MB of disk even file by file"):
         jobs.run("acme/wordy")
     budget(4.3)
     assert 4e6 < peak_of(jobs, work_root, "acme/wordy") < 4.3e6

@@ -24,7 +24,9 @@ def release(request, tmp_path, monkeypatch):
 
 def named(items):
     """Defaults are left out where a later release changed them on purpose."""
-    return [re.sub(r"^(quant_type|--type|fit|size|method|--method)=.*", r"\1=", item) for item in items]
+    return [
+        re.sub(r"^(quant_type|--type|fit|size|method|--method)=.*", r"\1=", item) for item in items
+    ]
 
 
 def test_the_interface_is_only_extended(release):
