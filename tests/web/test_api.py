@@ -44,7 +44,7 @@ def test_quantize_streams_and_ends_with_a_repo_that_transformers_loads(
     repo = f"{user.name}/tiny-nf4"
     assert progress and all("stage" in step for step in progress)
     assert report["url"] == f"{shared_hub.url}/{repo}"
-    assert report["recipe"]["method"] == "nearest"
+    assert report["recipe"]["method"] == plan["recipe"]["method"] == "calibrated"
     assert report["output_bytes"] == pytest.approx(plan["output_bytes"], rel=0.01)
     assert set(report["files"]) == set(shared_hub.files(repo))
     assert shared_hub.repo(repo).private
