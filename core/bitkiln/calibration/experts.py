@@ -10,11 +10,10 @@ from bitkiln.model import experts
 from bitkiln.model.walk.capture import Captured
 from bitkiln.numerics import rounding
 from bitkiln.numerics.solver.statistics import Statistics
+from bitkiln.planning.cost.estimate import EXPERT_BATCH_VALUES
 from bitkiln.records.plan import Weight
 
 FEWEST_EXPERT_TOKENS = 128
-# The most values in a batch's Gram matrices. The solver needs about 15 times that.
-_BATCH_VALUES = 1 << 28
 
 
 def solve_experts(
@@ -65,7 +64,7 @@ def _batch_size(inputs: Tensor, weights: Sequence[Weight]) -> int:
     if rounding.fused(inputs):
         return 1
     width = max(weight.matrix[1] for weight in weights)
-    return max(_BATCH_VALUES // width**2, 1)
+    return max(EXPERT_BATCH_VALUES // width**2, 1)
 
 
 def _solve(

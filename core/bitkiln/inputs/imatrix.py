@@ -103,8 +103,8 @@ def read_imatrix(where: str, access: Access) -> Imatrix:
             f"{Path(file).name} is no importance matrix, or is damaged. Give a file that "
             "llama-imatrix wrote."
         )
-    public = not (repo.folder or repo.restricted)
-    return Imatrix("an importance matrix" + f" from {repo.name}" * public, entries, tokens)
+    origin = "" if repo.folder or repo.restricted else f" from {repo.name}"
+    return Imatrix(f"an importance matrix{origin}", entries, tokens)
 
 
 class _LocalFile(Repo):
