@@ -17,7 +17,7 @@ _FILE = "measuring.pt"
 
 
 class OutOfTime(BaseException):
-    """Not an Exception, which measuring would take for a model that cannot run."""
+    """The deadline is near. Not an Exception, which measuring would treat as a model fault."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Bookmark:
         self._began, self._last = time.monotonic(), -1.0
 
     def begin(self) -> None:
-        """Raises if another step like the last would not fit. The first always may begin."""
+        """Raise if a step as long as the last would miss the deadline. The first always runs."""
         if self._last >= 0 and not self._deadline.allows(self._last + 1):
             raise OutOfTime
         self._began = time.monotonic()

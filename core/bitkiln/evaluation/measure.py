@@ -133,6 +133,6 @@ def _best_measure(
 
 
 def _cause(error: Exception, part: Part) -> str:
-    """Fit for the card: one line, and no path of this machine."""
+    """The error as one line without local paths, for the card."""
     text = " ".join(str(error).replace(str(part.folder), "").split())
     return text[:300] or type(error).__name__

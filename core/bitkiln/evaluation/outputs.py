@@ -1,4 +1,4 @@
-"""What a model gives for its task, and the figures that set it beside the original's."""
+"""A model's task outputs, and the metrics that compare them with the original's."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ NEIGHBOURS = 10
 
 
 def drop_unsaved_pooler(model: Any, source: Model) -> None:
-    """Encoders are often saved without it, and the loader would make one up."""
+    """Remove a pooler that the checkpoint lacks, which would get random weights."""
     saved = any("pooler" in path.split(".") for path in source.names.keys)
     pooler = getattr(model, "pooler", None)
     if not saved and pooler is not None and [*pooler.parameters()]:
@@ -66,7 +66,7 @@ class Tally:
             self._kept[number] = expected.argmax(-1), found.argmax(-1)
 
     def sides(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """The original's results and the other's, in order. Of logits, the choices."""
+        """The original's results and the quant's, in order. For logits, the chosen labels."""
         expected, found = zip(*(self._kept[number] for number in sorted(self._kept)), strict=True)
         return expected, found
 

@@ -35,7 +35,7 @@ def score_pictures(
     device: torch.device,
     bookmark: Bookmark | None = None,
 ) -> Generator[Event, None, list[Quality]]:
-    """Add to each text figure. An output that holds only the text model stays as it is."""
+    """Add picture metrics to each result, except for outputs without a vision tower."""
     features: dict[int, Any] = {}
     found, expected = [], None
     answer = partial(_answers, samples, device, bookmark or Bookmark())

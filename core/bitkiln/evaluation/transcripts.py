@@ -1,4 +1,4 @@
-"""What a speech model hears, and how far one transcript is from another."""
+"""Transcription, and the word error rate between transcripts."""
 
 import re
 from collections.abc import Generator, Sequence
@@ -43,7 +43,7 @@ def transcribe(
 
 @torch.no_grad()
 def generate(model: Any, settings: Model, inputs: Inputs) -> list[Tensor]:
-    """Greedily."""
+    """Decode greedily."""
     config = type(model.generation_config).from_model_config(model.config)
     named = config.to_dict() | settings.beside.json("generation_config.json")
     model.generation_config = config = type(config)(
@@ -64,7 +64,7 @@ def generate(model: Any, settings: Model, inputs: Inputs) -> list[Tensor]:
 
 
 def following(sample: Sample, tokens: Tensor, tokenizer: Any) -> Sample:
-    """The clip with a transcript for the decoder to follow. Its prompt does not count."""
+    """The clip with a transcript for teacher forcing. Its prompt is not scored."""
     counted = ~torch.isin(tokens[1:], torch.tensor(tokenizer.all_special_ids))
     counted[-1] = True
     return Sample(sample.inputs | {"decoder_input_ids": tokens[None, :-1]}, counted)

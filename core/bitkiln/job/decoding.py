@@ -32,7 +32,7 @@ def before_measuring(parts: Sequence[Part]) -> Iterator[Event]:
 
 
 def _decode(stage: str, parts: Sequence[Part], sources: dict[str, Source]) -> Iterator[Event]:
-    """As much as the disk holds. A slice decodes the rest itself."""
+    """Decode as many weights as the disk holds. A GPU slice decodes the rest itself."""
     first = parts[0]
     held = bytes_in(first.root)
     to_come = sum(w.plan.output_bytes for w in parts) * (stage != "measure")

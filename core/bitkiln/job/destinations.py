@@ -98,7 +98,7 @@ class Destinations:
         return next((r.quality for r in others if r.quality and self._is_same_source(r)), None)
 
     def has_file_named_like(self, mix: Recipe) -> bool:
-        """The same mix of the same source does not count: asking for that again is a repeat."""
+        """Whether the name is taken, other than by the same mix of the same source."""
         ending = f"-{mix.type}.gguf"
         for contents in self._found if self._fingerprint else ():
             repeats = [
@@ -115,11 +115,11 @@ class Destinations:
         return [self.changes(contents, names).destination for contents in self._found]
 
     def card_notes(self) -> tuple[str, ...]:
-        """What the Hub will not take from the source's card, found out before any work."""
+        """Notes on the source's card metadata that the Hub rejects."""
         return card_notes(self.cards, self._repos) if self.cards else ()
 
     def visibility_warnings(self) -> tuple[str, ...]:
-        """For the user alone: they are in no published file."""
+        """Warnings about the repo's visibility. They are never published."""
         if not self.hub:
             return ()
         return visibility_warnings(self._request, self._repos, self.hub.private, self.hub.repo_id)
@@ -152,12 +152,12 @@ class Destinations:
 
     @contextmanager
     def looked_at_again(self) -> Iterator[list[Contents]]:
-        """A place may have been filled while the job ran, and that must not cost the work."""
+        """Check the destinations again. If one was filled meanwhile, the work is kept."""
         with _work_kept(BitkilnError):
             yield [target.contents() for target in (self.hub, self.folder) if target]
 
     def publish(self, deliveries: Sequence[Delivery], source: str, emit: Emit) -> dict[str, Any]:
-        """Gives the report's fields on where it went. A folder, which takes the files, is last."""
+        """Commit, and then move the files to the folder. Returns the report's location fields."""
         digests = [self._record.read_text()] if self._record.exists() else []
         with new_file(self._record) as stream:
             stream.write(" ".join([*digests, *(own.report_digest for own in deliveries)]).encode())
@@ -218,7 +218,7 @@ class Destinations:
 
 
 def stamp_of(states: Iterable[State]) -> str:
-    """It changes when what the destinations hold does, or who may see it."""
+    """A stamp that changes with the destinations' contents or visibility."""
     seen = set()
     for commit, private, folder in states:
         files = []

@@ -15,7 +15,7 @@ from bitkiln.source.repos import Repos
 @dataclass(frozen=True, kw_only=True)
 class Job:
     request: Request
-    """With its types and methods chosen."""
+    """The request, with its types and methods chosen."""
     repos: Repos
     outputs: list[Output]
     """Sorted by label, so that the order of the types does not matter."""
@@ -23,7 +23,7 @@ class Job:
     """One for each part: the types in the order in which they were asked for, then companions."""
     corpus: Corpus | None
     problem: BitkilnError | None = None
-    """Why a destination would refuse it. Only a preview goes on past that."""
+    """Why a destination refuses the job. Only a preview continues after a refusal."""
     imatrix: Imatrix | None = None
     why: str = ""
     """Of the method, if the plan chose it: a clause."""
@@ -43,7 +43,7 @@ class Job:
         return next(output for output in self.outputs if output.holds(plan))
 
     def report(self) -> Report:
-        """As the public functions give it: the first type's, with the rest as `others`."""
+        """The first type's report, with the rest as `others`."""
         reports = {r.recipe.name: r for output in self.outputs for r in output.reports}
         first, *others = (reports[recipe.name] for recipe in self.request.recipes)
         return replace(first, others=tuple(others))

@@ -9,7 +9,7 @@ from bitkiln.planning.assign.weights import decide
 
 
 def settle_mix(part: Part) -> None:
-    """Put it in the plan's place. A resumed job does so again, with the same result."""
+    """Replace the plan's guess with the measured mix. A resumed job gets the same one."""
     found, plan = part.load_mark(SENSITIVITY, Sensitivities), part.plan
     assert found
     paths = part.model.names.paths

@@ -26,16 +26,16 @@ from bitkiln.source.repos import Repos
 @dataclass(kw_only=True, eq=False)
 class Output:
     request: Request
-    """The job's, with this output's types, folder and repo."""
+    """The job's request, narrowed to this output's types, folder and repo."""
     label: str
-    """Ends its default name."""
+    """The suffix of the output's default name."""
     companions: tuple[Recipe, ...]
     """Parts that its types need beside them. They are in the manifest, and not on the card."""
     fingerprint: Fingerprint | None
-    """Of the source, if each type is one file beside which others of that source can lie."""
+    """The source's fingerprint, if later jobs may add types to this output."""
     destinations: Destinations | None = None
     reports: list[Report] = field(default_factory=list)
-    """One for each type, once the card is written."""
+    """One report for each type, once the card is written."""
     _deliveries: list[Delivery] = field(default_factory=list)
 
     @property
@@ -56,7 +56,7 @@ class Output:
         return any(recipe.name == plan.recipe.name for recipe in self.request.recipes)
 
     def check(self, plans: Sequence[Plan]) -> list[Destination]:
-        """What the job will change in each place. Refuses what would cost someone a file."""
+        """What the job will change in each place. Refuses to replace a user's file."""
         names = planned_files(list(filter(self.holds, plans)), joins_measured=self.joins_measured)
         return self.destinations.check(names) if self.destinations else []
 
@@ -79,14 +79,14 @@ class Output:
         first.marks.watch("card", (path for path in files if path.is_relative_to(first.folder)))
 
     def publish(self, parts: Sequence[Part], emit: Emit) -> None:
-        """`emit` hears of each place that has the output."""
+        """Publish, with an event for each destination that is done."""
         assert self.destinations
         where = self.destinations.publish(self._deliveries, parts[0].plan.source.name, emit)
         pairs = zip(_types(parts), self.reports, strict=True)
         self.reports = [self._result(own, replace(report, **where)) for own, report in pairs]
 
     def _result(self, part: Part, report: Report) -> Report:
-        """With what is for the user alone."""
+        """The report, with the fields and notes that are not published."""
         assert self.destinations
         plan, first, runtime = part.plan, self._deliveries[0], self.request.goal.runtime
         place, notes = first.changes.contents.place, (n for d in self._deliveries for n in d.notes)
@@ -106,7 +106,7 @@ class Output:
 
 
 def outputs_of(request: Request, repos: Repos) -> list[Output]:
-    """With more than one, each gets a subfolder of `out`, and a suffix to `push`."""
+    """A request's outputs. Several each get a subfolder of `out` and a suffix to `push`."""
     source = open_source(repos, request.recipe, pickles=not request.access.hosted)
     formats = {recipe: format_for(recipe, source) for recipe in request.recipes}
     groups: dict[str, list[Recipe]] = {}

@@ -136,7 +136,7 @@ def _with_outputs(request: Request, repos: Repos, preview: bool) -> Job:
 
 
 def _find_destinations(outputs: Sequence[Output], job: Request, repos: Repos) -> None:
-    """Of every output, or after a refusal of none."""
+    """Find every output's destinations. After a refusal, no output has any."""
     found: list[Destinations] = []
     for own in outputs:
         first = found[0] if found else None
@@ -151,7 +151,7 @@ def _with_plans(job: Job, gpu: Gpu | None, disk: int) -> Job:
 
     def plan(output: Output, recipe: Recipe, measure: bool | None) -> Plan:
         request = replace(output.request, recipes=(recipe,), measure=measure)
-        # A card sets the types of one place side by side, by their KL.
+        # Types that share a card are compared on it by their KL.
         compared = len(output.request.recipes) > 1 or output.joins_measured
         return make_plan(request, job.repos, gpu, disk, estimate, corpus, job.imatrix, compared)
 

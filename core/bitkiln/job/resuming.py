@@ -60,7 +60,7 @@ def resume(part: Part, earlier: Plan | None, destinations: Destinations) -> list
 
 
 def _layout(part: Part, earlier: Plan, finished: list[Shard], plan: Plan) -> tuple[Shard, ...]:
-    """The earlier one, with unfinished shards cut up if they no longer fit on the disk."""
+    """The earlier layout, with unfinished shards split if they no longer fit on the disk."""
     if not plan.streamed or (earlier.streamed and earlier.disk_bytes <= plan.disk_bytes):
         return earlier.shards
     today = {key: shard.file for shard in plan.shards for key in shard.keys}

@@ -45,7 +45,7 @@ class Run:
     """Where the stages run that the plan gives to a GPU, unless `gpu` takes them."""
     deadline: Deadline = field(default_factory=Deadline)
     job: Job | None = None
-    """A GPU slice has none, and takes only the offline stages."""
+    """None in a GPU slice, which runs only the offline stages."""
     emit: Emit = ignore
     """For events from other threads."""
     gpu: LendGpu | None = None
@@ -59,7 +59,7 @@ class Run:
 
     @property
     def device(self) -> torch.device:
-        """That of the stage under way."""
+        """The current stage's device."""
         return self.gpu_device if self.on_gpu else _CPU
 
 
@@ -67,13 +67,13 @@ class Run:
 class Stage:
     name: str
     run: Callable[[Run, Parts], Iterable[Event] | None]
-    """Takes the parts that it is pending for, as many at once as `together` gives it."""
+    """Runs the stage on its pending parts, in the groups that `together` makes."""
     estimate: Callable[[Work], float] | None = None
-    """A stage that has one is a field of `Estimate`, and the plan says whether it is wanted."""
+    """If set, the stage is a field of `Estimate`, and the plan says whether it runs."""
     done: Callable[[Part], bool] | None = None
-    """A stage that has one needs only the job's folder. The others are safe to repeat."""
+    """If set, the stage needs only the job's folder. Other stages are safe to repeat."""
     overlaps: bool = False
-    """Whether it goes on side by side with the others that do, shard by shard."""
+    """Whether it overlaps with other such stages, shard by shard."""
     together: Callable[[Run, Parts], list[Parts]] = lambda run, parts: [parts]
     share: Callable[[Part], float] = lambda part: 0
     """How much of it is saved, while it is pending."""
@@ -160,7 +160,7 @@ def _lend(run: Run, stage: Stage, gpu: LendGpu) -> str | None:
 
 
 def _take(run: Run, stage: Stage, start: object = None) -> Iterator[Event]:
-    """A slice gives its position at the `start`. It does one step, however late it is."""
+    """Run a stage. A slice passes its `start` position, and always does one step."""
     pending = _pending(run, stage)
     groups = stage.together(run, pending) if pending else []
     for number, group in enumerate(groups):
@@ -212,7 +212,7 @@ def _within(event: Event, group: Parts, number: int, count: int) -> Event:
 
 @contextmanager
 def _damage_named(parts: Sequence[Part]) -> Iterator[None]:
-    """A file that changed under the job is the real cause of whatever failed next."""
+    """After a failure, report a damaged work file as the cause, if there is one."""
     try:
         yield
     except Exception:

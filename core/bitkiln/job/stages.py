@@ -75,7 +75,7 @@ def _calibrating_together(run: Run, parts: Parts) -> list[Parts]:
 
 
 def _in_fixed_groups(run: Run, parts: Parts) -> list[Parts]:
-    """A bookmark serves one list of types, in whatever order they were asked for."""
+    """Group parts in a fixed order, since a bookmark is valid for one list of types."""
     return _as_memory_allows(run, sorted(parts, key=lambda own: own.plan.name))
 
 
@@ -145,7 +145,7 @@ def _calibrated_share(part: Part) -> float:
 
 
 def _quantize(run: Run, parts: Parts) -> Iterator[Event]:
-    """It also fetches and uploads each shard, unless that is done."""
+    """Write each shard, fetching and uploading it where that is still to do."""
     part, destinations = parts[0], run.output_of(parts[0]).destinations
     assert destinations
     writer = ShardWriter(part, run.device)

@@ -104,7 +104,7 @@ def settings_of(job: Job) -> dict[str, str]:
 
 
 def _version(repo: Repo, job: Job, of_adapter: bool) -> str:
-    """Of a folder, only the files that the job takes count: its own output may lie among them."""
+    """The source's version. Only files that the job reads count, as its output may be there."""
     if not (folder := repo.folder):
         return repo.commit
     files = (file for own in job.plans for file in own.files if file.action != "leave")

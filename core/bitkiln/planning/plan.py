@@ -147,7 +147,7 @@ def _check_source(source: Source, recipe: Recipe, rounds_again: bool) -> None:
 
 
 def _bytes_beside(repos: Repos, source: Source, side_bytes: int) -> int:
-    """Side files are held twice, as fetched and in the output."""
+    """Disk for all but the weights. Side files count twice: fetched, and in the output."""
     shards = {span.file for key in source.tensors.infos for span in source.tensors.spans(key)}
     headers = 0 if repos.model.folder else FIRST_READ * len(shards)
     adapter = bytes_to_fetch(source.adapter.repo, source.adapter.spans()) if source.adapter else 0

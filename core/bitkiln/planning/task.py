@@ -29,7 +29,7 @@ NO_RECORDINGS = Message(
 class Running:
     calibrates: bool = False
     task: Task | None = None
-    """What measuring runs. Without one it gives weight error."""
+    """The task that measuring runs. Without one it gives weight error."""
     needs_recordings: bool = False
 
     @property
@@ -52,7 +52,7 @@ def obstacle(source: Model, files: tuple[str, ...]) -> str | None:
 
 
 def measured_task(source: Model, files: tuple[str, ...]) -> Task | None:
-    """For a model that can be run."""
+    """The task to measure, for a model that can be run."""
     if source.task is tasks.VISION_LANGUAGE and not has_processor(files):
         return tasks.TEXT
     unknown = (kind not in KNOWN_MODULES for kind, _ in source.beside.modules)

@@ -42,7 +42,7 @@ def redacted(message: Message, token: str | None = None) -> Message:
 
 @contextmanager
 def concerning(option: str) -> Iterator[None]:
-    """A refusal from within is about this option, unless it names its own."""
+    """Attribute refusals raised in this block to the option, unless they name another."""
     try:
         yield
     except BitkilnError as error:

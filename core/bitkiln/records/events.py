@@ -21,9 +21,9 @@ class Event:
     seconds_left: float | None = None
     notice: bool = False
     final: bool = False
-    """The job is about to publish, and to stop it from here on may not undo that."""
+    """The job is about to publish, so cancelling may be too late."""
     published: str = ""
-    """A place that now has an output, in a job that has further ones to fill."""
+    """A destination that was just published, in a job that has more to go."""
 
     @classmethod
     def of_publishing(cls, place: str) -> "Event":

@@ -19,10 +19,10 @@ class SourceFile:
     action: FileAction
     reason: str = ""
     matters: bool = False
-    """It is left out, though it holds weights that the model may need."""
+    """Whether it is left out though it holds weights that the model may need."""
     of_adapter: bool = False
     includable: bool = False
-    """It is left out, and a pattern in `include` would copy it."""
+    """Whether it is left out but `include` could copy it."""
 
     @property
     def label(self) -> str:

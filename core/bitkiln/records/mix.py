@@ -12,6 +12,6 @@ class Sensitivity:
     weights: int
     bytes: int
     type: str
-    """The one that it got."""
+    """The type that it got."""
     kl: dict[str, float]
     """What each type is estimated to add to the model's KL. Empty if it was not measured."""

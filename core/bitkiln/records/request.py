@@ -65,7 +65,7 @@ class Request(JobOptions):
 
     @property
     def recipe(self) -> Recipe:
-        """The first. All agree on what concerns the source."""
+        """The first recipe. All recipes have the same source options."""
         return self.recipes[0]
 
     @property

@@ -13,7 +13,7 @@ class QuantType:
     aliases: tuple[str, ...] = ()
     """Other names that a user may give for it."""
     group_sizes: tuple[int, ...] = ()
-    """Those that `--group-size` may choose."""
+    """The values that `--group-size` may take."""
     pipeline_tag: str = ""
     """For the card, where an output serves only this task whatever its source did."""
     splits_experts: bool = False

@@ -20,7 +20,7 @@ _TOO_LATE = "It was too late to cancel: the output was already being published."
 @dataclass(frozen=True)
 class Progress:
     stage: str = "start"
-    """One of the engine's, or start, queue, gpu or cancel."""
+    """An engine stage, or start, queue, gpu or cancel."""
     message: str = ""
     done: float = 0
     total: float = 0
@@ -40,7 +40,7 @@ class Job:
         self.began_at, self.ended_at = time.monotonic(), 0.0
         self.key: str | None = None
         self.turn = (0, 0)
-        """Its round in the line, and how many jobs its visitor had there already."""
+        """Its round in the queue, and how many jobs its visitor already had there."""
         self.admitted = not order.checked
         self.cancelled = self.wants_gpu = False
         self._twin: Job | None = None
@@ -55,7 +55,7 @@ class Job:
 
     @classmethod
     def refused(cls, outcome: Outcome) -> "Job":
-        """One that never got as far as an order."""
+        """A job that was refused before it had an order."""
         job = cls(Order.spent())
         job.admitted = False
         job.end(outcome)
@@ -117,7 +117,7 @@ class Job:
         self.ended_at, self.outcome = time.monotonic(), outcome
 
     def _forget_token(self) -> None:
-        """The order holds it, and so does the request that pays."""
+        """Drop the token from the order, and from the request that pays for the GPU."""
         self.order, self._payer = Order.spent(), contextvars.Context()
 
     def _note(self, event: Event) -> None:

@@ -42,7 +42,7 @@ class Outcome:
     about: str | None = None
     """The option that the error is about."""
     stamp: str | None = None
-    """Of what a job's destinations held when it ended."""
+    """A stamp of the destinations' contents when the job ended."""
 
     @classmethod
     def of(cls, error: BitkilnError, token: str | None = None) -> "Outcome":
@@ -91,5 +91,5 @@ class Order:
 
     @classmethod
     def spent(cls) -> "Order":
-        """What a finished job keeps in place of its own, which holds a token."""
+        """A placeholder for a finished job's order, since the real one holds a token."""
         return cls(id, quick=True)

@@ -39,7 +39,7 @@ _TAKE_BACK_SECONDS = 60
 
 @cache
 def launcher() -> Any:
-    """Forking the server itself would hand each job its threads, its patches and every token."""
+    """Use a fork server, so that no job inherits the app's threads, patches or tokens."""
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
     from multiprocessing import forkserver
@@ -76,7 +76,7 @@ class JobProcess:
         self._process = launcher().Process(target=child.work, args=arguments, daemon=True)
 
     def run(self, seconds: float) -> Outcome:
-        """Returns once the process is gone, along with whatever nobody can resume."""
+        """Run the order. Returns once its process and any work that cannot resume are gone."""
         with self._pipe:
             with self._far_end:
                 self._process.start()
@@ -165,7 +165,7 @@ class JobProcess:
         return None
 
     def _resident(self) -> int:
-        """Without mapped files, whose pages the system can take back."""
+        """Resident memory without mapped files, whose pages the system can reclaim."""
         try:
             memory = psutil.Process(self._process.pid).memory_info()
         except psutil.Error:

@@ -1,4 +1,4 @@
-"""Who runs now, who waits, and who is told to come back later."""
+"""The app's job queue: running, queueing and refusing jobs."""
 
 import asyncio
 import math
@@ -64,7 +64,7 @@ class JobQueue:
             return job.progress
 
     async def watch(self, job: Job) -> AsyncIterator[Progress]:
-        """Each change, until there is an outcome. It takes up none of Gradio's threads."""
+        """Yield each change until the job ends, without using one of Gradio's threads."""
         shown, ended = None, False
         while not ended:
             ended = job.real.outcome is not None
@@ -82,7 +82,7 @@ class JobQueue:
                     job.end(CANCELLED)
 
     def twin_of(self, outlook: Outlook, since: float = math.inf) -> Job | None:
-        """The job that is making this very output, or that made what is in its way."""
+        """The job that is making the same output, or that already made it."""
         with self._lock:
             for job in (*self._slow.jobs, *reversed(self._made)):
                 if not (outlook.key and job.key == outlook.key) or job.cancelled:

@@ -11,7 +11,7 @@ class Offer(NamedTuple):
 
 
 def allocate(offers: Sequence[Sequence[Offer]], room: int) -> list[int]:
-    """Which of its offers each tensor takes. The smallest ones must fit in `room`.
+    """Choose a type for each tensor. The smallest types together must fit in `room`.
 
     From those, it always takes the step that gains the most for each byte and still fits.
     """

@@ -28,7 +28,7 @@ class _Storage:
 
     codec: Codec | None
     bytes: int
-    """In the file."""
+    """The bytes taken in the file."""
 
 
 def label(codec: Codec) -> str:

@@ -81,7 +81,7 @@ class Candidates:
 
 
 def able_types(source: Source, names: Sequence[str]) -> tuple[str, ...]:
-    """Without those that refuse this model's layers. Other formats refuse by its family alone."""
+    """The types that take this model's layers. Some formats are judged by family alone."""
     plain = Candidates(source, Recipe())
     small = len(source.tensors.infos) <= _FEW_TENSORS
 

@@ -45,7 +45,7 @@ class Chooser:
         return bool(runs) and TYPES[best].format in _MIXED and best != self._runtime.ladder[0]
 
     def request(self, mix: bool, in_use: Callable[[Recipe], bool] = lambda mix: False) -> Request:
-        """With its type chosen. Refuses one that the runtime cannot load or the memory hold.
+        """The request with its type chosen. Refuses a type that will not load or fit.
 
         `in_use` says whether a file at the destination has the name that a mix would take.
         """
@@ -184,7 +184,7 @@ class Chooser:
         return sorted(named, key=lambda recipe: not recipe.size)
 
     def _unnamed(self, mix: Recipe) -> Recipe:
-        """For a mix that no stock type is left to name."""
+        """Name a mix by its own type when no stock name is left, or refuse if that is taken."""
         if self._in_use(mix):
             raise BitkilnError(
                 "A mix is named for a stock type, and the destination has a file of each. "

@@ -10,7 +10,7 @@ from bitkiln.records.types import TYPES
 from bitkiln.wording.units import human_seconds
 
 _PLENTY_OF_BITS = 8
-# Of a free ZeroGPU account's day, with room for the estimate to be wrong.
+# Half of a free account's daily ZeroGPU quota, with room for a wrong estimate.
 _QUOTA_SECONDS = DAILY_GPU_SECONDS["on a free account"] / 2
 _ESTIMATE_ERROR = 1.5
 

@@ -27,7 +27,7 @@ _DOING = {"quantize": "Rounding", "measure": "Measuring", "sensitivity": "Choosi
 class Gpu:
     memory: int
     lent: bool
-    """In slices, by ZeroGPU, where each second counts against the visitor's quota."""
+    """Whether ZeroGPU lends it in slices, which count against the visitor's quota."""
 
 
 def choose_device(asked: str) -> str:
@@ -73,7 +73,7 @@ def gpu_of(device: str, *, lent: bool) -> Gpu | None:
 
 
 def share_out(plan: Plan, size: estimate.Size, gpu: Gpu | None) -> Plan:
-    """Give the GPU each stage that it can hold and is worth using for, wanted or not."""
+    """Assign the GPU each stage that fits and gains from it, even one that the job lacks."""
     if not gpu:
         return plan
     decoding = size.quantized / speed_of("cpu").decoded * gpu.lent
@@ -109,7 +109,7 @@ def _memory(stage: str, size: estimate.Size) -> int:
 
 
 def _pays(plan: Plan, stage: str, decoding: float) -> bool:
-    """Rounding never does: it mostly reads and writes, and on the CPU it overlaps the transfers."""
+    """Whether a stage gains from the GPU. Rounding never does: it is mostly I/O."""
     cpu, cuda = (own.of(stage, plan.recipe.method) for own in (plan.cpu, plan.cuda))
     lent = cuda + decoding * (stage == "measure")
     least = limits().gpu_least_saving_seconds

@@ -52,7 +52,7 @@ class Size:
     rounding: float
     """All weights, each counted by its codec's effort."""
     task_products: float = 0
-    """Those of one model, to measure it on anything but windows of text."""
+    """One model's multiply-adds when it is measured on inputs other than text windows."""
     reloaded: float = 0
     """Weights that this loads more than once."""
     more_text: bool = False
@@ -199,7 +199,7 @@ def calibrating_memory(size: Size) -> int:
         # The hidden states, and the inputs of one block's layers.
         inputs = size.calibration_tokens * (4 * size.hidden + 2 * size.widest)
         return int(_PROCESS_BYTES + 4 * (size.outside + size.block + inputs + 8 * size.largest))
-    # Both streams, and the widest layer's input, which is kept so as to compute it once.
+    # Both models' hidden states, and the widest layer's cached input.
     states = size.calibration_tokens * (4 * size.hidden + size.widest)
     solver = 3 * size.widest**2 + 14 * size.largest
     # A narrow model's solver needs little. Its measured peak follows the hidden states instead.

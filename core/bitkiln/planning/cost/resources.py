@@ -48,7 +48,7 @@ class Setting:
 
 
 class TooLarge(BitkilnError):
-    """This machine cannot do the job; one with `disk` and `memory` could."""
+    """The job is too large for this machine. `disk` and `memory` are what it needs."""
 
     def __init__(self, problem: str, advice: str, plan: Plan, disk: int, memory: int) -> None:
         super().__init__(f"{problem} ", advice)
@@ -145,7 +145,7 @@ def _largest(plan: Plan, shards: Sequence[Shard], to_fetch: dict[str, int]) -> i
 def _streamed(
     plan: Plan, format: Format[Any], to_fetch: dict[str, int], disk: int, beside: int
 ) -> Plan:
-    """Its `disk_bytes` is what the shards under way may take together."""
+    """The plan for streaming. Its `disk_bytes` bounds all shards in progress together."""
     room = int(0.95 * (disk - beside))
     # Smaller than the disk demands, since the first fetch and the last upload overlap nothing.
     shards = split(

@@ -41,7 +41,7 @@ def _cpu() -> Speed:
 
 
 def _one_thread_products() -> float:
-    # By one thread's own clock, so that the plan is the same whatever else the machine is doing.
+    # Thread CPU time, so that other load on the machine does not change the plan.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -76,7 +76,7 @@ def _is_proven(skeleton: Skeleton) -> bool:
 
 
 def _verdict(skeleton: Skeleton, recipe: Recipe | None) -> Verdict:
-    """Of the recipe's output, or without one of the walk."""
+    """The verdict on the recipe's output or, without a recipe, on the walk."""
     if skeleton.remote:
         return Verdict(tested=False)
     try:

@@ -41,11 +41,11 @@ class Inspection:
     architecture: str | None
     parameters: int | None
     weight_bytes: int
-    """Of all tensors."""
+    """The bytes of all tensors."""
     bits_per_weight: float | None
     """Of linear layers without the head and embeddings, with all scales and code books."""
     head_bits_per_weight: float | None
-    """A tied head has the embedding's."""
+    """For a tied head, the embedding's bits per weight."""
     layers: tuple[LayerRow, ...]
     context: int
     kv_cache_bytes: int | None

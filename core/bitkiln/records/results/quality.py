@@ -49,7 +49,7 @@ class Quality:
     summary: str = ""
     notes: tuple[str, ...] = ()
     cosine: float | None = None
-    """The mean, between the original's vector and this model's."""
+    """The mean cosine between the original's vector and this model's."""
     worst_cosine: float | None = None
     neighbour_overlap: float | None = None
     """The share of each input's `neighbours` nearest ones that stay among them."""
@@ -57,15 +57,15 @@ class Quality:
     rank_correlation: float | None = None
     """Spearman's, over a query's candidates. `top1` is then how often the best stays the best."""
     word_error: float | None = None
-    """Against the original's transcript."""
+    """The word error rate against the original's transcript."""
     picture_kl: float | None = None
-    """Over an answer about a picture. `kl` is then that on text alone."""
+    """KL over an answer about a picture. `kl` then covers text alone."""
     picture_top1: float | None = None
     inputs: str = ""
     """What was measured on, besides windows of text."""
     credit: str = ""
     baseline: str = ORIGINAL
-    """What every figure is against. A quant's own original is not known, and may be far off."""
+    """The model that every figure compares with: the original, or a quantized source."""
 
     @property
     def ran(self) -> bool:

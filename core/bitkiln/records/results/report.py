@@ -58,7 +58,7 @@ class Report:
     file: str | None = None
     """The type's one file, where other types can lie beside it."""
     fingerprint: str | None = None
-    """Of the source and the adapter, by which a later job knows that it may add a type."""
+    """A digest of the source and adapter. A later job that matches it may add a type."""
     others: tuple["Report", ...] = ()
     """The job's further types. In a stored report, the other types of that repo or folder."""
     run_line: str | None = None
