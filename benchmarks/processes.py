@@ -33,14 +33,14 @@ def run(command, env=None, check=True):
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         start, cpu, peak = time.perf_counter(), _children_cpu(), 0
         words = [str(word) for word in command]
-        process = subprocess.Popen(words, stdout=out, stderr=err, env=env)
+        process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=env)
         watched = psutil.Process(process.pid)
         with ThreadPoolExecutor(1) as pool:
             # Waiting with a timeout would poll, and see the end up to 50 ms late.
             ended = pool.submit(process.wait)
             while not ended.done():
                 with suppress(psutil.Error, OSError):
-                    peak = max(peak, sum(map(_peak, [watched, *watched.children(recursive=True)])))
+                    peak = max(peak, peak_of(watched))
                 wait([ended], 0.1)
         seconds = time.perf_counter() - start
         out.seek(0)
@@ -51,6 +51,10 @@ def run(command, env=None, check=True):
     if check and result.status:
         raise SystemExit(f"{' '.join(words)} failed:\n{result.stderr[-3000:]}")
     return result
+
+
+def peak_of(process):
+    return sum(map(_peak, [process, *process.children(recursive=True)]))
 
 
 def _children_cpu():

@@ -49,6 +49,8 @@ def ours(source, out, kind):
         out,
         "--type",
         kind,
+        "--method",
+        "nearest",
         "--no-measure",
         "--device",
         "cpu",

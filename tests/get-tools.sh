@@ -25,6 +25,13 @@ get_llama_cpp() {
     micromamba "$verb" --quiet --yes --prefix "$PWD/.tools" --channel conda-forge 'llama.cpp=9222=cpu*'
 }
 
+get_ollama() {
+    has ollama || [ -x .tools/ollama/bin/ollama ] && return
+    has micromamba || return
+    # It brings its own ggml, so it gets a prefix of its own.
+    micromamba create --quiet --yes --prefix "$PWD/.tools/ollama" --channel conda-forge 'ollama=0.24.0=cpu*'
+}
+
 get_triton() {
     [ "$(uname)" != Linux ] || [ -d .tools/triton/triton ] && return
     .venv/bin/pip install --quiet --no-deps --target .tools/triton 'triton==3.7.1'
@@ -32,4 +39,5 @@ get_triton() {
 
 get_browser
 get_llama_cpp
+get_ollama
 get_triton

@@ -151,17 +151,21 @@ class GoalOptions:
     )
     fit: int | None = _row(
         None,
-        "The GPU's memory, or the computer's if it has none, such as 8GB.",
+        "The GPU's memory, or the computer's if it has none, such as 8GB, or 2x48GB for two GPUs.",
         kind="number",
         read=values.memory_size,
         show=size_text,
     )
     context: int = _row(
         CONTEXT,
-        "Tokens of KV cache to leave room for.",
+        "Tokens of KV cache to leave room for. The run line asks for as many.",
         kind="number",
         read=values.token_count,
     )
+    gpus: int | None = _row(
+        None, "How many GPUs share the model.", kind="number", read=values.gpu_count
+    )
+    mac: bool = _row(False, "The memory is a Mac's, of which the GPU gets only a part.")
     max_kl: float | None = _row(
         None,
         "Publish nothing that measures a higher KL divergence.",

@@ -64,7 +64,7 @@ def operations(name, codec, monkeypatch):
     monkeypatch.setattr(gpu, "launch", counter.launch)
     tile = statistics._tile(torch.empty(0, device=META))
     monkeypatch.setattr(statistics, "_tile", lambda gram: tile // (1 if gram.is_meta else NARROW))
-    monkeypatch.setattr(experts, "_BATCH_VALUES", experts._BATCH_VALUES // NARROW**2)
+    monkeypatch.setattr(experts, "EXPERT_BATCH_VALUES", experts.EXPERT_BATCH_VALUES // NARROW**2)
     monkeypatch.setattr(experts, "FEWEST_EXPERT_TOKENS", 0)
     narrow, more = Integer(4, 8, "BF16"), gpu_block.takes_more_text(codec)
     with (

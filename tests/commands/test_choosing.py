@@ -5,6 +5,7 @@ import json
 import pickle
 import random
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ import pytest
 import bitkiln
 from bitkiln.records.advice import FLAGS, Option, Use
 from bitkiln.records.goal import read_options
-from bitkiln.runtimes import RUNTIMES
+from bitkiln.records.serving import Serving
+from bitkiln.runtimes import RUNTIMES, Load
 from support import tiny
 
 GIB = 2**30
@@ -28,10 +30,13 @@ def wide(tmp_path_factory):
 def test_the_budget_is_the_most_that_fits():
     rng = random.Random(0)
     for _ in range(500):
-        runtime = RUNTIMES[rng.choice(["mlx", "vllm"])]
-        rest = rng.randrange(GIB), rng.randrange(4 * GIB, 99 * GIB)
-        room = runtime.room_for_weights(*rest)
-        assert runtime.memory(room - 1, *rest).fits and not runtime.memory(room + 2, *rest).fits
+        runtime = rng.choice(list(RUNTIMES.values()))
+        load = Load(kv_cache=rng.randrange(GIB), context=4096, heads=8, width=512, vocabulary=9999)
+        serving = Serving(memory=rng.randrange(8 * GIB, 99 * GIB), gpus=rng.choice([1, 2, 8]))
+        room, rest = runtime.room_for_weights(load, serving), (load, serving)
+        assert runtime.memory(room, *rest).fits and not runtime.memory(room + 4, *rest).fits
+        least = replace(serving, memory=runtime.least_device(room, *rest))
+        assert runtime.memory(room, load, least).fits and least.memory <= serving.memory
 
 
 @pytest.mark.parametrize(
@@ -55,16 +60,20 @@ def test_memory_as_people_type_it(typed, size):
 
 @pytest.mark.parametrize("runtime", ["ollama", "vllm", "transformers"])
 def test_the_best_type_that_fits_is_chosen_and_the_sum_adds_up(runtime, wide):
-    ladder, context = RUNTIMES[runtime].ladder, 1000
+    ladder, context = RUNTIMES[runtime].ladder, 1024
     middle = bitkiln.plan(wide, type=ladder[len(ladder) // 2])
     config = json.loads((wide / "config.json").read_text())
     cache = 2 * 2 * context * config["num_key_value_heads"] * config["head_dim"] * 2
-    memory = (middle.output_bytes + cache) * 1.1 + GIB + 100
+    memory = 8 * GIB
+    # A runtime may keep a share of the memory, so the least that fits is approached step by step.
+    for _ in range(8):
+        asked = {"type": middle.recipe.type, "fit": memory / 1e9, "context": context}
+        memory = bitkiln.plan(wide, runtime=runtime, **asked).choice.memory.needed + 100
     plan = bitkiln.plan(wide, runtime=runtime, fit=memory / 1e9, context=context, method="nearest")
     found = plan.choice.memory
     assert (found.weights, found.kv_cache) == (plan.output_bytes, cache)
     assert plan.recipe.type == middle.recipe.type
-    assert found.needed == pytest.approx(memory - 100, abs=2)
+    assert found.needed == pytest.approx(memory - 100, abs=20)
     rows = plan.choice.candidates
     assert [row.fits for row in rows] == [row.output_bytes <= plan.output_bytes for row in rows]
     assert not rows[0].fits

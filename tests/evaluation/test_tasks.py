@@ -55,6 +55,8 @@ def check_vectors(quality, first, second):
 def in_fp32(model):
     for layer in model.modules():
         layer.compute_dtype = torch.float32
+        # On such a CPU bitsandbytes computes in bf16, whatever the dtype.
+        layer.support_avx512bf16_for_cpu = False
     return model
 
 

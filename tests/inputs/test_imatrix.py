@@ -58,7 +58,7 @@ def test_either_format_rounds_as_well_as_llama_cpp_does_with_it(wide, kind, make
 
 
 def test_each_expert_has_its_own_importance(make, tmp_path):
-    source = tiny.save(tmp_path / "moe", "qwen3_moe")
+    source = tiny.save(tmp_path / "moe", "qwen3_moe", norm_topk_prob=True)
     dense, new, _ = matrices_of(source, tmp_path)
     plain, ours = (make(source, type="q4_0", **more) for more in ({}, {"imatrix": new}))
     errors = [weighted_error(llama_cpp.file_in(out), dense, new) for out in (plain, ours)]

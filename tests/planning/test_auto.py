@@ -1,6 +1,7 @@
 """What the plan chooses by itself: the method, the mix, and how much to measure on."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -12,7 +13,6 @@ from bitkiln.commands import quantize
 from bitkiln.planning.cost import devices, estimate, measuring, speed
 from bitkiln.records.access import Access
 from bitkiln.records.request import Request
-from bitkiln.runtimes import RUNTIMES
 from bitkiln_ui.web.forms import QuantizeForm, Visitor
 from bitkiln_ui.web.site import Site
 from support import tiny
@@ -105,10 +105,10 @@ def test_the_memory_is_filled_with_a_mix_unless_its_walk_does_not_fit(large, mon
 def test_too_few_bits_are_said_before_the_job_with_the_memory_that_would_help(large):
     plan = bitkiln.plan(large, runtime="mlx", fit="6GB")
     assert plan.recipe.solves and "far from the original" in plan.choice.why.split(". ")[0]
-    mac, weights = RUNTIMES["mlx"], bitkiln.plan(large, type="mlx4").output_bytes
-    enough = mac.least_device(weights, plan.choice.memory.kv_cache)
-    assert mac.room_for_weights(plan.choice.memory.kv_cache, enough) == pytest.approx(weights)
-    assert f"{enough / 1e9:.3g} GB of memory, which holds mlx4" in plan.choice.why
+    enough = float(re.search(r"([\d.]+) GB of memory, which holds mlx4", plan.choice.why)[1])
+    assert bitkiln.plan(large, runtime="mlx", type="mlx4", fit=enough + 0.01).choice.memory.fits
+    with pytest.raises(bitkiln.BitkilnError, match="mlx4 does not fit"):
+        bitkiln.plan(large, runtime="mlx", type="mlx4", fit=enough - 0.01)
 
 
 def test_the_bits_are_those_of_the_quantized_layers_of_each_type(tiny_folder):

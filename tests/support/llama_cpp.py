@@ -1,9 +1,7 @@
 """Real llama.cpp, as the judge of GGUF files."""
 
 import json
-import os
 import re
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -14,15 +12,11 @@ import torch
 
 from support import tiny, tools
 
-_PATH = f"{os.environ.get('PATH', '')}{os.pathsep}{Path(__file__).parents[2] / '.tools' / 'bin'}"
-
 
 def run(tool, *arguments):
     """The finished process of `llama-<tool>`, which must succeed."""
-    if not (program := shutil.which(f"llama-{tool}", path=_PATH)):
-        tools.missing("llama.cpp", "Run tests/get-tools.sh, which needs micromamba.")
     done = subprocess.run(
-        [program, *map(str, arguments)],
+        [tools.program(f"llama-{tool}"), *map(str, arguments)],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

@@ -60,7 +60,7 @@ def test_a_newcomer_names_a_runtime_and_gets_the_files_and_the_line_that_runs_th
             repo = f"{user.name}/{name}"
             expect(shown(page, ".result pre")).to_contain_text(line.format(repo))
             expect(shown(page, ".result a")).to_have_attribute("href", f"{shared_hub.url}/{repo}")
-            expect(planned(page)).to_contain_text(f"{kind} is the closest")
+            expect(planned(page)).to_contain_text(f"{kind} is the largest usual type")
             files = shared_hub.files(repo)
             assert json.loads(files["bitkiln-report.json"].read_text())["recipe"]["type"] == kind
             if kind == "q8_0":

@@ -107,24 +107,25 @@ class BlockSolver:
         """Run each batch up to the group, in the quantized model and in the original."""
         layer, streams = group.layers[0], self._streams
         paths = [self._block, *group.stream, layer]
-        stop = {"after" if group.stream else "before": layer}
+        stop = ("", layer) if group.stream else (layer, "")
         for batch, state in enumerate(streams.quantized):
             with self._quantized(batch, group.layers):
-                mine = watch(self._replay, state, paths, **stop)
+                mine = watch(self._replay, state, paths, *stop)
             # The last group's pass runs to the end, which also advances the original stream.
-            theirs = self._original(batch, paths, {} if last else stop)
+            theirs = self._original(batch, paths, ("", "") if last else stop)
             if last and theirs.state:
                 streams.original[batch] = theirs.state
                 del self._theirs[batch]
             yield mine, theirs
 
-    def _original(self, batch: int, paths: list[str], stop: dict[str, str]) -> Captured:
+    def _original(self, batch: int, paths: list[str], stop: tuple[str, str]) -> Captured:
+        """`stop` has the modules before and after which the pass ends."""
         states, shared = self._streams.original, {} if self._shared is None else self._shared
-        key = (batch, len(first_tensor(states[0].inputs)), *paths, *stop.items())
+        key = (batch, len(first_tensor(states[0].inputs)), *paths, *stop)
         if key not in shared:
             shared.clear()
             with self._precision(), self._theirs[batch].taken():
-                shared[key] = watch(self._replay, states[batch], paths, **stop)
+                shared[key] = watch(self._replay, states[batch], paths, *stop)
         return shared[key]
 
     def _solve_group(

@@ -41,7 +41,7 @@ def load_temporary(
 ) -> tuple[Any, Any]:
     source, on_cpu = temporary.source, choose_device(device) == "cpu"
     checkpoint = source.checkpoint
-    if checkpoint.quantized and recipe.type != "none":
+    if checkpoint.rounded and recipe.type != "none":
         raise BitkilnError(f"{temporary.name} is already quantized. Load it without `quantize`.")
     tokenizer = _tokenizer(temporary) if has_tokenizer(temporary.side_files()) else None
     dtype = working_dtype(source.skeleton.dtype, recipe, on_cpu)

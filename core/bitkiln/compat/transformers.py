@@ -225,14 +225,6 @@ def gate(experts: Any, gate_up: torch.Tensor) -> torch.Tensor:
     return activated
 
 
-@private_names("transformers")
-def gguf_tokenizer_tools() -> tuple[Any, Any]:
-    """The table of a GGUF file's tokenizer fields, and the function that converts them."""
-    # The converter in 5.17 gives other token ids than the original tokenizer.
-    _require("5.18", "Restoring a GGUF file's tokenizer")
-    return gguf.GGUF_TOKENIZER_MAPPING, gguf.convert_gguf_tokenizer
-
-
 def method_sources(classes: Iterable[type], skipped: str) -> Iterator[str]:
     """The source code of the classes' own methods, except those matching the regex `skipped`."""
     for owner in classes:

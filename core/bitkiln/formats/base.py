@@ -1,7 +1,7 @@
 """What the pipeline needs to know of a tensor type, and of an output format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -112,6 +112,19 @@ class Format(ABC, Generic[S]):
         """Why a runtime that takes the type would not load this output, as a clause."""
         return None
 
+    def caution_in(self, runtime: str) -> str | None:
+        """How a runtime that loads this output would fall short of the source, in sentences."""
+        return None
+
+    @property
+    def slides(self) -> bool:
+        """Whether the runtimes of this format apply the model's sliding window."""
+        return True
+
+    def group_for(self, gpus: int, weights: Sequence[Weight]) -> int | None:
+        """The group size with which that many GPUs can share each layer. Refuses if none can."""
+        return self.recipe.group_size
+
     @property
     def rounds(self) -> bool:
         """Whether the type quantizes anything."""
@@ -120,7 +133,11 @@ class Format(ABC, Generic[S]):
     @property
     def rounds_again(self) -> bool:
         """Whether it rounds weights that the source holds quantized, which compounds the loss."""
-        return self.rounds and self.source.checkpoint.quantized
+        return self.rounds and self.source.checkpoint.rounded
+
+    def side_files(self, names: Collection[str]) -> tuple[set[str], dict[str, str]]:
+        """Of these side files, those that would stop its runtime, and the texts that it lacks."""
+        return set(), {}
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         """What the user should know before choosing this."""
@@ -221,7 +238,11 @@ class Format(ABC, Generic[S]):
 
     def runnable(self, plan: Plan, location: str) -> Runnable:
         """What a runtime's command has to name."""
-        return Runnable(location=location)
+        return Runnable(location=location, serving=plan.serving)
+
+    def run_files(self, models: Sequence[Runnable]) -> dict[str, str]:
+        """What runtimes read beside these types' weights, by name."""
+        return {}
 
     def companions(self) -> Sequence[Recipe]:
         """Further parts that an output of this format needs beside it, such as a projector."""

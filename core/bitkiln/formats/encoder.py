@@ -137,7 +137,8 @@ class Encoder:
 
         For a codec that has a `block`.
         """
-        (rows, width), codec, samples = weight.matrix, self.codec(weight), []
+        (rows, width), codec = weight.matrix, self.codec(weight)
+        samples: list[Tensor] = []
         order = self.column_order(weight)
 
         def pieces() -> Iterator[tuple[Tensor, Tensor]]:

@@ -17,7 +17,6 @@ from bitkiln.records.plan import Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.results.report import Report
-from bitkiln.runtimes import RUNTIMES
 from bitkiln.source.fingerprint import Fingerprint
 from bitkiln.source.open import open_source
 from bitkiln.source.repos import Repos
@@ -96,10 +95,8 @@ class Output:
             files=first.stored.files,
             manifest=first.stored.digests,
             destinations=tuple(own.changes.destination for own in self._deliveries),
-            snippet=part.format.snippet(plan, place),
-            run_line=RUNTIMES[runtime].run_line(part.format.runnable(plan, place))
-            if runtime
-            else None,
+            snippet=first.types.snippet(report, place),
+            run_line=runtime and first.types.run_line(report, place, runtime),
             notes=tuple(dict.fromkeys([*report.notes, *notes, *left_out(plan.files)])),
             warnings=tuple(dict.fromkeys([*report.warnings, *warnings])),
         )

@@ -40,7 +40,7 @@ def plan_job(request: Request, gpu: Gpu | None, *, preview: bool = False) -> Job
     """A `preview` explains its choices, and goes on past a destination that is refused."""
     recipe = request.recipe
     repos = open_repos(request.source, request.access, recipe.revision, recipe.adapter)
-    chooser = Chooser(request, repos)
+    chooser = Chooser(request, repos := replace(repos, previews=preview))
     job = _chosen(chooser, partial(_planned, chooser, repos, gpu, preview), request)
     if request.goal.max_kl:
         check_measurable(job.plans)
@@ -69,7 +69,7 @@ def outlook_of(job: Job) -> Outlook:
         job.identity,
         settings_of(job),
         [own.measure for own in job.plans],
-        (request.private, request.goal.max_kl, request.goal.runtime),
+        (request.private, request.goal.max_kl, request.goal.runtime, request.goal.serving),
     )
     return Outlook(
         plan=replace(plan, notes=(*dict.fromkeys(_push_notes(job)), *plan.notes)),
@@ -96,7 +96,7 @@ def _chosen(chooser: Chooser, planned: Callable[[bool], Job], request: Request) 
             job = None
     job = job or planned(False)
     few_bits = chooser.few_bits(job.plans[0], job.warnings)
-    return replace(job, warnings=(*job.warnings, *few_bits, *no_mix))
+    return replace(job, warnings=(*chooser.cautions(job.plans), *job.warnings, *few_bits, *no_mix))
 
 
 def _planned(chooser: Chooser, repos: Repos, gpu: Gpu | None, preview: bool, mix: bool) -> Job:

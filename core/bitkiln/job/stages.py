@@ -91,13 +91,14 @@ def _job(run: Run) -> Job:
 
 def _prepare(run: Run, parts: Parts) -> None:
     for part in run.parts:
-        only = part.plan.side_files if part.plan.standalone else None
-        names = write_side_files(part.repos, part.source, part.output, only)
+        names = write_side_files(part.repos, part.source, part.output, part.plan.side_files)
+        for name, text in part.format.side_files(names)[1].items():
+            (part.output / name).write_bytes(text.encode())
         if part.plan.standalone:
             part.model.beside.fetch()
         else:
             _write_config(part)
-        part.marks.watch("prepare", [part.output / name for name in names])
+        part.marks.watch("prepare", [part.output / name for name in part.plan.side_files])
         if part.plan.recipe.imatrix and (imatrix := _job(run).imatrix):
             imatrix.save(part)
     save_calibration_windows(run.parts, _job(run).corpus)

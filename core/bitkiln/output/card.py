@@ -11,6 +11,7 @@ from bitkiln.records.file_names import BITS_PLOT, ERROR_PLOT, SIZES_PLOT
 from bitkiln.records.mix import Sensitivity
 from bitkiln.records.plan import Origin
 from bitkiln.records.results.report import Report
+from bitkiln.records.serving import Serving
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.runtimes import RUNTIMES, Runnable
 from bitkiln.source.card import SourceCard
@@ -26,7 +27,8 @@ def card_body(report: Report, source: SourceCard, location: str, files: Collecti
         return f"![{text}]({name})" if name in files else ""
 
     local, kind = location.startswith("./"), types.TYPES[report.recipe.type]
-    shell_line = kind.format == types.MLX and RUNTIMES["mlx"].run_line(Runnable(location=location))
+    runnable = Runnable(location=location, serving=report.serving or Serving())
+    shell_line = kind.format == types.MLX and RUNTIMES["mlx"].run_line(runnable)
     title = f"{report.source.name.rpartition('/')[2]}-{'GGUF' if report.file else kind.name}"
     sections = [
         f"# {plain(title if local else location.rpartition('/')[2])}",
@@ -77,7 +79,8 @@ def _files(report: Report) -> list[str]:
         "## Files",
         types_table(reports, report),
         f"**Take {code(report.file)}**: {recommended(reports)[1]}. The rest of this card describes "
-        "that file. For another, put its type or its name in the same lines.",
+        "that file. For another, put its type or its name in the same lines, and for Ollama "
+        "its own Modelfile.",
     ]
 
 

@@ -10,13 +10,13 @@ import yaml
 
 from bitkiln.compat import extras
 from bitkiln.evaluation.summary import summarized
-from bitkiln.formats.registry import format_for
 from bitkiln.output import card_edits
 from bitkiln.output.card import card_body, card_metadata
 from bitkiln.output.collection import draw_plots, gathered
+from bitkiln.output.run_lines import TypesInPlace
 from bitkiln.part import Part, upload_mark
 from bitkiln.records.file_names import CARD_FILE, PLOTS
-from bitkiln.records.plan import Plan, Shard
+from bitkiln.records.plan import Plan
 from bitkiln.records.results.report import Report
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.source.licence import merged_card
@@ -38,6 +38,7 @@ class Delivery:
     stored: Stored
     notes: tuple[str, ...]
     """Shown in the result, and never published."""
+    types: TypesInPlace
 
     @property
     def report_digest(self) -> str:
@@ -48,7 +49,7 @@ def planned_files(plans: Sequence[Plan], *, joins_measured: bool = False) -> lis
     """Every file of an output that holds these types."""
     names = {CARD_FILE, REPORT_FILE}
     for plan in plans:
-        names |= {*plan.side_files, *(shard.file for shard in plan.shards)}
+        names |= {*plan.side_files, *plan.run_files, *(shard.file for shard in plan.shards)}
         names |= set(filter(None, [plan.index_file, None if plan.standalone else "config.json"]))
     measured = sum(plan.measure for plan in plans) + joins_measured
     drawn = (measured, any(plan.recipe.size for plan in plans), measured > 1)
@@ -77,11 +78,16 @@ def prepare_delivery(
         *reports,
         *(_as_sibling(own, reports[0], first.plan, changes) for own in changes.siblings()),
     ]
-    stored = gathered([replace(own, snippet=_snippet(own, first, location)) for own in listed])
+    stored = gathered(listed)
     if extras.has("plots"):
         draw_plots(stored, folder)
-    files |= {name: folder / name for name in files_under(folder)}
+    types = TypesInPlace(first, stored)
+    for name, text in types.run_files(location).items():
+        (folder / name).write_bytes(text.encode())
+    files = {name: folder / name for name in files_under(folder)} | files
     changes = changes_for([*digests, *files, CARD_FILE, REPORT_FILE])
+    types = TypesInPlace(first, stored, changes.places)
+    stored = types.with_snippets(location)
     digests |= {name: file_sha256(path) for name, path in files.items() if name not in digests}
     # The owner's copy of a licence needs no second one beside it.
     places = {
@@ -111,6 +117,7 @@ def prepare_delivery(
         uploaded=uploaded,
         stored=Stored.of(content),
         notes=tuple(notes),
+        types=types,
     )
 
 
@@ -139,14 +146,6 @@ def _as_sibling(earlier: Report, new: Report, plan: Plan, changes: Changes) -> R
     return replace(
         earlier, fingerprint=new.fingerprint, file_bytes=size, quality=quality, manifest=None
     )
-
-
-def _snippet(report: Report, part: Part, location: str) -> str:
-    """Made anew for every type, since the repo or folder may have been renamed."""
-    if not report.file:
-        return part.format.snippet(part.plan, location)
-    plan = replace(part.plan, shards=(Shard(file=report.file, keys=()),))
-    return format_for(report.recipe, part.source).snippet(plan, location)
 
 
 def _card(

@@ -8,6 +8,7 @@ from bitkiln.records.command import command, shareable_recipe
 from bitkiln.records.files import missing_weights
 from bitkiln.records.plan import Plan
 from bitkiln.records.results.report import Calibration, Report
+from bitkiln.records.serving import Serving
 from bitkiln.storage.local_paths import text_without_paths
 
 
@@ -53,6 +54,7 @@ def report_of(part: Part, fingerprint: str | None) -> Report:
         files=(),
         file=plan.shards[0].file if fingerprint else None,
         fingerprint=fingerprint,
+        serving=plan.serving if plan.serving != Serving() else None,
     )
 
 

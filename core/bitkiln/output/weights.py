@@ -62,7 +62,7 @@ class ShardWriter:
                 sample = tensors.pop(sample_key(weight), None)
                 if weight.key in self._adapted and (sample or not weight.codec):
                     self._add_survival(weight, sample, survival)
-                if weight.action != "tie" or not self._equals_its_tie(weight):
+                if weight.action != "tie" or not self._tensors.equal(weight.key, weight.bundle):
                     add(weight, self._format.outputs(weight, tensors))
                 sparsity.merge(tally)
                 done += weight.numel
@@ -135,10 +135,6 @@ class ShardWriter:
     def _importance(self) -> Safetensors:
         repo = FolderRepo(self._part.folder)
         return Safetensors(repo, read_header(repo, IMPORTANCE))
-
-    def _equals_its_tie(self, weight: Weight) -> bool:
-        pairs = zip(*map(self._tensors.chunks, (weight.key, weight.bundle)), strict=False)
-        return all(torch.equal(mine, theirs) for mine, theirs in pairs)
 
 
 def _is_encoded(weight: Weight) -> bool:

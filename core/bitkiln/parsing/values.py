@@ -20,6 +20,8 @@ _SPELLINGS = {
     "best": "calibrated",
 }
 _RUNTIMES = {"llamacpp": "llama.cpp", "mac": "mlx", "mlxlm": "mlx", "qlora": "transformers"}
+_MOST_GPUS = 64
+_TIMES = re.compile(r"(.+?)\s*[x*\u00d7]\s*(.+)")
 _LONGEST_CONTEXT = 10**9
 
 
@@ -136,6 +138,21 @@ def memory_size(name: str, value: object) -> int | None:
     if not (size := parse_bytes(text, bare_unit="g")) and text:
         raise _cannot_be(name, text, "Give the device's memory, such as 8GB or 7.5GiB.")
     return size
+
+
+def gpu_count(name: str, value: object) -> int | None:
+    if (count := whole_number(name, value)) is not None and not 0 < count <= _MOST_GPUS:
+        raise _cannot_be(name, count, f"Give a number from 1 to {_MOST_GPUS}.")
+    return count
+
+
+def count_and_size(name: str, value: object) -> tuple[str | None, object]:
+    """The two parts of 2x48GB or 48GB x 2. Anything else is one size."""
+    text = "" if value is None else _number_text(name, value)
+    if found := _TIMES.fullmatch(text):
+        first, second = found.groups()
+        return (first, second) if first.isdecimal() else (second, first)
+    return None, value
 
 
 def file_size(name: str, value: object) -> int | None:

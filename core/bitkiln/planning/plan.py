@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from bitkiln.formats.diffusers import pipeline_of
+from bitkiln.formats.gguf.llama_cpp.tokenizers.read import check_restorable
 from bitkiln.formats.reading.source import Component, Model, Source
 from bitkiln.formats.registry import format_for, types_for
 from bitkiln.inputs.imatrix import Imatrix
@@ -57,6 +58,10 @@ def make_plan(
     files = tuple(sorted(sides.names))
     format = format_for(recipe, source)
     _check_source(source, recipe, format.rounds_again)
+    if checkpoint.metadata and not format.standalone:
+        check_restorable(checkpoint.metadata)
+    stray, added = format.side_files(files)
+    files = tuple(sorted({*files, *added} - stray))
     weights, runs = decide(format), running(source, files, recipe, corpus)
     if recipe.size:
         weights = Mixer(format, weights).guess()
@@ -83,7 +88,8 @@ def make_plan(
         standalone=format.standalone,
         baseline=baseline_of(checkpoint),
         notes=tuple(format.notes(weights)),
-        files=sides.account(standalone=format.standalone),
+        files=sides.account(standalone=format.standalone, stray=stray),
+        serving=request.goal.serving,
     )
     setting = resources.Setting(
         gpu=gpu,
@@ -118,7 +124,10 @@ def make_plan(
         notes += (calibration_note(source, runs.task, corpus, count),)
     if imatrix and recipe.imatrix:
         notes += (*imatrix.check(format, weights),)
-    return replace(plan, notes=notes, index_file=format.index_file(plan.shards))
+    run_files = tuple(format.run_files([format.runnable(plan, ".")]))
+    return replace(
+        plan, notes=notes, run_files=run_files, index_file=format.index_file(plan.shards)
+    )
 
 
 def _decide_again(repos: Repos, pickles: bool, recipe: Recipe) -> tuple[Weight, ...]:

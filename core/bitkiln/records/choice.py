@@ -10,7 +10,10 @@ class Memory:
     weights: int
     kv_cache: int
     runtime: int
+    """All the rest, `reserve` included."""
     device: int
+    reserve: int = 0
+    """What the system and the drivers keep, and the runtime's process does not use."""
 
     @property
     def needed(self) -> int:

@@ -5,10 +5,11 @@ from typing import Any
 
 from bitkiln.options import AUTO, CONTEXT, GoalOptions, parse, rows_of
 from bitkiln.parsing.sizes import size_list
-from bitkiln.parsing.values import clean_text
+from bitkiln.parsing.values import clean_text, count_and_size
 from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.recipe import Recipe, type_names
+from bitkiln.records.serving import Serving
 from bitkiln.records.types import GGUF, MLX, TYPES
 from bitkiln.runtimes import RUNTIMES
 
@@ -22,10 +23,16 @@ class Goal(GoalOptions):
     open_method: bool = False
     """Whether the plan chooses the method. The recipe's is then the least that it may choose."""
 
+    @property
+    def serving(self) -> Serving:
+        always = self.runtime and RUNTIMES[self.runtime].states_context
+        context = self.context if self.fit or always or self.context != CONTEXT else None
+        return Serving(context=context, memory=self.fit, gpus=self.gpus or 1, mac=self.mac)
+
 
 def read_options(**options: Any) -> tuple[tuple[Recipe, ...], Goal]:
     """The plan chooses a method that is left out, and with a runtime also a type."""
-    goal = Goal(**{name: parse(name, options.pop(name, None)) for name in rows_of(Goal)})
+    goal = _goal({n: options.pop(n, row.default) for n, row in rows_of(Goal).items()})
     runtime, fit = goal.runtime, goal.fit
     kind = _word("type", options.get("type"))
     format = kind if fit and kind in (GGUF, MLX) else None
@@ -44,13 +51,6 @@ def read_options(**options: Any) -> tuple[tuple[Recipe, ...], Goal]:
             Option("type"),
             ".",
         )
-    if goal.context != CONTEXT and not fit:
-        raise BitkilnError(
-            Option("context"),
-            " sizes the KV cache for ",
-            Option("fit"),
-            ". Give that too, or leave the context out.",
-        )
     if open_type:
         options["type"] = format or (RUNTIMES[runtime].usual[0] if runtime else None)
     if open_method:
@@ -62,6 +62,31 @@ def read_options(**options: Any) -> tuple[tuple[Recipe, ...], Goal]:
         _check_loads(runtime, type_names(options["type"]))
     goal = replace(goal, open_type=open_type, format=format, open_method=open_method)
     return Recipe.each(**options), goal
+
+
+def _goal(given: dict[str, Any]) -> Goal:
+    count, given["fit"] = count_and_size("fit", given["fit"])
+    goal = Goal(**{name: parse(name, value) for name, value in given.items()})
+    if (gpus := parse("gpus", count) or goal.gpus) != (goal.gpus or gpus):
+        raise BitkilnError(
+            Option("fit"),
+            f" names {gpus} GPUs, and ",
+            Option("gpus", str(goal.gpus)),
+            ". Give one.",
+        )
+    goal, runtime = replace(goal, gpus=gpus), RUNTIMES.get(goal.runtime or "")
+    for name, said in {"context": goal.context != CONTEXT, "gpus": gpus, "mac": goal.mac}.items():
+        if said and not (goal.fit or (runtime and name in runtime.settings)):
+            raise BitkilnError(
+                Option(name), " counts only towards ", Option("fit"), ". Give that too, or neither."
+            )
+    if goal.mac and runtime and not runtime.on_mac:
+        raise BitkilnError(
+            f"{runtime.label} uses no Mac's GPU. ", Use("runtime", ("mlx", "ollama")), "."
+        )
+    if (goal.mac or goal.runtime == MLX) and (gpus or 1) > 1:
+        raise BitkilnError("A Mac has one GPU. Give its whole memory as ", Option("fit"), ".")
+    return goal
 
 
 def _check_loads(runtime: str, names: list[str]) -> None:

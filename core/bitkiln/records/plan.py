@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from bitkiln.records.choice import Choice
@@ -13,6 +13,7 @@ from bitkiln.records.files import SourceFile
 from bitkiln.records.mix import Sensitivity
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.quality import ORIGINAL
+from bitkiln.records.serving import Serving
 from bitkiln.records.tasks import TEXT
 from bitkiln.records.types import TYPES
 
@@ -217,6 +218,9 @@ class Plan:
     """Measuring takes one in this many of its windows."""
     shares_original: bool = False
     """Whether it is measured together with another part, whose time has the original's pass."""
+    serving: Serving = field(default_factory=Serving)
+    run_files: tuple[str, ...] = ()
+    """What a runtime reads beside the weights, such as a Modelfile."""
 
     @staticmethod
     def of_all(plans: Sequence["Plan"]) -> "Plan":

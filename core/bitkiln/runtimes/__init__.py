@@ -1,14 +1,14 @@
 """The programs that run an output: the types that suit each, its memory rule and its run line."""
 
 from bitkiln.records.types import COMPRESSED, FP8, GGUF, MLX
-from bitkiln.runtimes.base import Runnable, Runtime
+from bitkiln.runtimes.base import Load, Runnable, Runtime
 from bitkiln.runtimes.libraries import Diffusers, Transformers
 from bitkiln.runtimes.llama_cpp import LlamaCpp, LmStudio
 from bitkiln.runtimes.mlx import Mlx
 from bitkiln.runtimes.ollama import Ollama
 from bitkiln.runtimes.vllm import Sglang, Vllm
 
-__all__ = ["RUNTIMES", "Runnable", "Runtime", "home_of"]
+__all__ = ["RUNTIMES", "Load", "Runnable", "Runtime", "home_of"]
 
 RUNTIMES: dict[str, Runtime] = {
     kind.name: kind()

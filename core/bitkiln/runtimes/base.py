@@ -1,12 +1,12 @@
 """What bitkiln knows of a program that runs its outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bitkiln.records.choice import Memory
+from bitkiln.records.serving import Serving
 
-# Activations and the allocator's waste, then the driver and its kernels.
-_WORKING_SHARE, _RUNTIME_BYTES = 0.1, 2**30
+GIB = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,11 +15,15 @@ class Runnable:
 
     location: str
     """A Hub id, a folder's absolute path, or `./name` for lines that are run inside that folder."""
+    serving: Serving = field(default_factory=Serving)
     file: str = ""
     """For a runtime that loads one file."""
     type: str = ""
     """As that runtime spells it."""
     chats: bool = True
+    thinks_unasked: bool = False
+    """Whether a runtime that turns thinking on would depart from the template's default."""
+    modelfile: str = ""
 
     @property
     def on_hub(self) -> bool:
@@ -29,6 +33,20 @@ class Runnable:
     def target(self) -> str:
         """The Hub id or the folder. A card's lines say `.`, and so hold when the folder moves."""
         return "." if self.location.startswith("./") else self.location
+
+    def context_flag(self, flag: str) -> str:
+        return f" {flag} {self.serving.context}" * bool(self.serving.context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """What a model needs beside its weights, at one context."""
+
+    kv_cache: int = 0
+    context: int = 0
+    heads: int = 0
+    width: int = 0
+    vocabulary: int = 0
 
 
 class Runtime:
@@ -43,27 +61,50 @@ class Runtime:
     unpacks: tuple[str, ...] = ()
     """Formats that it holds at their dense size."""
     diffusion = False
+    on_mac = True
+    settings: tuple[str, ...] = ()
+    """The options that its run line carries. Where `gpus` is one, they share each layer."""
+    states_context = False
+    """Whether its outputs name a context even if the job names none."""
+    working_share = 0.1
+    """Of the weights and the KV cache, for activations and the allocator's waste."""
 
     def run_line(self, model: Runnable) -> str | None:
         """None for a library, which takes the card's Python snippet."""
         return None
 
-    def memory(self, weights: int, kv_cache: int = 0, device: int = 0) -> Memory:
-        """What running takes on a device with that much memory. All are in bytes."""
-        working = int(_WORKING_SHARE * (weights + kv_cache)) + self.reserved(device)
-        return Memory(weights=weights, kv_cache=kv_cache, runtime=working, device=device)
+    def cached_tokens(self, context: int, window: int, model_type: str) -> int:
+        """In a layer that attends to a `window`, or to everything if that is zero."""
+        return min(context, window or context)
 
-    def room_for_weights(self, kv_cache: int, device: int) -> int:
+    def scratch(self, load: Load) -> int:
+        """The bytes that it takes on each device, however large the weights are."""
+        return 0
+
+    def reserved(self, serving: Serving) -> int:
+        """What the system and the driver keep of each device. macOS keeps about a third."""
+        return max(GIB, (serving.memory or 0) // 3 * serving.mac)
+
+    def memory(self, weights: int, load: Load, serving: Serving) -> Memory:
+        """What running takes over all devices, in bytes."""
+        reserve = serving.gpus * self.reserved(serving)
+        working = int(self.working_share * (weights + load.kv_cache))
+        return Memory(
+            weights=weights,
+            kv_cache=load.kv_cache,
+            runtime=working + serving.gpus * self.scratch(load) + reserve,
+            reserve=reserve,
+            device=serving.gpus * (serving.memory or 0),
+        )
+
+    def room_for_weights(self, load: Load, serving: Serving) -> int:
         """Negative where the rest alone is too much."""
-        return int((device - self.reserved(device)) / (1 + _WORKING_SHARE)) - kv_cache
+        empty = self.memory(0, load, serving)
+        return int((empty.device - empty.needed - 1) / (1 + self.working_share))
 
-    def least_device(self, weights: int, kv_cache: int) -> int:
-        """The memory that just holds them."""
-        device = 0
-        while not (memory := self.memory(weights, kv_cache, device)).fits:
-            device = memory.needed
-        return device
-
-    def reserved(self, device: int) -> int:
-        """What the runtime and the system take, whatever the model."""
-        return _RUNTIME_BYTES
+    def least_device(self, weights: int, load: Load, serving: Serving) -> int:
+        """The memory of each device that just holds them."""
+        serving = replace(serving, memory=0)
+        while not (memory := self.memory(weights, load, serving)).fits:
+            serving = replace(serving, memory=-(-memory.needed // serving.gpus))
+        return serving.memory or 0

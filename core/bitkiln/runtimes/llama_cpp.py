@@ -2,24 +2,33 @@
 
 import shlex
 
-from bitkiln.records.types import GGUF
-from bitkiln.runtimes.base import Runnable, Runtime
+from bitkiln.records.types import GGUF, MLX
+from bitkiln.runtimes.base import Load, Runnable, Runtime
+
+BATCH = 512
+"""The tokens that it computes at once."""
+_CELLS = 256
+_PROGRAM_BYTES = 100_000_000
 
 
 class LlamaCpp(Runtime):
     name = label = "llama.cpp"
-    formats = (GGUF,)
+    formats: tuple[str, ...] = (GGUF,)
     ladder = (
         *("q8_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "iq4_xs"),
         *("q3_k_l", "q3_k_m", "q3_k_s", "q2_k"),
     )
     usual = ("q4_k_m",)
+    settings = ("context",)
+    working_share = 0.03
 
     def run_line(self, model: Runnable) -> str:
         given = f"-m {shlex.quote(f'{model.target}/{model.file}')}"
         if model.on_hub:
             given = f"-hf {shlex.quote(f'{model.location}:{model.type}')}"
-        line = f"llama-cli {given}"
+        # On a CPU it rearranges the weights, and a mapped file would keep a second copy.
+        given += model.context_flag("-c") + " --no-mmap" * bool(model.serving.memory)
+        line = f"llama-cli {given}" + " --reasoning off" * model.thinks_unasked
         if not model.chats:
             line = (
                 "# This model has no chat template. To continue a text:\n"
@@ -28,15 +37,33 @@ class LlamaCpp(Runtime):
         private = "\n# For a private repo, llama.cpp needs HF_TOKEN in its environment."
         return line + private * model.on_hub
 
+    def cached_tokens(self, context: int, window: int, model_type: str) -> int:
+        return -(-min(context, window + BATCH if window else context) // _CELLS) * _CELLS
+
+    def scratch(self, load: Load) -> int:
+        """The program with its vocabulary, and a batch's activations and attention mask."""
+        return _PROGRAM_BYTES + 500 * load.vocabulary + BATCH * (64 * load.width + 8 * load.context)
+
 
 class LmStudio(LlamaCpp):
     name, label = "lmstudio", "LM Studio"
+    formats = (GGUF, MLX)
 
     def run_line(self, model: Runnable) -> str:
+        load = "\nlms load" + model.context_flag("-c") if model.serving.context else ""
+        return f"{self._import(model)}{load}\nlms chat"
+
+    def _import(self, model: Runnable) -> str:
+        target = shlex.quote(model.target)
+        if not model.file:
+            folder = "~/.lmstudio/models/bitkiln/" + shlex.quote(model.location.rpartition("/")[2])
+            copy = f"hf download {target} --local-dir {folder}"
+            if not model.on_hub:
+                copy = f"mkdir -p {folder} && cp -Rn {target}/. {folder}"
+            return f"# LM Studio loads MLX on a Mac only.\n{copy}"
         if not model.on_hub:
-            return f"lms import --copy {shlex.quote(f'{model.target}/{model.file}')}\nlms chat"
-        download = shlex.join(["hf", "download", model.location, model.file])
+            return f"lms import --copy {shlex.quote(f'{model.target}/{model.file}')}"
         return (
-            f'folder=$(mktemp -d) && {download} --local-dir "$folder" && '
-            f'lms import "$folder"/{shlex.quote(model.file)}\nlms chat'
+            f"folder=$(mktemp -d) && hf download {target} {shlex.quote(model.file)} "
+            f'--local-dir "$folder" && lms import "$folder"/{shlex.quote(model.file)}'
         )

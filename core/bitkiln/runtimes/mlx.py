@@ -1,7 +1,9 @@
 """mlx-lm on a Mac."""
 
 import shlex
+from dataclasses import replace
 
+from bitkiln.records.serving import Serving
 from bitkiln.records.types import MLX
 from bitkiln.runtimes.base import Runnable, Runtime
 
@@ -11,10 +13,11 @@ class Mlx(Runtime):
     formats = (MLX,)
     ladder = ("mlx8", "mlx6", "mlx5", "mlx4", "mlx3", "mlx2")
     usual = ("mlx4",)
+    settings = ("context",)
 
     def run_line(self, model: Runnable) -> str:
-        return f"mlx_lm.generate --model {shlex.quote(model.target)} --prompt Hello"
+        given = shlex.quote(model.target) + model.context_flag("--max-kv-size")
+        return f"mlx_lm.generate --model {given} --prompt Hello"
 
-    def reserved(self, device: int) -> int:
-        """macOS keeps about a third of the memory from the GPU."""
-        return max(super().reserved(device), device // 3)
+    def reserved(self, serving: Serving) -> int:
+        return super().reserved(replace(serving, mac=True))

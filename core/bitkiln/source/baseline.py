@@ -1,7 +1,6 @@
 """What a model's figures are against: its original, or a source that has lost precision already."""
 
 from bitkiln.formats.reading.checkpoint import Checkpoint
-from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.records.results.quality import ORIGINAL, QUANTIZED_SOURCE
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.source.release import is_first_release
@@ -12,9 +11,7 @@ RESTORED_NOTE = "Restoring it makes it dense, but does not undo that loss."
 
 
 def baseline_of(checkpoint: Checkpoint) -> str:
-    tensors = checkpoint.tensors
-    packed = isinstance(tensors, Unpacked) and any(w.scheme for w in tensors.packed.values())
-    lossy = (packed and not is_first_release(checkpoint)) or _was_restored(checkpoint)
+    lossy = (checkpoint.rounded and not is_first_release(checkpoint)) or _was_restored(checkpoint)
     return QUANTIZED_SOURCE if lossy else ORIGINAL
 
 

@@ -135,6 +135,7 @@ def _build(
         notes=tuple(notes),
         names=names,
         beside=beside,
+        reads_weights=bool(repos.model.folder) or not repos.previews,
     )
     return source
 

@@ -15,6 +15,8 @@ class Repos:
     """By how it was opened, so that a job's parts share one source."""
     derived: dict[object, Any] = field(default_factory=dict, compare=False)
     """What formats have made of the side files, such as a vocabulary."""
+    previews: bool = field(default=False, compare=False)
+    """Whether they are opened for a plan alone, which downloads no weights."""
 
     @property
     def all(self) -> list[Repo]:

@@ -71,9 +71,14 @@ class SideFilePlan:
         asked = (place for file, place in self.files if file.reason in (_PROJECTOR, _INCLUDED))
         return tuple(sorted({*filter(is_for_readers, self.names), *filter(None, asked)}))
 
-    def account(self, *, standalone: bool) -> tuple[SourceFile, ...]:
-        """What becomes of each file, in an output of this kind."""
-        files = (self._in_output(file, place, standalone) for file, place in self.files)
+    def account(self, *, standalone: bool, stray: Container[str] = ()) -> tuple[SourceFile, ...]:
+        """What becomes of each file, in an output of this kind that must not hold the `stray`."""
+        files = (
+            replace(file, action="leave", reason="it would stop the runtime", matters=True)
+            if place and place in stray
+            else self._in_output(file, place, standalone)
+            for file, place in self.files
+        )
         return tuple(replace(file, name=readable(file.name)) for file in files)
 
     def _in_output(self, file: SourceFile, place: str | None, standalone: bool) -> SourceFile:

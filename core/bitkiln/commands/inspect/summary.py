@@ -18,8 +18,9 @@ from bitkiln.records.command import address
 from bitkiln.records.errors import BitkilnError, concerning
 from bitkiln.records.events import Emit, Event, ignore
 from bitkiln.records.results.inspection import GPU_SIZES_GB, Inspection, Sparsity
+from bitkiln.records.serving import Serving
 from bitkiln.records.types import COMPRESSED, GGUF
-from bitkiln.runtimes import Runtime
+from bitkiln.runtimes import Load, Runtime
 from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.storage.locate import open_repo
 from bitkiln.storage.repo import Repo
@@ -55,7 +56,7 @@ def inspect_repo(
     subject = _gguf(repo, file, weights) if file else _safetensors(repo, pickles)
     inventory = subject.inventory
     cache = subject.cache.bytes_for(context) if subject.cache else None
-    memory = Runtime().memory(inventory.bytes, cache or 0).needed
+    memory = Runtime().memory(inventory.bytes, Load(kv_cache=cache or 0), Serving()).needed
     return Inspection(
         source=address(repo.origin),
         format=subject.format,

@@ -14,8 +14,10 @@ from bitkiln.formats.compressed_tensors.groups import matches
 from bitkiln.formats.compressed_tensors.targets import targets_by_codec
 from bitkiln.formats.hf_checkpoint import Quantization
 from bitkiln.formats.vllm.served import Served
+from bitkiln.formats.vllm.splitting import usual_groups
 from bitkiln.model.experts import is_interleaved
 from bitkiln.model.skeleton import Skeleton
+from bitkiln.records import tasks
 from bitkiln.records.advice import Message, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Weight
@@ -31,6 +33,7 @@ _PACKINGS = {
 }
 _MIXES_WITH = {"w4a16": "w8a16", "w8a16": "w4a16"}
 _INTEGERS = {"int4": "w4a16", "int8": "w8a16"}
+_MARLIN_WIDTH = 128
 _BITS = {"w4a16": 4, "w8a16": 8, "fp8": 8, "nvfp4": 4}
 
 
@@ -58,12 +61,19 @@ class CompressedTensors(Served):
         return _codecs(self.recipe.type, self.source.dtype, [chosen] if chosen else GROUP_SIZES)
 
     def assign(self, weights: Sequence[Weight]) -> list[Weight]:
-        """One codec for the whole model: the largest group that fits wherever the smallest does."""
+        """One codec for the whole model: the largest group that fits wherever the smallest does.
+
+        It also splits over several GPUs, where a group does.
+        """
         weights, skeleton = vllm.keep_fused_whole(weights), self.source.skeleton
         chosen = [weight for weight in weights if weight.action == "quantize"]
         codecs = self._offered
         shapes = {shape for shape in {w.matrix for w in chosen} if not codecs[-1].misfit(*shape)}
-        codec = next(c for c in codecs if not any(c.misfit(*shape) for shape in shapes))
+        fitting = {c.group: c for c in codecs if not any(c.misfit(*shape) for shape in shapes)}
+        layers = [weight for weight in chosen if weight.matrix in shapes]
+        splits = self.source.task is tasks.TEXT or self.source.task is tasks.VISION_LANGUAGE
+        groups = usual_groups(skeleton, layers, [*fitting]) if splits and codecs[1:] else fitting
+        codec = fitting[next(iter(groups))]
         listed = ", ".join(str(codec.group) for codec in reversed(codecs))
 
         def assign(weight: Weight) -> Weight:
@@ -75,6 +85,23 @@ class CompressedTensors(Served):
         self.check_layers(assigned)
         self._check_loadable(assigned, skeleton)
         return vllm.keep_fused_whole(assigned)
+
+    def _groups(self, weights: Sequence[Weight]) -> Sequence[int]:
+        if self.recipe.type not in _MIXES_WITH:
+            return super()._groups(weights)
+        widths = {weight.matrix[1] for weight in weights if weight.codec}
+        return [c.group for c in self._offered if not any(width % c.group for width in widths)]
+
+    def caution_in(self, runtime: str) -> str | None:
+        if runtime != "vllm" or not self._interleaved:
+            return None
+        if not (width := self.source.skeleton.config.hidden_size) % _MARLIN_WIDTH:
+            return None
+        return (
+            f"vLLM's Marlin kernels reject this model's experts, whose width of {width:,} is no "
+            f"multiple of {_MARLIN_WIDTH}, and no other kernel is known to run them. vLLM serves "
+            "the source as it is, and llama.cpp a GGUF."
+        )
 
     def _check_loadable(self, weights: list[Weight], skeleton: Skeleton) -> None:
         packed = {skeleton.linears[w.module] for w in weights if w.group and not w.expert}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from bitkiln.formats.reading.detect import split_config
@@ -64,7 +64,7 @@ def _language_model(file: Gguf) -> DenseView:
     dtype = _dtype(file)
     config = read_config(file) | {"dtype": CONFIG_NAMES[dtype]}
     stored, tensors = read_tensors(file, config, dtype)
-    return DenseView(config, tensors, stored, partial(side_files, file))
+    return DenseView(config, tensors, stored, cache(partial(side_files, file.metadata)))
 
 
 def _dtype(file: Gguf) -> str:

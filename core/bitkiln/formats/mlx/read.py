@@ -82,6 +82,16 @@ def view(config: Mapping[str, Any], quantization: Mapping[str, Any], stored: Ten
     return View(text, stored, _fuse_gate_and_up(stored, packed) if fused else packed)
 
 
+def is_rearranged(config: Mapping[str, Any], stored: TensorSource) -> bool:
+    """Whether mlx-lm saved these dense weights in a layout that is not transformers'."""
+    infos = stored.infos
+    wrapped = config.get("model_type") in (*MULTIMODAL,)
+    turned = (i.shape[2:] == (1,) for key, i in infos.items() if key.endswith(CONVOLUTION))
+    stacked = any(".switch_mlp." in key for key in infos)
+    moved = wrapped and all(key.startswith(WRAPPED) for key in infos)
+    return isinstance(stored, Safetensors) and (stacked or moved or any(turned))
+
+
 def dense_infos(
     folder: Path, written: Mapping[str, TensorInfo]
 ) -> tuple[dict[str, Any], Mapping[str, TensorInfo]]:

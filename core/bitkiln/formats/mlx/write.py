@@ -1,7 +1,7 @@
 """Writing a model as mlx-lm saves one."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -30,6 +30,7 @@ from bitkiln.storage.tensors.source import Chunked
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _ROUTER_BITS = 8
+_TEMPLATE = "chat_template.jinja"
 _SHARED = ("architectures", "dtype", "torch_dtype", "tie_word_embeddings", "eos_token_id")
 _SNIPPET = """\
 from mlx_lm import generate, load
@@ -96,6 +97,20 @@ class Mlx(Shards[Model]):
             else weight
             for weight in weights
         ]
+
+    @property
+    def slides(self) -> bool:
+        return self._family.slides
+
+    def side_files(self, names: Collection[str]) -> tuple[set[str], dict[str, str]]:
+        # mlx-lm loads every model*.safetensors, and never opens chat_template.json.
+        stray = {name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)}
+        beside = self.source.beside
+        text = "chat_template.json" in names and beside.json("chat_template.json")
+        if not text or _TEMPLATE in names or not isinstance(text.get("chat_template"), str):
+            return stray, {}
+        own = beside.json("tokenizer_config.json").get("chat_template")
+        return stray, {} if own else {_TEMPLATE: text["chat_template"]}
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         notes = self._settings.notes()

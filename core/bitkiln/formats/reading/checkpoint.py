@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from bitkiln.formats.bitsandbytes import read as bitsandbytes
+from bitkiln.formats.mlx import read as mlx
 from bitkiln.formats.reading import detect
 from bitkiln.formats.reading.packed import Packed, Reader, Unpacked, Unreadable, View
 from bitkiln.formats.reading.readers import readers
@@ -46,10 +47,18 @@ class Checkpoint:
     """What config.json claims, over weights that are dense."""
     include: tuple[str, ...] = ()
     """Patterns for further files that the user counts as part of the model."""
+    metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """That of a GGUF file."""
 
     @property
     def quantized(self) -> bool:
         return self.format != DENSE
+
+    @property
+    def rounded(self) -> bool:
+        """Whether any weight is stored quantized. In a 16-bit GGUF file none is."""
+        tensors = self.tensors
+        return isinstance(tensors, Unpacked) and any(w.scheme for w in tensors.packed.values())
 
     @property
     def unknown(self) -> bool:
@@ -84,7 +93,7 @@ def _open_folder(repo: Repo, pickles: bool) -> Checkpoint:
     if undecoded and not quantization:
         quantization = detect.side_config(repo, prefix)
     if not undecoded and not quantization:
-        return Checkpoint(repo, config, stored, stored, DENSE, {}, prefix)
+        return _open_dense(repo, config, stored, prefix)
     settings = detect.standard(quantization)
     method = detect.method_of(settings)
     if not undecoded and _would_pack(method, settings):
@@ -104,6 +113,17 @@ def _open_folder(repo: Repo, pickles: bool) -> Checkpoint:
     )
 
 
+def _open_dense(
+    repo: Repo, config: dict[str, Any], stored: TensorSource, prefix: str
+) -> Checkpoint:
+    if not mlx.is_rearranged(config, stored):
+        return Checkpoint(repo, config, stored, stored, DENSE, {}, prefix)
+    view = mlx.view(config, {}, stored)
+    dtype = _dense_dtype(view.config, view.stored, ())
+    tensors = Unpacked(view.stored, view.packed, dtype, wide=True)
+    return Checkpoint(repo, view.config, tensors, view.stored, DENSE, {}, prefix, view.problem)
+
+
 def _open_gguf(repo: Repo, file: str) -> Checkpoint:
     from bitkiln.formats.gguf import read as gguf
 
@@ -120,6 +140,7 @@ def _open_gguf(repo: Repo, file: str) -> Checkpoint:
         prefix,
         "",
         view.side_files,
+        metadata=opened.metadata,
     )
 
 
@@ -133,6 +154,11 @@ def _no_config(repo: Repo) -> BitkilnError:
     if "adapter_config.json" in repo.files:
         advice: str = Message(
             "It is an adapter: give its base model, and name this one with ", Option("adapter"), "."
+        )
+    elif "params.json" in repo.files:
+        advice = (
+            "It is in its maker's own layout, with params.json, which bitkiln does not read. "
+            "Give the model's repo for transformers."
         )
     elif folders and "modules.json" in repo.files:
         advice = (

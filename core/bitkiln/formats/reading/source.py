@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bitkiln.formats.reading.checkpoint import Checkpoint
 from bitkiln.model.adapter.adapter import Adapter
+from bitkiln.model.chat_template import ChatTemplate
 from bitkiln.model.diffusion import DIFFUSION, DiffusionSkeleton
 from bitkiln.model.names import Names, first_misfit
 from bitkiln.model.skeleton import Skeleton
@@ -39,6 +40,10 @@ class SideFiles(ABC):
     @property
     @abstractmethod
     def tokenizer(self) -> Any: ...
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.json("chat_template.json").get("chat_template"))
 
     @property
     @abstractmethod
@@ -92,6 +97,8 @@ class Model(Source):
     beside: SideFiles
     split: bool = False
     """Whether each expert's matrices are tensors of their own, however the files hold them."""
+    reads_weights: bool = True
+    """If not, ties are judged by the tensors' first bytes."""
 
     def with_experts(self, *, split: bool) -> Self:
         return self if split == self.split else self._resplit
@@ -116,10 +123,16 @@ class Model(Source):
         return first_misfit(self.names, self.tensors.infos)
 
     def look_alike(self, first: str, second: str) -> bool:
-        """Whether two tensors are equal, as far as headers and first bytes tell."""
-        samples = {self.tensors.sample(first), self.tensors.sample(second)}
-        same = self.tensors.infos[first] == self.tensors.infos[second]
-        return same and (None in samples or len(samples) == 1)
+        """Whether two tensors are equal. Those that must be decoded or merged count as equal."""
+        tensors, known = self.tensors, self.beside.derived
+        samples = {tensors.sample(first), tensors.sample(second)}
+        if tensors.infos[first] != tensors.infos[second] or None in samples:
+            return tensors.infos[first] == tensors.infos[second]
+        if len(samples) > 1 or not self.reads_weights:
+            return len(samples) == 1
+        if (pair := frozenset((first, second))) not in known:
+            known[pair] = tensors.equal(first, second)
+        return bool(known[pair])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,13 +10,14 @@ from bitkiln.compat.transformers import unstacks_when_quantized
 from bitkiln.formats.hf_checkpoint import HfCheckpoint
 from bitkiln.formats.reading.source import Model
 from bitkiln.formats.snippets import repo_line
-from bitkiln.formats.vllm import checked
+from bitkiln.formats.vllm import checked, splitting
 from bitkiln.model import experts
 from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Plan, Weight
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.types import TYPES
+from bitkiln.runtimes.vllm import Vllm
 
 
 class Served(HfCheckpoint):
@@ -68,7 +69,33 @@ class Served(HfCheckpoint):
     def obstacle_in(self, runtime: str) -> str | None:
         if runtime == "vllm" and self.in_vllm is False:
             return f"the loader of version {checked.version()} fails on this family"
+        if runtime == "sglang" and any(map(experts.is_interleaved, self.experts)):
+            return "its loader would skip the experts, which have vLLM's names"
         return self.transformers_obstacle if runtime == "transformers" else None
+
+    def group_for(self, gpus: int, weights: Sequence[Weight]) -> int | None:
+        skeleton, groups = self.source.skeleton, self._groups(weights)
+        if not splitting.heads_split(skeleton, gpus):
+            raise BitkilnError(
+                f"This model's attention heads cannot be shared evenly by {gpus} GPUs. Give ",
+                Option("gpus"),
+                " a number that divides them.",
+                about="gpus",
+            )
+        cuts = {group: splitting.cut_by_group(skeleton, weights, group, gpus) for group in groups}
+        if cuts and all(cuts.values()) and (cut := cuts[min(cuts)]):
+            raise BitkilnError(
+                f"{cut.module} has {cut.matrix[1]:,} inputs, which {gpus} GPUs cannot share in "
+                f"whole groups of {min(cuts)}. ",
+                Use("type", "fp8"),
+                ", or fewer GPUs.",
+            )
+        whole = (group for group, cut in cuts.items() if not cut)
+        return max(whole) if TYPES[self.recipe.type].group_sizes else None
+
+    def _groups(self, weights: Sequence[Weight]) -> Sequence[int]:
+        """The group sizes that the type could take."""
+        return sorted({weight.group for weight in weights if weight.group})
 
     def mix_unit(self, weight: Weight) -> str:
         # transformers unpacks all of a model's experts by one scheme.
@@ -167,8 +194,9 @@ class Served(HfCheckpoint):
     def snippet(self, plan: Plan, location: str) -> str:
         if not self.transformers_obstacle:
             return super().snippet(plan, location)
+        given = "".join(f", {name}={v}" for name, v in Vllm().arguments(plan.serving).items())
         return (
             "from vllm import LLM\n\n"
-            f"{repo_line(location)}\nmodel = LLM(repo)\n"
+            f"{repo_line(location)}\nmodel = LLM(repo{given})\n"
             'print(model.generate("The capital of France is")[0].outputs[0].text)'
         )

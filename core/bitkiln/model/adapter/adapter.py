@@ -13,6 +13,7 @@ from bitkiln.model.adapter.checks import check_parts
 from bitkiln.model.adapter.folder import AdapterTensors, adapter_prefix
 from bitkiln.model.adapter.layout import Layout, orient_experts
 from bitkiln.model.adapter.merge import Merged
+from bitkiln.model.adapter.mlx import peft_config
 from bitkiln.model.adapter.settings import CONFIG, Settings
 from bitkiln.model.adapter.ties import Twins, look_different, spread, tie_groups, twins_of
 from bitkiln.model.names import Names
@@ -34,7 +35,7 @@ def read_settings(repo: Repo) -> Settings:
         raise BitkilnError(
             f"{repo.name} has no {CONFIG}, so it is not an adapter's folder. Give {step}."
         )
-    return Settings.of(read_json(repo, file))
+    return Settings.of(peft_config(read_json(repo, file)))
 
 
 class Adapter:

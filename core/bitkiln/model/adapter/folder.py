@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from bitkiln.model.adapter import mlx
 from bitkiln.model.adapter.keys import WHOLE, read_parts
 from bitkiln.model.adapter.settings import CONFIG
 from bitkiln.records.errors import BitkilnError
@@ -53,12 +54,13 @@ class AdapterTensors(TensorSource):
 
     def __init__(self, repo: Repo, base_files: Collection[str] | None, *, pickles: bool) -> None:
         prefix = adapter_prefix(repo)
-        main = open_weights(repo, pickles=pickles, stem=prefix + _STEM)
+        main = _open_factors(repo, prefix, pickles)
+        own = {span.file for key in main.infos for span in main.spans(key)}
         self._places = {key: (main, key) for key in main.infos}
         self.parts = read_parts(main.infos)
         self.other_adapters: list[str] = []
         """Files with factors of their own, which peft does not load."""
-        for file in repo.files if base_files is not None else ():
+        for file in sorted(repo.files.keys() - own) if base_files is not None else ():
             name = file.removeprefix(prefix)
             if file.startswith(prefix) and name not in (base_files or ()) and _may_be_layers(name):
                 self._add_file(repo, file, pickles)
@@ -94,6 +96,13 @@ class AdapterTensors(TensorSource):
         fresh = [part for part in read_parts(source.infos) if part.owner not in held]
         self.parts += [replace(part, key=f"{file}:{part.key}", file=file) for part in fresh]
         self._places |= {f"{file}:{part.key}": (source, part.key) for part in fresh}
+
+
+def _open_factors(repo: Repo, prefix: str, pickles: bool) -> TensorSource:
+    of_peft = any(name.startswith(prefix + _STEM) for name in repo.files)
+    if not of_peft and f"{prefix}{mlx.STEM}.safetensors" in repo.files:
+        return mlx.MlxFactors(open_weights(repo, pickles=False, stem=prefix + mlx.STEM))
+    return open_weights(repo, pickles=pickles, stem=prefix + _STEM)
 
 
 def _may_be_layers(name: str) -> bool:

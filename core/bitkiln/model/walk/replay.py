@@ -162,7 +162,7 @@ class Replay:
         # A block may change its input in place, and the saved one is needed again.
         if args and isinstance(args[0], Tensor):
             args = (args[0].clone(), *args[1:])
-        outputs = state.outputs | {stack: forward(*args, **kwargs)}
+        outputs = state.outputs | {stack: _widened(forward(*args, **kwargs))}
         self._state = replace(
             state, outputs=outputs, shared={n: dict(m) for n, m in shared.items()}
         )
@@ -203,6 +203,13 @@ def first_tensor(value: Any) -> Tensor:
     while not isinstance(value, Tensor):
         value = next(iter(value.values() if isinstance(value, Mapping) else value))
     return value
+
+
+def _widened(output: Any) -> Any:
+    """A block in bf16 may hand a mask on, as T5's do, to one that runs in fp32."""
+    if isinstance(output, tuple):
+        return tuple(map(_widened, output))
+    return output.float() if getattr(output, "dtype", None) == torch.bfloat16 else output
 
 
 def _fast_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:

@@ -27,8 +27,10 @@ def solve_quickly(weight: Tensor, grid: Grid, panels: Sequence[Feedback]) -> Rou
     for panel in panels:
         exact = target[panel.columns]
         aims = add_product(exact.clone(), panel.gain, state)
-        given = (part[None] for part in (panel.columns, aims, exact, panel.coupling))
-        errors = solution.round(*given, panel.importance[None] if rescale else None)
+        weights = panel.importance[None] if rescale else None
+        errors = solution.round(
+            panel.columns[None], aims[None], exact[None], panel.coupling[None], weights
+        )
         add_product(state, panel.factor, errors[0])
     if not state.isfinite().all():
         raise UnusableStatistics

@@ -60,8 +60,9 @@ class Draft:
 class Candidates:
     """`refusals` says why a type gave no draft."""
 
-    def __init__(self, source: Source, recipe: Recipe) -> None:
-        self._source = source
+    def __init__(self, source: Source, recipe: Recipe, gpus: int | None = None) -> None:
+        """Each layer must split over the `gpus`."""
+        self._source, self._gpus = source, gpus
         self._recipe = replace(recipe, calibration=None)
         self._drafts: dict[str, Draft] = {}
         self.refusals: dict[str, BitkilnError] = {}
@@ -72,7 +73,11 @@ class Candidates:
             try:
                 recipe = replace(self._recipe, type=name, size=None).checked()
                 format = format_for(recipe, self._source)
-                self._drafts[name] = Draft(format, decide(format))
+                weights = decide(format)
+                if self._gpus and (group := format.group_for(self._gpus, weights)):
+                    format = format_for(replace(recipe, group_size=group), self._source)
+                    weights = decide(format)
+                self._drafts[name] = Draft(format, weights)
             except Interrupted:
                 raise
             except BitkilnError as error:

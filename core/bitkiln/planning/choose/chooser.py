@@ -9,7 +9,7 @@ from bitkiln.formats.reading.source import Source
 from bitkiln.formats.registry import format_for, types_for
 from bitkiln.planning.choose.candidates import Candidates, Draft, able_types
 from bitkiln.planning.cost.estimate import Estimator
-from bitkiln.planning.cost.kv_cache import cache_of_config
+from bitkiln.planning.cost.kv_cache import load_of
 from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.choice import Candidate, Choice, Memory
 from bitkiln.records.errors import BitkilnError
@@ -17,7 +17,7 @@ from bitkiln.records.plan import Plan, bits_of
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.types import GGUF, MLX, TYPES
-from bitkiln.runtimes import RUNTIMES, Runtime, home_of
+from bitkiln.runtimes import RUNTIMES, Load, Runtime, home_of
 from bitkiln.source.open import open_source
 from bitkiln.source.repos import Repos
 from bitkiln.wording.units import human_bytes, memory_sum
@@ -53,14 +53,12 @@ class Chooser:
         if goal.runtime:
             self._check_kind(RUNTIMES[goal.runtime])
         if goal.open_type:
-            room = self._runtime.room_for_weights(self._kv_cache, goal.fit or 0) if mix else None
-            request = replace(
-                request, recipes=(replace(request.recipe, type=self._best().name, size=room),)
-            )
-            return replace(request, recipes=tuple(self._named(request.recipes)))
+            room = self._runtime.room_for_weights(self._load, goal.serving) if mix else None
+            best = self._split(replace(request.recipe, type=self._best().name, size=room))
+            return replace(request, recipes=tuple(self._named([best])))
         for recipe in request.recipes if goal.runtime else ():
             self._check_loads(recipe)
-        request = replace(request, recipes=tuple(self._named(request.recipes)))
+        request = replace(request, recipes=tuple(self._named([*map(self._split, request.recipes)])))
         for recipe in request.recipes if goal.fit else ():
             if recipe.size:
                 self._check_size(recipe.size)
@@ -71,6 +69,12 @@ class Chooser:
                 raise self._too_large(draft, f"{draft.name} does not fit", smaller)
         return request
 
+    def cautions(self, plans: Sequence[Plan]) -> list[str]:
+        """How the runtime would fall short of the source."""
+        formats = (format_for(plan.recipe, self._source_of(plan.recipe)) for plan in plans)
+        found = (own.caution_in(self._goal.runtime) for own in formats if self._goal.runtime)
+        return list(dict.fromkeys(filter(None, found)))
+
     def few_bits(self, plan: Plan, causes: Sequence[str]) -> list[str]:
         """A warning where the memory leaves under 4 bits. Without calibration that is refused."""
         bits = bits_of(plan.quantized) or _ENOUGH_BITS
@@ -79,7 +83,9 @@ class Chooser:
         advice = "A smaller model would do better"
         for draft in self._drafts(self._runtime.ladder[::-1]):
             if (bits_of(w for w in draft.weights if w.codec) or 0) >= _ENOUGH_BITS:
-                device = self._runtime.least_device(draft.output_bytes, self._kv_cache)
+                device = self._runtime.least_device(
+                    draft.output_bytes, self._load, self._goal.serving
+                )
                 advice += f", or {human_bytes(device)} of memory, which holds {draft.name}"
                 break
         lead = f"The memory leaves only {bits:.1f} bits a weight"
@@ -99,7 +105,7 @@ class Chooser:
         goal, plan, name = self._goal, plans[0], plans[0].recipe.type
         if size := plan.recipe.size:
             lead = (
-                f"The mix fills what is left of {human_bytes(goal.fit)}"
+                f"The mix fills what is left of {human_bytes(goal.fit * goal.serving.gpus)}"
                 if goal.open_type and goal.fit
                 else "The mix keeps within the size"
             )
@@ -140,27 +146,44 @@ class Chooser:
 
     @cached_property
     def _source(self) -> Source:
-        request = self._request
-        return open_source(self._repos, request.recipe, pickles=not request.access.hosted)
+        return self._source_of(self._request.recipe)
+
+    def _source_of(self, recipe: Recipe) -> Source:
+        return open_source(self._repos, recipe, pickles=not self._request.access.hosted)
 
     @cached_property
     def _all(self) -> Candidates:
-        return Candidates(self._source, self._request.recipe)
+        return Candidates(self._source, self._request.recipe, self._sharing_gpus)
+
+    @property
+    def _sharing_gpus(self) -> int | None:
+        return self._goal.gpus if "gpus" in self._runtime.settings else None
+
+    def _split(self, recipe: Recipe) -> Recipe:
+        """With a group size that splits over the GPUs."""
+        if not self._sharing_gpus:
+            return recipe
+        candidates = Candidates(self._source, recipe, self._sharing_gpus)
+        if not (draft := candidates.draft(recipe.type)):
+            raise candidates.refusals[recipe.type]
+        return replace(recipe, group_size=draft.format.recipe.group_size)
 
     @cached_property
     def _runtime(self) -> Runtime:
-        if self._goal.runtime:
-            return RUNTIMES[self._goal.runtime]
+        """The one whose types and memory rule hold. LM Studio runs MLX by mlx-lm."""
         format = TYPES[self._request.recipe.type].format
+        if self._goal.runtime and format != MLX:
+            return RUNTIMES[self._goal.runtime]
         return home_of(format, diffusion=self._source.diffusion)
 
     @cached_property
-    def _kv_cache(self) -> int:
-        cache = cache_of_config(self._source.config)
-        return cache.bytes_for(self._goal.context) if cache else 0
+    def _load(self) -> Load:
+        usual = next(self._drafts([self._request.recipe.type, *self._runtime.ladder]), None)
+        slides = bool(usual and usual.format.slides)
+        return load_of(self._source.config, self._runtime, self._goal.context, slides=slides)
 
     def _needed(self, weights: int) -> Memory:
-        return self._runtime.memory(weights, self._kv_cache, self._goal.fit or 0)
+        return self._runtime.memory(weights, self._load, self._goal.serving)
 
     def _named(self, recipes: Sequence[Recipe]) -> list[Recipe]:
         """A mix takes the name of the stock type nearest in size that no other output has."""
@@ -256,6 +279,8 @@ class Chooser:
         names = runtime.ladder if goal.fit else runtime.usual if goal.runtime else _ANYWHERE
         drafts = []
         for draft in self._drafts(names):
+            if goal.runtime == "sglang":
+                self._check_loads(draft.format.recipe)
             if self._fits(draft):
                 return draft
             drafts.append(draft)
@@ -279,7 +304,7 @@ class Chooser:
         advice: str = "Choose a smaller model or a device with more memory."
         if smaller:
             advice = Message(Use("type", smaller.name), ", which does.")
-        elif self._runtime.room_for_weights(0, memory.device) > memory.weights:
+        elif self._runtime.room_for_weights(Load(), self._goal.serving) > memory.weights:
             advice = Message("Give a shorter ", Option("context"), ", or choose a smaller model.")
         return BitkilnError(
             f"{lead}: {memory_sum(memory, self._goal.context)}. ",
@@ -292,7 +317,7 @@ class Chooser:
         if not goal.open_type:
             return "The type is as you chose it"
         if goal.fit:
-            room = human_bytes(goal.fit)
+            room = human_bytes(goal.fit * goal.serving.gpus)
             return f"{name} is the largest usual type that {self._runtime.label} can run in {room}"
         if goal.runtime:
             return f"{name} is the usual choice for {self._runtime.label}"

@@ -8,6 +8,7 @@ from typing import Any
 from bitkiln.formats.reading.layer import positive, section
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import limits
+from bitkiln.runtimes import Load, Runtime
 
 _VALUE_BYTES = 2
 _NESTED = ("thinker_config", "text_config", "llm_config", "language_config", "decoder")
@@ -65,6 +66,23 @@ def cache_of_config(config: Mapping[str, Any]) -> Cache | None:
     kinds = kinds[: len(kinds) - positive(text.get("num_kv_shared_layers"))]
     layers = (_layer(text, kind, n) for n, kind in enumerate(kinds) if not _STATE_ONLY.match(kind))
     return Cache(tuple(layers), _first(text, ("max_position_embeddings", "n_positions")))
+
+
+def load_of(config: Mapping[str, Any], runtime: Runtime, context: int, *, slides: bool) -> Load:
+    """In a runtime that applies the model's sliding window only if it `slides`."""
+    if not (cache := cache_of_config(config)):
+        return Load()
+    text = _text_config(config)
+    kind = str(text.get("model_type"))
+    tokens = (runtime.cached_tokens(context, own.window * slides, kind) for own in cache.layers)
+    values = sum(own.values * count for own, count in zip(cache.layers, tokens, strict=True))
+    return Load(
+        kv_cache=_VALUE_BYTES * values,
+        context=context,
+        heads=_first(text, _HEADS),
+        width=_first(text, _WIDTH),
+        vocabulary=positive(text.get("vocab_size")),
+    )
 
 
 def _first(config: Mapping[str, Any], names: tuple[str, ...]) -> int:

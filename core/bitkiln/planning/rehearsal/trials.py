@@ -107,7 +107,9 @@ class TinyModel:
                 raise Mismatch(f"it {fault} {min(info[keys])}")
         # compressed-tensors unpacks its weights in the first pass.
         if self._output(model) is not None:
-            model = model.dequantize() if format.method == BITSANDBYTES else model
+            if format.method == BITSANDBYTES:
+                # A pass on a CPU with AVX-512 repacks the weights, and `dequantize` misreads them.
+                model = self._class.from_pretrained(out, device_map="cpu").dequantize()
             for layer in model.modules():
                 layer.quantization_enabled = False
             found, expected = (self._output(torch.nn.Module.float(m)) for m in (model, twin))

@@ -8,6 +8,7 @@ from bitkiln.records.mix import Sensitivity
 from bitkiln.records.plan import Kept, Origin
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.quality import Quality
+from bitkiln.records.serving import Serving
 from bitkiln.records.survival import Survival
 from bitkiln.records.version import REPORT_VERSION, VERSION
 
@@ -71,6 +72,8 @@ class Report:
     """The SHA-256 of each file that bitkiln wrote. A later job replaces no other."""
     destinations: tuple[Destination, ...] = ()
     """Where it went, and the files that it replaced or deleted there. They are not stored."""
+    serving: Serving | None = None
+    """The context and the devices that the job named, which its run lines carry."""
 
     @property
     def size(self) -> int:
@@ -79,6 +82,6 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self) | {"others": [other.to_dict() for other in self.others] or None}
         optional = ("url", "path", "commit", "private", "file", "fingerprint", "others")
-        unset = (*optional, "run_line", "mix", "file_bytes", "manifest", "destinations")
+        unset = (*optional, "run_line", "mix", "file_bytes", "manifest", "destinations", "serving")
         fields["destinations"] = fields["destinations"] or None
         return {k: value for k, value in fields.items() if value is not None or k not in unset}

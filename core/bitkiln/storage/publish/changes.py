@@ -12,7 +12,7 @@ from posixpath import basename, dirname, join
 from bitkiln.records.advice import Message, Use
 from bitkiln.records.destination import Destination
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.file_names import CARD_FILE, PLOTS
+from bitkiln.records.file_names import CARD_FILE, PLOTS, is_run_file
 from bitkiln.records.results.report import Report
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.storage.file_kinds import holds_weights, is_legal
@@ -115,9 +115,9 @@ class Changes:
         )
 
     def _place_of(self, name: str) -> str | None:
-        """A card or a licence gives way to the owner's file of that name, and takes a prefix."""
+        """A card, a licence or a Modelfile gives way to the owner's file, and takes a prefix."""
         contents = self.contents
-        if not (is_legal(name) or name.lower().endswith(_FOR_READERS)):
+        if not (is_legal(name) or is_run_file(name) or name.lower().endswith(_FOR_READERS)):
             return name
         aside = join(dirname(name), f"bitkiln-{basename(name).removeprefix('bitkiln-')}")
         if name != CARD_FILE:

@@ -27,6 +27,10 @@ class TensorSource(ABC):
         """The flattened tensor in order, in small pieces where the source can manage that."""
         yield self.read(key).reshape(-1)
 
+    def equal(self, first: str, second: str) -> bool:
+        pairs = zip(self.chunks(first), self.chunks(second), strict=False)
+        return all(torch.equal(one, other) for one, other in pairs)
+
     def read_slice(self, key: str, index: int) -> torch.Tensor | None:
         """`read(key)[index]`, without reading the rest where possible."""
         return None

@@ -127,9 +127,9 @@ def test_a_setting_that_llama_cpp_would_ignore_is_refused(name, changes, cause, 
     assert "q4_k_m" not in message
 
 
-@pytest.mark.parametrize("name", ["mixtral", "t5", "llama_classifier"])
+@pytest.mark.parametrize("name", ["opt", "t5", "llama_classifier"])
 def test_other_models_are_refused_in_the_plan(name, tiny_folder):
-    with pytest.raises(bitkiln.BitkilnError, match=r"writes no GGUF for .* llama, mistral"):
+    with pytest.raises(bitkiln.BitkilnError, match=r"writes no GGUF for .* w4a16|GGUF for .*nf4"):
         bitkiln.plan(tiny_folder(name), type="q4_k_m")
 
 

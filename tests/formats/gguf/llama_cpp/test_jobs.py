@@ -35,6 +35,7 @@ def test_a_repo_holds_one_file_and_the_lines_that_run_it(jobs, tmp_path):
     report = jobs.run(type="gguf", method="calibrated", out=tmp_path / "out")
     files = jobs.hub.files(TARGET)
     names = {"tiny-Q4_K_M.gguf", "LICENSE", "README.md", "bitkiln-report.json"}
+    names |= {"Modelfile", "template", "params"}
     assert files.keys() - {".gitattributes"} == names == set(report.files)
     card = files["README.md"].read_text()
     assert f"```sh\nllama-cli -hf {TARGET}:Q4_K_M\n" in card

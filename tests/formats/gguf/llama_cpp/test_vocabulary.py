@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import re
 
 import pytest
 import sentencepiece
@@ -12,7 +13,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers.tokenization_utils_base import generate_merges
 
 import bitkiln
-from bitkiln.formats.gguf.llama_cpp.tokenizers.byte_level import LOOK_UP_WORDS, RULES
+from bitkiln.formats.gguf.llama_cpp.tokenizers.splitting import LOOK_UP_WORDS, RULES, WRITTEN
 from support import families, llama_cpp, tiny
 
 PIECES = [
@@ -95,7 +96,7 @@ def source(tmp_path):
 
 
 def assert_same_tokens(out, tokenizer, specials=(), without="\0"):
-    text = awkward(2, specials).replace(without, "")
+    text = re.sub(without, "", awkward(2, specials))
     assert llama_cpp.tokenize(llama_cpp.file_in(out), text) == tokenizer(text).input_ids
 
 
@@ -112,14 +113,19 @@ def test_published_tokenizers_give_their_own_ids(repo, source, make):
     assert PUBLISHED[repo].encode() in llama_cpp.file_in(out).read_bytes()[:4000]
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", WRITTEN)
 def test_each_rule_splits_as_its_patterns_do_and_is_restored(rule, source, make):
     backend = trained(splitting(*RULES[rule]), ignore_merges=rule in LOOK_UP_WORDS)
     tokenizer = wrapped(backend, bos_token="<s>", add_bos_token=rule == "qwen2")
     tokenizer.add_tokens(["<think>", "new word"])
     out = make(source(tokenizer), type="gguf_f16")
     assert llama_cpp.metadata(out)["tokenizer.ggml.pre"] == rule
-    marks = PIECES[-1] if "combining marks" in " ".join(make.report.notes) else "\0"
+    noted = {
+        "combining marks": PIECES[-1],
+        "before a number": r"\s+(?=\d)",
+        "ASCII": "[\u0663\u0664]",
+    }
+    marks = next((own for note, own in noted.items() if note in str(make.report.notes)), "\0")
     assert_same_tokens(out, tokenizer, ["<s>", "</s>", "<think>", "new word"], without=marks)
     restored, text = (
         tf.AutoTokenizer.from_pretrained(make(out, type="none")),
@@ -162,8 +168,8 @@ def _lowercasing():
 @pytest.mark.parametrize(
     ("backend", "cause"),
     [
-        (lambda: trained(splitting(r"\w+|\W")), "no rule that splits by"),
-        (lambda: trained(splitting(r"\p{N}{2}", *RULES["gpt-2"])), "no rule that splits by"),
+        (lambda: trained(splitting(r"\w+|\W")), "no rule of llama.cpp that splits by"),
+        (lambda: trained(splitting(r"\p{N}{2}", *RULES["gpt-2"])), "knows no rule"),
         (lambda: trained(pre_tokenizers.ByteLevel(True)), "add_prefix_space"),
         (lambda: trained(pre_tokenizers.Whitespace()), "Whitespace"),
         (lambda: trained(splitting(*RULES["qwen2"]), ignore_merges=True), "ignore_merges"),

@@ -21,13 +21,16 @@ RADIOS: dict[str, dict[str, Any]] = {
 _PLACES = {"mlx": "A Mac (MLX)", "transformers": "transformers or QLoRA"}
 # Under "More options". Any option that has no place yet joins the last group.
 _GROUPS = (
-    ("new_repo_id", "private", "overwrite", "measure", "max_kl", "context"),
+    ("new_repo_id", "private", "overwrite", "measure", "max_kl"),
+    ("context", "gpus", "mac"),
     ("revision", "adapter", "keep", "include", "requantize"),
     ("imatrix", "calibration"),
     ("dtype", "group_size", "double_quant", "quant_storage"),
 )
 _LABELS = {
     "fit": "Memory there",
+    "gpus": "GPUs",
+    "mac": "It is a Mac",
     "size": "Size of the weights",
     "measure": "Measure quality",
     "max_kl": "Highest KL",
@@ -91,11 +94,13 @@ class RecipeControls:
     def add_options(self) -> None:
         placed = {*self.named, *(name for group in _GROUPS for name in group), "runtime", "fit"}
         rest = [name for name in APP_ROWS if name not in placed]
-        absent = () if self._chooses else ("context", "requantize")
+        absent = () if self._chooses else ("context", "gpus", "mac", "requantize")
         with gr.Accordion("More options", open=False):
             for group in (*_GROUPS[:-1], (*_GROUPS[-1], *rest)):
+                if not (shown := [name for name in group if name not in absent]):
+                    continue
                 with gr.Group():
-                    for name in (name for name in group if name not in absent):
+                    for name in shown:
                         self._add(name)
                     if "calibration" in group:
                         self.named["calibration_file"] = text_upload(

@@ -7,20 +7,17 @@ from typing import Any
 from bitkiln.formats.reading.source import Model
 from bitkiln.records.results.report import Calibration
 from bitkiln.records.version import VERSION
+from bitkiln.storage.local_paths import without_paths
 
 # Runtimes pick a file by the type in its name, and pass over names that hold these words.
 _OLD_TYPE = re.compile(
     r"(?i)(^|[-._])(gguf|b?f(p?16|p?32)|i?q\d_[a-z0-9]+(_[sml]|_xl)?|\d{5}-of-\d{5})(?=[-.]|$)"
 )
 _COMPANION = re.compile(r"(?i)imatrix|mmproj|(mtp|eagle3|dflash|dspark)(?=-|$)")
+_OF_THE_FILE = re.compile(
+    r"general\.(architecture|file_type|alignment|quantiz)|(tokenizer|quantize|split|bitkiln)\."
+)
 _PHI3 = re.compile("(?i)(phi)-?(3)")
-_SAMPLING = {
-    "temperature": ("temp", float),
-    "top_k": ("top_k", int),
-    "top_p": ("top_p", float),
-    "min_p": ("min_p", float),
-    "repetition_penalty": ("penalty_repeat", float),
-}
 
 
 def model_name(source: str, adapter: str | None = None) -> str:
@@ -45,12 +42,11 @@ def general(name: str, parameters: int, strips_like_phi3: bool) -> dict[str, Any
     return {"general.type": "model", "general.name": name, "general.size_label": size}
 
 
-def sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        f"general.sampling.{key}": kind(value)
-        for name, (key, kind) in _SAMPLING.items()
-        if type(value := generation.get(name, -1)) in (int, float) and 0 <= value < 1 << 31
-    }
+def carried(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """What a GGUF source says of itself that still holds in another type, but for its tokenizer."""
+    own = f"{metadata.get('general.architecture')}."
+    kept = {k: v for k, v in metadata.items() if not (k.startswith(own) or _OF_THE_FILE.match(k))}
+    return dict(without_paths(kept))
 
 
 def history(source: Model, method: str, calibration: Calibration | None) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def read_config(file: Gguf) -> Config:
     if unread := [key for key in settings if key not in settings.asked]:
         raise Unreadable(f"This GGUF file sets {name}.{unread[0][:80]}, which transformers ignores")
     for theirs, ours in (("bos", "bos"), ("eos", "eos"), ("padding", "pad")):
-        config[f"{ours}_token_id"] = token_id(file, theirs)
+        config[f"{ours}_token_id"] = token_id(file.metadata, theirs)
     return config | {
         "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]],
         "tie_word_embeddings": HEAD not in file.tensors,

@@ -42,6 +42,13 @@ def obstacle(rope: Mapping[str, Any], kinds: tuple[str, ...], partial: bool) -> 
     return None
 
 
+def context(rope: Mapping[str, Any], stated: int) -> int:
+    """Model cards have YaRN added beside an unchanged length, which it then extends."""
+    if rope.get("rope_type") != "yarn" or not rope.get("factor"):
+        return stated
+    return max(stated, min(int(rope["factor"] * rope[_TRAINED]), 2**31 - 1))
+
+
 def settings(rope: Mapping[str, Any], head_size: int, context: int) -> dict[str, Any]:
     kind = rope.get("rope_type")
     found: dict[str, Any] = {

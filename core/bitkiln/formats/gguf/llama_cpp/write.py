@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +15,11 @@ from bitkiln.formats import mxfp4
 from bitkiln.formats.base import Add, Codec, Peak, expect, failed, kept
 from bitkiln.formats.gguf import LLAMA_CPP
 from bitkiln.formats.gguf.codecs import CODECS
-from bitkiln.formats.gguf.llama_cpp import mixes, naming, rope
+from bitkiln.formats.gguf.llama_cpp import mixes, rope
 from bitkiln.formats.gguf.llama_cpp.arrange import arranged, mxfp4_blocks, outputs_first
+from bitkiln.formats.gguf.llama_cpp.contents import Contents
 from bitkiln.formats.gguf.llama_cpp.families import FAMILIES, family_of
 from bitkiln.formats.gguf.llama_cpp.families.base import EMBEDDING, HEAD, Family, Shape, Target
-from bitkiln.formats.gguf.llama_cpp.tokenizers.write import Vocabulary
 from bitkiln.formats.gguf.read import dense_view
 from bitkiln.formats.gguf.write import GgufFile, kind_of, widened_note
 from bitkiln.formats.reading.packed import Unpacked
@@ -28,6 +28,7 @@ from bitkiln.model.attention import sliding_window
 from bitkiln.numerics.grid import COARSE_SCALE
 from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
+from bitkiln.records.file_names import MODELFILE
 from bitkiln.records.plan import Plan, Shard, Weight
 from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import FROM_RECIPE, TensorInfo
@@ -73,11 +74,8 @@ class LlamaCpp(GgufFile[Model]):
         return family
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
-        beside = self.source.beside
-        if Vocabulary not in beside.derived:
-            beside.derived[Vocabulary] = Vocabulary(beside, self.family)
-        return cast(Vocabulary, beside.derived[Vocabulary])
+    def contents(self) -> Contents:
+        return Contents.of(self.source, self.family)
 
     @property
     def architecture(self) -> str:
@@ -94,6 +92,13 @@ class LlamaCpp(GgufFile[Model]):
     @property
     def loads_in(self) -> str:
         return LLAMA_CPP
+
+    def caution_in(self, runtime: str) -> str | None:
+        return self.contents.ollama.problem or None if runtime == "ollama" else None
+
+    @property
+    def slides(self) -> bool:
+        return self.family.slides
 
     @cached_property
     def _in_mxfp4(self) -> dict[str, tuple[str, ...]]:
@@ -193,7 +198,8 @@ class LlamaCpp(GgufFile[Model]):
         return replace(kept(weight, misfit or ""), dtype="F16")
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
-        notes = list(self.vocabulary.notes)
+        notes = [*self.contents.vocabulary.notes, *self.contents.ollama.notes]
+        notes += filter(None, [self.contents.ollama.problem])
         if self.source.skeleton.language_model:
             notes.append("The file holds the model's text side only. It takes no images or sound.")
         if not self.family.slides and (window := sliding_window(self.family.config)):
@@ -291,30 +297,15 @@ class LlamaCpp(GgufFile[Model]):
         }
         return shapes | {name: tuple(t.shape) for name, t in self.family.tables().items()}
 
-    @cached_property
-    def _name(self) -> str:
-        adapter = self.source.adapter
-        return naming.model_name(
-            self.source.checkpoint.repo.model_name, adapter.repo.name if adapter else None
-        )
-
     def shards(self, groups: Sequence[Sequence[str]]) -> tuple[Shard, ...]:
-        return (Shard(file=f"{self._name}-{self.label}.gguf", keys=tuple(groups[0])),)
+        return (Shard(file=f"{self.contents.name}-{self.label}.gguf", keys=tuple(groups[0])),)
 
     def _metadata(
         self, weights: Sequence[Weight], calibration: Calibration | None
     ) -> dict[str, Any]:
-        family, vocabulary = self.family, self.vocabulary
-        method = self.recipe.method if self.rounds else "none"
         parameters = sum(weight.numel for weight in weights if _is_written(weight))
-        return {
-            **naming.general(self._name, parameters, vocabulary.strips_like_phi3),
-            **naming.sampling(self.source.beside.json("generation_config.json")),
-            **naming.history(self.source, method, calibration),
-            **rope.notes(family.rope),
-            **{f"{self.architecture}.{key}": value for key, value in family.settings().items()},
-            **vocabulary.metadata,
-        }
+        method = self.recipe.method if self.rounds else "none"
+        return self.contents.metadata(parameters, method, calibration)
 
     @contextmanager
     def writer(self, path: Path, weights: Sequence[Weight]) -> Iterator[Add]:
@@ -339,6 +330,7 @@ class LlamaCpp(GgufFile[Model]):
             raise failed(getattr(error, "fact", str(error))) from None
         if len(file.metadata.get("tokenizer.ggml.tokens", ())) != size:
             raise failed("the tokens are not as many as the embedding's rows")
+        self.contents.check(file.metadata)
         shapes, widened = self._shapes(plan.weights), {}
         for weight in filter(_is_written, plan.weights):
             for target in self._targets(weight):
@@ -358,8 +350,18 @@ class LlamaCpp(GgufFile[Model]):
         return "\n".join(RUNTIMES[name].run_line(model) or "" for name in ("llama.cpp", "ollama"))
 
     def runnable(self, plan: Plan, location: str) -> Runnable:
-        chats = "tokenizer.chat_template" in self.vocabulary.metadata
-        return Runnable(location=location, file=plan.shards[0].file, type=self.label, chats=chats)
+        return Runnable(
+            location=location,
+            serving=plan.serving,
+            file=plan.shards[0].file,
+            type=self.label,
+            chats=self.contents.chats,
+            thinks_unasked=self.contents.ollama.off_by_default,
+            modelfile=plan.run_files[0] if plan.run_files else MODELFILE,
+        )
+
+    def run_files(self, models: Sequence[Runnable]) -> dict[str, str]:
+        return self.contents.run_files(models)
 
 
 def _is_written(weight: Weight) -> bool:

@@ -21,6 +21,7 @@ _VERSION, _ALIGNMENT = 3, 32
 # llama.cpp insists on each entry's type: counts are unsigned alone, and signed in arrays.
 _SCALARS = {bool: (7, "?"), int: (4, "I"), float: (6, "f"), str: (8, "")}
 _ITEMS = _SCALARS | {int: (5, "i")}
+_WIDE = (11, "q")
 _ARRAY = 9
 
 
@@ -118,9 +119,11 @@ def _value(value: Any) -> bytes:
     """The `gguf` package's writer refuses empty arrays, and takes seconds for a vocabulary."""
     if isinstance(value, list):
         items, (kind, code) = value, _ITEMS[type(value[0]) if value else str]
+        kind, code = _WIDE if code == "i" and max(map(abs, items)) >= 2**31 else (kind, code)
         head = struct.pack("<IIQ", _ARRAY, kind, len(items))
     else:
         items, (kind, code) = [value], _SCALARS[type(value)]
+        kind, code = _WIDE if code == "I" and not 0 <= value < 2**32 else (kind, code)
         head = struct.pack("<I", kind)
     return head + (
         struct.pack(f"<{len(items)}{code}", *items) if code else b"".join(map(_text, items))

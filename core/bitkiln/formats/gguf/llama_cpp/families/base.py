@@ -141,7 +141,9 @@ class Family:
         """The architecture's metadata, without its prefix."""
         config = self.config
         return {
-            **self.sizes(config.max_position_embeddings, self.feed_forward()),
+            **self.sizes(
+                rope.context(self.rope, config.max_position_embeddings), self.feed_forward()
+            ),
             "attention.head_count_kv": self.kv_heads(),
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,

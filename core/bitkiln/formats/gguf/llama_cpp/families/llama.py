@@ -19,7 +19,7 @@ from bitkiln.model.attention import even_head_size
 
 class Llama(Family):
     architecture = "llama"
-    model_types: tuple[str, ...] = ("llama", "mistral")
+    model_types: tuple[str, ...] = ("llama", "mistral", "ministral")
     transformers_table = "llama"
     ropes: tuple[str, ...] = ("linear", "yarn", "llama3")
 

@@ -18,9 +18,7 @@ class TokenizerModel(ABC):
     def __init__(self, spec: Spec) -> None:
         self.spec, self.notes = spec, list[str]()
         self.vocab: Mapping[str, int] = spec["model"]["vocab"]
-        self.merges = [
-            m.split(" ", 1) if isinstance(m, str) else m for m in spec["model"]["merges"]
-        ]
+        self.merges = pairs(spec["model"]["merges"])
 
     @classmethod
     def fits(cls, spec: Spec, architecture: str) -> bool:
@@ -40,9 +38,25 @@ class TokenizerModel(ABC):
         """Whether llama.cpp must look for this added token before it merges anything."""
         return True
 
-    @classmethod  # noqa: B027
-    def restore(cls, backend: Any, vocabulary: Mapping[str, Any], options: dict[str, Any]) -> None:
-        """Correct the tokenizer and the options that transformers rebuilds from a file."""
+    @classmethod
+    @abstractmethod
+    def rebuild(cls, vocab: dict[str, int], entries: Mapping[str, Any]) -> Any:
+        """A `tokenizers.Tokenizer` that reads text as llama.cpp does, without added tokens."""
+
+    @classmethod
+    def obstacle(cls, entries: Mapping[str, Any]) -> str | None:
+        """Why `rebuild` is only near a file's tokenizer."""
+        return None
+
+    @classmethod
+    def adds_first_token(cls, entries: Mapping[str, Any]) -> bool:
+        """What llama.cpp does where a file does not say."""
+        return True
+
+
+def pairs(merges: Sequence[Any]) -> list[tuple[str, str]]:
+    split = (merge.split(" ", 1) if isinstance(merge, str) else merge for merge in merges)
+    return [(left, right) for left, right in split]
 
 
 def unsupported(problem: str) -> BitkilnError:
@@ -61,4 +75,5 @@ def steps_of(part: Spec | None) -> list[Spec]:
 
 
 def described(step: Spec) -> str:
-    return " ".join(str(step[key]) for key in ("type", "behavior") if key in step)[:80]
+    words = [step[key] for key in ("type", "behavior") if key in step]
+    return " ".join(map(str, [*words, *step.get("pattern", {}).values()]))[:80]

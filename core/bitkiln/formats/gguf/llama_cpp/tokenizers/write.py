@@ -2,14 +2,18 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from bitkiln.formats.gguf.llama_cpp.families.base import Family
 from bitkiln.formats.gguf.llama_cpp.tokenizers import MODELS
-from bitkiln.formats.gguf.llama_cpp.tokenizers.base import unsupported
-from bitkiln.formats.reading.source import SideFiles
+from bitkiln.formats.gguf.llama_cpp.tokenizers.base import Spec, unsupported
+from bitkiln.formats.gguf.llama_cpp.tokenizers.read import adds_first_token, token_id
+from bitkiln.formats.reading.source import Model, SideFiles
 from bitkiln.records.errors import BitkilnError
+from bitkiln.records.tasks import EMBEDDING
+from bitkiln.storage.text_files import has_tokenizer
 
 # llama.cpp stops at these by their text, and at the tokens in `_STOP_SLOTS`.
 _KNOWN_STOPS = (
@@ -22,20 +26,61 @@ _STOP_SLOTS = ("eos", "eot", "eom", "fim_pad")
 _SHOWN = re.compile(
     r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>'
 )
-_CONTROL = re.compile("<[|\uff5c].+[|\uff5c]>")
 _PHI3_TOKENS = ("<unk>", "<s>", "</s>", "<|endoftext|>")
 
 
+@dataclass(frozen=True, kw_only=True)
 class Vocabulary:
-    """Refuses a tokenizer that llama.cpp cannot follow. `notes` has the small differences."""
+    metadata: Mapping[str, Any]
+    stops: Sequence[str]
+    notes: Sequence[str] = ()
+    """Where llama.cpp departs a little from the tokenizer."""
+    strips_like_phi3: bool = False
+    spec: Spec | None = None
+    """The tokenizer.json that it was made from. One that a GGUF source brought has none."""
 
-    def __init__(self, beside: SideFiles, family: Family) -> None:
+    @property
+    def first_token(self) -> str:
+        """The one that llama.cpp puts before every text, if any."""
+        number = token_id(self.metadata, "bos")
+        if number is None or not adds_first_token(self.metadata):
+            return ""
+        return "".join(self.metadata["tokenizer.ggml.tokens"][number : number + 1])
+
+
+def vocabulary_of(source: Model, family: Family) -> Vocabulary:
+    """A GGUF source's is carried over whole, unless an adapter brings another."""
+    metadata, adapter = source.checkpoint.metadata, source.adapter
+    tokens = metadata.get("tokenizer.ggml.tokens", ())
+    if len(tokens) == family.config.vocab_size and not (
+        adapter and has_tokenizer(adapter.repo.files)
+    ):
+        ends = (token_id(metadata, role) for role in _STOP_SLOTS[:3])
+        stops = [tokens[n] for n in dict.fromkeys(ends) if n is not None and n < len(tokens)]
+        own = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
+        return Vocabulary(metadata=own, stops=stops)
+    made = _Converted(source.beside, family, chats=source.task is not EMBEDDING)
+    return Vocabulary(
+        metadata=made.metadata,
+        stops=made.stops,
+        notes=made.notes,
+        strips_like_phi3=made.strips_like_phi3,
+        spec=made.spec,
+    )
+
+
+class _Converted:
+    """Refuses a tokenizer that llama.cpp cannot follow."""
+
+    def __init__(self, beside: SideFiles, family: Family, *, chats: bool) -> None:
+        """A model that `chats` takes its first and last tokens from its template, if it has one."""
         self.notes: list[str] = []
         self._family, self._tokenizer = family, beside.tokenizer
+        self._template = beside.chat_template if chats else None
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise unsupported(f"{type(self._tokenizer).__name__} splits text by code of its own")
         # transformers replaces some files' rules, but the model was trained with the file's.
-        spec = beside.json("tokenizer.json") or json.loads(
+        self.spec = spec = beside.json("tokenizer.json") or json.loads(
             self._tokenizer.backend_tokenizer.to_str()
         )
         fitting = next((model for model in MODELS if model.fits(spec, family.architecture)), None)
@@ -45,14 +90,13 @@ class Vocabulary:
         self._model = fitting(spec)
         self.tokens, self._types = self._token_table()
         self.strips_like_phi3 = self._strips_like_phi3()
-        entries = {"model": fitting.name} | self._model.entries(self.tokens)
+        entries: dict[str, Any] = {"model": fitting.name, **self._model.entries(self.tokens)}
         self.notes += self._model.notes
         entries |= self._special_tokens(beside.json("generation_config.json"))
         entries |= {"tokens": self.tokens, "token_type": [int(kind) for kind in self._types]}
         self.metadata = {f"tokenizer.ggml.{key}": value for key, value in entries.items()}
-        self.metadata |= _templates(
-            self._tokenizer.chat_template or beside.json("chat_template.json").get("chat_template")
-        )
+        given = {f"{end}_token": self.tokens[entries[f"{end}_token_id"]] for end in ("bos", "eos")}
+        self.metadata |= _templates(beside.chat_template.standalone(given))
 
     def _token_table(self) -> tuple[list[str], list[Any]]:
         """One token for each row of the embedding."""
@@ -70,7 +114,7 @@ class Vocabulary:
             if number >= size:
                 self.notes.append(f"The token {text[:40]!r} has no embedding, and is left out.")
             elif self._model.matches_whole(added):
-                control = (added.special or _CONTROL.fullmatch(text)) and not _SHOWN.fullmatch(text)
+                control = added.special and not _SHOWN.fullmatch(text)
                 tokens[number] = text
                 types[number] = TokenType.CONTROL if control else TokenType.USER_DEFINED
         del self.notes[3:]
@@ -111,6 +155,12 @@ class Vocabulary:
         ):
             if number is not None and number < size:
                 ids[role] = number
+        # transformers adds no token to a rendered chat, and llama.cpp would.
+        if self._template:
+            omits = before and self._template.starts_with(self.tokens[before[0]]) is False
+            # Ollama's renderer writes Gemma 4's, and llama.cpp adds it whatever the file says.
+            omits = omits or self._model.name == "gemma4"
+            before, after = [] if omits else before, []
         flags = {"add_bos_token": bool(before), "add_eos_token": bool(after)}
         return {f"{role}_token_id": number for role, number in ids.items()} | flags
 
@@ -124,6 +174,7 @@ class Vocabulary:
         numbers = [
             self._tokenizer.eos_token_id,
             *(listed if isinstance(listed, list) else [listed]),
+            self._template.end_of_turn() if self._template else None,
         ]
         stops = [n for n in dict.fromkeys(numbers) if type(n) is int and 0 <= n < len(self.tokens)]
         if not stops:
@@ -131,6 +182,7 @@ class Vocabulary:
                 "The model names no token that ends a text, and llama.cpp needs one. "
                 "Set eos_token in tokenizer_config.json."
             )
+        self.stops = [self.tokens[number] for number in stops]
         stops[1:] = sorted(stops[1:], key=lambda number: self.tokens[number] in _KNOWN_STOPS)
         unknown = [n for n in stops[3:] if self.tokens[n] not in _KNOWN_STOPS]
         if lost := [self.tokens[number][:40] for number in unknown[1:6]]:
@@ -148,8 +200,7 @@ def _too_many(top: int, size: int) -> BitkilnError:
     )
 
 
-def _templates(found: str | Mapping[str, str] | None) -> dict[str, Any]:
-    named = dict(found) if isinstance(found, Mapping) else {"default": found}
+def _templates(named: dict[str, str]) -> dict[str, Any]:
     default = named.pop("default", None)
     named = {re.sub(r"\W", "_", name, flags=re.ASCII): text for name, text in named.items()}
     entries = {
