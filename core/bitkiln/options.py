@@ -11,7 +11,7 @@ from typing import Any, Literal
 from bitkiln.parsing import values
 from bitkiln.parsing.sizes import size_text
 from bitkiln.records.advice import FLAGS, Option
-from bitkiln.records.types import GGUF, QuantType
+from bitkiln.records.types import GGUF, MLX, QuantType
 from bitkiln.runtimes import RUNTIMES
 
 AUTO = "auto"
@@ -136,6 +136,11 @@ class RecipeOptions:
         None,
         "llama.cpp's importance matrix, for a model too large to run: a file, or one on the Hub.",
         taken_by=lambda kind: kind.format == GGUF and kind.calibrates,
+    )
+    text_only: bool = _row(
+        False,
+        "Leave out the vision tower, and the blocks that draft tokens.",
+        taken_by=lambda kind: kind.format in (GGUF, MLX),
     )
 
 

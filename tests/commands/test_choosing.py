@@ -31,7 +31,7 @@ def test_the_budget_is_the_most_that_fits():
     rng = random.Random(0)
     for _ in range(500):
         runtime = rng.choice(list(RUNTIMES.values()))
-        load = Load(kv_cache=rng.randrange(GIB), context=4096, heads=8, width=512, vocabulary=9999)
+        load = Load(kv_cache=rng.randrange(GIB), context=4096, width=512, vocabulary=9999)
         serving = Serving(memory=rng.randrange(8 * GIB, 99 * GIB), gpus=rng.choice([1, 2, 8]))
         room, rest = runtime.room_for_weights(load, serving), (load, serving)
         assert runtime.memory(room, *rest).fits and not runtime.memory(room + 4, *rest).fits

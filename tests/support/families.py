@@ -49,6 +49,37 @@ def rope(theta=1e4, **parameters):
     return {"rope_parameters": {"rope_theta": theta, **parameters}}
 
 
+SIGMOID = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 2.5,
+    "n_group": 4,
+    "topk_group": 2,
+}
+LATENT = tiny.DECODER | {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 96,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 24,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, **TRAINED}
+MSCALED = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+EVERY_FOURTH = {"num_hidden_layers": 4, "sliding_window": 8}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 16}
+HYBRID = BASE | GRANITE | TIED | MAMBA | {"layer_types": ["linear_attention", "full_attention"]}
+NEMOTRON = {key: value for key, value in BASE.items() if key != "num_hidden_layers"} | {
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 16,
+}
+
 MODELS = {
     "llama": ("Llama", BASE | {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
     "llama3": ("Llama", BASE | TIED | rope(**LLAMA3, original_max_position_embeddings=32)),
@@ -86,6 +117,75 @@ MODELS = {
         | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8}
         | {"intermediate_size": 64, "max_position_embeddings": 131072},
     ),
+    "mixtral": ("Mixtral", BASE | {"num_local_experts": 8}),
+    "ministral3": (
+        "Ministral3",
+        BASE
+        | {"max_position_embeddings": 1024}
+        | rope(**MSCALED, beta_fast=16.0, beta_slow=1.0, llama_4_scaling_beta=0.1),
+    ),
+    "llama4": (
+        "Llama4",
+        BASE
+        | {"num_hidden_layers": 4, "num_local_experts": 4, "interleave_moe_layer_step": 2}
+        | {"intermediate_size": 32, "intermediate_size_mlp": 128}
+        | rope(**LLAMA3, original_max_position_embeddings=32),
+    ),
+    "olmo2": ("Olmo2", BASE),
+    "olmo3": (
+        "Olmo3",
+        BASE
+        | EVERY_FOURTH
+        | {
+            "rope_parameters": {
+                "full_attention": YARN | {"rope_theta": 5e5},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 5e5},
+            }
+        },
+    ),
+    "cohere": ("Cohere", BASE | TIED),
+    "cohere2": ("Cohere2", BASE | TIED | EVERY_FOURTH),
+    "glm4": ("Glm4", BASE),
+    "glm4_moe": ("Glm4Moe", BASE | SIGMOID | {"attention_bias": True, "use_qk_norm": True}),
+    "glm4_moe_lite": ("Glm4MoeLite", LATENT | SIGMOID | {"n_group": 1, "topk_group": 1}),
+    "deepseek_v3": (
+        "DeepseekV3",
+        LATENT | SIGMOID | {"first_k_dense_replace": 1} | rope(**MSCALED),
+    ),
+    "minimax_m2": (
+        "MiniMaxM2",
+        BASE
+        | {"num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 32}
+        | rope(partial_rotary_factor=0.5),
+    ),
+    "qwen3_next": ("Qwen3Next", QWEN35 | ROUTED | {"shared_expert_intermediate_size": 64}),
+    "granite_hybrid": (
+        "GraniteMoeHybrid",
+        HYBRID | {"num_local_experts": 0, "shared_intermediate_size": 96},
+    ),
+    "granite_hybrid_moe": (
+        "GraniteMoeHybrid",
+        HYBRID
+        | {"num_local_experts": 8, "shared_intermediate_size": 96}
+        | {"position_embedding_type": "rope"},
+    ),
+    "nemotron_h": (
+        "NemotronH",
+        NEMOTRON | {"layers_block_type": ["linear_attention", "mlp", "full_attention", "mlp"]},
+    ),
+    "nemotron_h_moe": (
+        "NemotronH",
+        NEMOTRON
+        | SIGMOID
+        | {"layers_block_type": ["linear_attention", "moe", "full_attention", "moe"]}
+        | {"n_group": 1, "topk_group": 1, "moe_shared_expert_intermediate_size": 64},
+    ),
+    "gemma4_unified": (
+        "Gemma4Unified",
+        {key: value for key, value in GEMMA4.items() if "per_layer" not in key}
+        | TIED
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
     "gpt2": ("GPT2LMHeadModel", tiny.GPT | {"initializer_range": 0.06}),
     "bloom": ("Bloom", tiny.CAUSAL["bloom"][1] | {"initializer_range": 0.06}),
     "llava": tiny.OTHER_TEXT["llava"],
@@ -98,16 +198,19 @@ def build(name, **changes):
     stem, settings = MODELS[name]
     model_class = getattr(tf, f"{stem}ForCausalLM", None) or getattr(tf, stem)
     torch.manual_seed(0)
-    model = model_class(model_class.config_class(**copy.deepcopy(settings | changes))).eval()
+    return varied(model_class(model_class.config_class(**copy.deepcopy(settings | changes))), name)
+
+
+def varied(model, name):
     for path, tensor in model.state_dict().items():
         # Norms, biases, scales and some routers start out constant, which would hide a lost one.
-        if tensor.ndim == 1 or tensor.std() == 0:
+        if tensor.ndim <= 1 or tensor.std() == 0:
             tensor += (1 if path.endswith("sinks") else 0.1) * torch.randn_like(tensor)
         if name.startswith("gemma4") and "k_norm" in path:
             # Gemma 4 has no other scale on its attention, which would see only one token.
             tensor /= 4
         tensor.copy_(tensor.bfloat16().half())
-    return model.requires_grad_(False)
+    return model.eval().requires_grad_(False)
 
 
 def save(folder, name, tokenizer=None, **changes):

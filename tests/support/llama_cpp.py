@@ -1,6 +1,7 @@
 """Real llama.cpp, as the judge of GGUF files."""
 
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -13,7 +14,7 @@ import torch
 from support import tiny, tools
 
 
-def run(tool, *arguments):
+def run(tool, *arguments, **environment):
     """The finished process of `llama-<tool>`, which must succeed."""
     done = subprocess.run(
         [tools.program(f"llama-{tool}"), *map(str, arguments)],
@@ -22,13 +23,14 @@ def run(tool, *arguments):
         text=True,
         errors="replace",
         timeout=300,
+        env=os.environ | environment,
     )
     assert done.returncode == 0, done.stderr[-1500:]
     return done
 
 
 def file_in(folder):
-    (found,) = Path(folder).glob("*.gguf")
+    (found,) = (path for path in Path(folder).glob("*.gguf") if "mmproj" not in path.name)
     return found
 
 
@@ -40,6 +42,21 @@ def last_logits(file, prompt):
         run("debug", "-m", file, "-p", prompt, "-t", 1, "-c", 256, "--no-warmup", *exact, *saving)
         tokens, logits = sorted(Path(folder).glob("*.bin"), key=lambda p: "-tokens" not in p.name)
         return np.fromfile(tokens, np.int32).tolist(), torch.tensor(np.fromfile(logits, np.float32))
+
+
+def picture_features(folder, picture):
+    """Of the projector's output: the ends of its first row, its shape, and its deviation."""
+    (projector,) = Path(folder).glob("mmproj-*.gguf")
+    with tempfile.TemporaryDirectory() as place:
+        picture.save(path := Path(place, "picture.png"))
+        given = ("-m", file_in(folder), "--mmproj", projector, "--image", path, "-p", "a", "-n", 1)
+        plain = ("-t", 1, "-c", 1024, "-fa", "off", "--no-warmup", "--chat-template", "chatml")
+        done = run("mtmd-cli", *given, *plain, "-v", MTMD_DEBUG_EMBEDDINGS="1")
+    said = re.sub(r"\d+\.\d+\.\d+\.\d+ \w ", "", done.stderr).split("= MTMD_DEBUG_EMBEDDINGS")[-1]
+    ends = " ".join(re.findall(r"16 values\):(.*)", said)).split()
+    shape = re.search(r"Shape: \[(\d+), (\d+)", said).groups()[::-1]
+    deviation = float(re.search(r"std=([^,]+)", said)[1])
+    return torch.tensor(list(map(float, ends))), tuple(map(int, shape)), deviation
 
 
 def tokenize(file, text):
@@ -76,5 +93,5 @@ def tensors(folder):
 
 
 def metadata(folder):
-    fields = gguf.GGUFReader(file_in(folder)).fields
+    fields = gguf.GGUFReader(folder if Path(folder).is_file() else file_in(folder)).fields
     return {key: field.contents() for key, field in fields.items()}

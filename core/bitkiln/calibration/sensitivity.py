@@ -88,7 +88,8 @@ class _Walk:
         self._codecs: dict[str, dict[str, Codec]] = {}
         for part in parts:
             for weight, codecs in Mixer(part.format, decide(part.format)).codecs().items():
-                path = part.model.names.paths[weight.key]
+                if not (path := part.model.names.paths.get(weight.key)):
+                    continue
                 # transformers may rearrange a tensor as it loads it.
                 if self._matrix(path, replay.skeleton.tensors[path]).shape[1] == weight.matrix[1]:
                     self._codecs.setdefault(path, {}).update({label(c): c for c in codecs})

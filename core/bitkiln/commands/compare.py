@@ -19,6 +19,7 @@ from bitkiln.inputs.samples.choose import Samples, for_measuring, takes_samples
 from bitkiln.inputs.samples.encode import SampleEncoder
 from bitkiln.inputs.text import windows
 from bitkiln.inputs.text.corpus import Corpus, default_corpus, open_corpus
+from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.model.walk import supported
 from bitkiln.output.plots import plot_comparison
 from bitkiln.planning.cost.devices import choose_device
@@ -162,9 +163,12 @@ def _check_alike(first: TemporaryModel, other: TemporaryModel) -> None:
             f"{other.name} has a vocabulary of {sizes[1]:,} and {first.name} of {sizes[0]:,}. "
             + advice
         )
+    # A GGUF file names only the family: it calls a Mistral model a Llama, and a RoBERTa a BERT.
+    renamed = types.GGUF in (first.source.checkpoint.format, other.source.checkpoint.format)
     labels = [s.config.num_labels for s in (mine, theirs)]
+    other_head = mine.kind != theirs.kind if renamed else mine.architecture != theirs.architecture
     heads = first.source.task is not tasks.EMBEDDING and mine.kind not in supported.PREDICT_TEXT
-    if heads and (mine.architecture != theirs.architecture or labels[0] != labels[1]):
+    if heads and (other_head or labels[0] != labels[1]):
         raise BitkilnError(
             f"{other.name} ({theirs.architecture}) has another head than {first.name} "
             f"({mine.architecture}). {advice}"
@@ -174,18 +178,23 @@ def _check_alike(first: TemporaryModel, other: TemporaryModel) -> None:
         s.module.get_submodule(s.language_model) if s.language_model else s.module.base_model
         for s in (mine, theirs)
     ]
-    shapes = [
+    shapes: list[object] = [
         {path: p.shape for path, p in side.named_parameters(remove_duplicate=False)}
         for side in sides
     ]
     kinds = {s.config.get_text_config(decoder=True).model_type for s in (mine, theirs)}
-    # A GGUF file names only the family: it calls a Mistral model a Llama.
-    renamed = types.GGUF in (first.source.checkpoint.format, other.source.checkpoint.format)
+    if renamed and mine.kind not in supported.PREDICT_TEXT:
+        shapes = [_block_shapes(s) for s in (mine, theirs)]
     if shapes[0] != shapes[1] or (len(kinds) > 1 and not renamed):
         raise BitkilnError(
             f"{other.name} ({theirs.architecture}) has another architecture or size than "
             f"{first.name} ({mine.architecture}). {advice}"
         )
+
+
+def _block_shapes(skeleton: Skeleton) -> list[tuple[int, ...]]:
+    tensors = skeleton.tensors.items()
+    return sorted(tuple(t.shape) for path, t in tensors if within(path, skeleton.stacks[0]))
 
 
 def _check_vocabulary(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from bitkiln.evaluation.as_run import with_tower
 from bitkiln.evaluation.bookmark import Bookmark, OutOfTime, drop_bookmark
 from bitkiln.evaluation.pictures import score_pictures
 from bitkiln.evaluation.score import score_text, score_weights
@@ -92,6 +93,8 @@ def _run(
         return qualities
     try:
         samples = measuring_samples(part)
+        pairs = zip(parts, written, strict=True)
+        written = [with_tower(source, w) if own.format.keeps_tower else w for own, w in pairs]
         return (yield from score_pictures(source, written, qualities, samples, device, bookmark))
     except Exception as error:
         if on_gpu:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from bitkiln.evaluation import transcripts
+from bitkiln.evaluation.as_run import as_ranked
 from bitkiln.evaluation.bookmark import Bookmark
 from bitkiln.evaluation.outputs import Tally, drop_unsaved_pooler, result
 from bitkiln.evaluation.score import measuring_notes, walk_together
@@ -48,7 +49,7 @@ def score_task(
     batches = same_shapes(items, 1 if alone else _AT_ONCE)
     inputs = [stacked([items[number] for number in batch], device) for batch in batches]
     replays, states, layers = yield from walk_together(
-        [original, *others], inputs, device, bookmark
+        [original, *map(as_ranked, others)], inputs, device, bookmark
     )
     for replay, source in zip(replays, [original, *others], strict=True):
         drop_unsaved_pooler(replay.skeleton.module, source)

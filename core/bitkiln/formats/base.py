@@ -117,6 +117,11 @@ class Format(ABC, Generic[S]):
         return None
 
     @property
+    def keeps_tower(self) -> bool:
+        """Whether the output of a model that takes pictures does too."""
+        return True
+
+    @property
     def slides(self) -> bool:
         """Whether the runtimes of this format apply the model's sliding window."""
         return True
@@ -209,8 +214,8 @@ class Format(ABC, Generic[S]):
         return self.outputs(weight, {key: Chunked(info) for key, info in infos.items()})
 
     @abstractmethod
-    def shards(self, groups: Sequence[Sequence[str]]) -> tuple[Shard, ...]:
-        """A weight file for each group of keys."""
+    def shards(self, groups: Sequence[Sequence[Weight]]) -> tuple[Shard, ...]:
+        """The weight files, usually one for each group."""
 
     @abstractmethod
     def writer(self, path: Path, weights: Sequence[Weight]) -> AbstractContextManager[Add]:

@@ -21,12 +21,13 @@ class Shards(Format[S]):
     framework = "pt"
     """The `format` in each file's metadata."""
 
-    def shards(self, groups: Sequence[Sequence[str]]) -> tuple[Shard, ...]:
-        if len(groups) == 1:
-            return (Shard(file=f"{self.stem}.safetensors", keys=tuple(groups[0])),)
+    def shards(self, groups: Sequence[Sequence[Weight]]) -> tuple[Shard, ...]:
+        keys = [tuple(weight.key for weight in group) for group in groups]
+        if len(keys) == 1:
+            return (Shard(file=f"{self.stem}.safetensors", keys=keys[0]),)
         return tuple(
-            Shard(file=f"{self.stem}-{number:05}-of-{len(groups):05}.safetensors", keys=tuple(keys))
-            for number, keys in enumerate(groups, 1)
+            Shard(file=f"{self.stem}-{number:05}-of-{len(keys):05}.safetensors", keys=own)
+            for number, own in enumerate(keys, 1)
         )
 
     def index_file(self, shards: Sequence[Shard]) -> str | None:

@@ -1,6 +1,7 @@
 """The inputs that a job calibrates and measures on."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from safetensors.torch import load, save
 from torch import Tensor
@@ -12,12 +13,15 @@ from bitkiln.inputs.text import windows
 from bitkiln.inputs.text.corpus import Corpus, default_corpus
 from bitkiln.part import Part
 from bitkiln.records import tasks
+from bitkiln.records.errors import BitkilnError
 from bitkiln.records.results.report import Calibration
 from bitkiln.storage.disk import new_file
 
 TOKENS = "tokens.safetensors"
 _CLIPS = "clips"
 _WINDOWS = "windows"
+_TEXT_FOR_PICTURES = 4
+"""By default, a model that sees gets one picture for this many windows of text."""
 
 
 def save_calibration_windows(parts: Sequence[Part], corpus: Corpus | None) -> None:
@@ -47,6 +51,12 @@ def _cut(part: Part, corpus: Corpus, count: int) -> tuple[Inputs, Calibration]:
             SampleEncoder(source), corpus, count * windows.WINDOW
         )
         tensors, text = _flat(batches), default_corpus("calibration")
+    elif task is tasks.VISION_LANGUAGE and corpus.part and part.format.keeps_tower:
+        # A processor that does not load here leaves the text, which is most of the gain.
+        with suppress(BitkilnError):
+            tokens = count * windows.WINDOW // _TEXT_FOR_PICTURES
+            batches, what = choose.for_calibration(SampleEncoder(source), corpus, tokens)
+            tensors = _flat(batches)
     # Pictures alone would give a language model too few tokens.
     if not what or task is tasks.VISION_LANGUAGE:
         tokenizer = source.beside.tokenizer

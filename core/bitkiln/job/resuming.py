@@ -71,7 +71,8 @@ def _layout(part: Part, earlier: Plan, finished: list[Shard], plan: Plan) -> tup
             groups.setdefault((shard.file, "" if whole else today[key]), []).append(key)
     if len(groups) == len(earlier.shards):
         return earlier.shards
-    return part.format.shards(list(groups.values()))
+    weights = {weight.key: weight for weight in plan.weights}
+    return part.format.shards([[weights[key] for key in keys] for keys in groups.values()])
 
 
 def _copy(part: Part, old: Shard, new: Shard) -> None:

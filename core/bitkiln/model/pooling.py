@@ -39,10 +39,7 @@ class Pooling:
     ) -> None:
         """Append a module, one of `KNOWN_MODULES`."""
         if kind == "Pooling":
-            flags = zip(_MODES, _FLAGS, strict=True)
-            flagged = [mode for mode, flag in flags if config.get(f"pooling_mode_{flag}")]
-            modes = config.get("pooling_mode") or flagged or "mean"
-            self._modes = [modes] if isinstance(modes, str) else list(modes)
+            self._modes = modes_of(config)
             self.includes_prompt = bool(config.get("include_prompt", True))
         elif kind == "Dense":
             self._steps.append(_dense(config, weights()))
@@ -60,6 +57,13 @@ class Pooling:
         for step in self._steps:
             vector = step(vector)
         return vector
+
+
+def modes_of(config: dict[str, Any]) -> list[str]:
+    flags = zip(_MODES, _FLAGS, strict=True)
+    flagged = [mode for mode, flag in flags if config.get(f"pooling_mode_{flag}")]
+    modes = config.get("pooling_mode") or flagged or "mean"
+    return [modes] if isinstance(modes, str) else list(modes)
 
 
 def _dense(config: dict[str, Any], weights: dict[str, Tensor]) -> Callable[[Tensor], Tensor]:

@@ -10,11 +10,13 @@ import yaml
 
 from bitkiln.compat import extras
 from bitkiln.evaluation.summary import summarized
+from bitkiln.formats.reading.source import Model
 from bitkiln.output import card_edits
 from bitkiln.output.card import card_body, card_metadata
 from bitkiln.output.collection import draw_plots, gathered
 from bitkiln.output.run_lines import TypesInPlace
 from bitkiln.part import Part, upload_mark
+from bitkiln.records import tasks
 from bitkiln.records.file_names import CARD_FILE, PLOTS
 from bitkiln.records.plan import Plan
 from bitkiln.records.results.report import Report
@@ -158,6 +160,9 @@ def _card(
 ) -> tuple[bytes, list[str]]:
     source, contents = merged_card(part.repos)[0], changes.contents
     metadata = card_metadata(report, source.metadata, part.format.library)
+    if isinstance(part.source, Model) and part.source.task is tasks.VISION_LANGUAGE:
+        sees = source.metadata.get("pipeline_tag", "image-text-to-text")
+        metadata["pipeline_tag"] = sees if part.format.keeps_tower else "text-generation"
     metadata, notes = check.repair(metadata) if check else (metadata, [])
     header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
     existing = contents.read(changes.places[CARD_FILE]) or b""

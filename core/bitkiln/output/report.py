@@ -9,6 +9,7 @@ from bitkiln.records.files import missing_weights
 from bitkiln.records.plan import Plan
 from bitkiln.records.results.report import Calibration, Report
 from bitkiln.records.serving import Serving
+from bitkiln.storage.file_kinds import is_projector
 from bitkiln.storage.local_paths import text_without_paths
 
 
@@ -53,6 +54,7 @@ def report_of(part: Part, fingerprint: str | None) -> Report:
         command=command(plan.source, recipe),
         files=(),
         file=plan.shards[0].file if fingerprint else None,
+        projector=next(filter(is_projector, (own.file for own in plan.shards)), None),
         fingerprint=fingerprint,
         serving=plan.serving if plan.serving != Serving() else None,
     )

@@ -44,9 +44,10 @@ class TypesInPlace:
             return self._part.format, self._part.plan
         first = report.file == self._stored.file
         name = MODELFILE if first else f"{MODELFILE}.{report.recipe.type.upper()}"
+        projector = [report.projector] if report.projector else []
         plan = replace(
             self._part.plan,
-            shards=(Shard(file=report.file, keys=()),),
+            shards=tuple(Shard(file=file, keys=()) for file in (report.file, *projector)),
             serving=report.serving or Serving(),
             run_files=(self._places.get(name, name),),
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bitkiln.records.choice import Memory
 from bitkiln.records.serving import Serving
+from bitkiln.records.tasks import Task
 
 GIB = 2**30
 
@@ -24,6 +25,14 @@ class Runnable:
     thinks_unasked: bool = False
     """Whether a runtime that turns thinking on would depart from the template's default."""
     modelfile: str = ""
+    architecture: str = ""
+    task: Task | None = None
+    """For a model that embeds or ranks."""
+    longest_text: int = 0
+    projector: str = ""
+    """The file that it sees with."""
+    drafts: bool = False
+    """Whether it has blocks that predict further tokens."""
 
     @property
     def on_hub(self) -> bool:
@@ -44,7 +53,6 @@ class Load:
 
     kv_cache: int = 0
     context: int = 0
-    heads: int = 0
     width: int = 0
     vocabulary: int = 0
 

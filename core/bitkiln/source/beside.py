@@ -84,6 +84,7 @@ class RepoSideFiles(SideFiles):
     @cached_property
     def modules(self) -> list[tuple[str, str]]:
         listed = any(name.endswith(_MODULES) for repo in self._repos.all for name in repo.files)
+        listed |= any(key.endswith(".pooling_type") for key in self._source().checkpoint.metadata)
         if not listed or not (data := self._read([_MODULES]).get(_MODULES)):
             return []
         # `side_files` has already validated it.

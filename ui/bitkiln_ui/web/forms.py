@@ -29,7 +29,7 @@ _POSITIONS = (
     *("repo_id", "token", "dtype", "quant_type", "method", "new_repo_id", "private", "overwrite"),
     *("adapter", "revision", "keep", "calibration", "calibration_file", "requantize"),
     *("double_quant", "quant_storage", "measure", "trust_remote_code", "group_size", "runtime"),
-    *("fit", "context", "max_kl", "size", "include", "imatrix", "gpus", "mac"),
+    *("fit", "context", "max_kl", "size", "include", "imatrix", "gpus", "mac", "text_only"),
 )
 _MOST_QUANTS = 12
 _needed = partial(required_text, advice="Give a model's id, such as openai-community/gpt2.")

@@ -61,9 +61,9 @@ class DiffusersGguf(Diffusers, GgufFile[Component]):
             return weight
         return replace(kept(weight, "fp16 cannot hold its values"), dtype="F32")
 
-    def shards(self, groups: Sequence[Sequence[str]]) -> tuple[Shard, ...]:
+    def shards(self, groups: Sequence[Sequence[Weight]]) -> tuple[Shard, ...]:
         name = f"{pipeline_of(self.source).component}-{self.label}.gguf"
-        return (Shard(file=name, keys=tuple(groups[0])),)
+        return (Shard(file=name, keys=tuple(weight.key for weight in groups[0])),)
 
     def check(self, plan: Plan, folder: Path, written: Mapping[str, TensorInfo]) -> list[str]:
         skeleton = self.loaded_skeleton(folder, written)

@@ -58,13 +58,15 @@ def own_keys(file: Gguf) -> Unpacked:
 
 
 def _language_model(file: Gguf) -> DenseView:
+    from bitkiln.formats.gguf.llama_cpp import pooling
     from bitkiln.formats.gguf.llama_cpp.read import read_config, read_tensors
     from bitkiln.formats.gguf.llama_cpp.tokenizers.read import side_files
 
     dtype = _dtype(file)
     config = read_config(file) | {"dtype": CONFIG_NAMES[dtype]}
     stored, tensors = read_tensors(file, config, dtype)
-    return DenseView(config, tensors, stored, cache(partial(side_files, file.metadata)))
+    made = cache(lambda: side_files(file.metadata) | pooling.side_files(file))
+    return DenseView(config, tensors, stored, made)
 
 
 def _dtype(file: Gguf) -> str:

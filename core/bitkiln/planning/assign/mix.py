@@ -74,7 +74,7 @@ class Mixer:
             return Mixer(self._format, revised).choose(costs, paths)
         units, choices, offers = self._units.values(), [], []
         for unit, forms, guessed in zip(units, self._forms, self._guessed(), strict=True):
-            known = [(w.numel, costs.get(paths[w.key], {})) for w in unit]
+            known = [(w.numel, costs.get(paths.get(w.key, ""), {})) for w in unit]
             measured = all(own for _, own in known)
             choices.append(forms if measured else [guessed])
             offers.append([Offer(form.bytes, _kl(form.codec, known)) for form in choices[-1]])

@@ -79,7 +79,6 @@ def load_of(config: Mapping[str, Any], runtime: Runtime, context: int, *, slides
     return Load(
         kv_cache=_VALUE_BYTES * values,
         context=context,
-        heads=_first(text, _HEADS),
         width=_first(text, _WIDTH),
         vocabulary=positive(text.get("vocab_size")),
     )

@@ -29,7 +29,7 @@ def split(
             bundles.setdefault(weight.bundle or weight.key, []).append(weight)
     usual = min(SHARD_BYTES, _PUSHED_SHARD_BYTES) if pushed else SHARD_BYTES
     largest = max(usual, sum(weight.output_bytes for weight in weights) / _MOST_SHARDS)
-    groups: list[list[str]] = []
+    groups: list[list[Weight]] = []
     written = needed = 0
     for bundle in bundles.values():
         writes = sum(weight.output_bytes for weight in bundle)
@@ -38,6 +38,6 @@ def split(
         if not groups or (full and format.sharded):
             groups.append([])
             written = needed = 0
-        groups[-1] += [weight.key for weight in bundle]
+        groups[-1] += bundle
         written, needed = written + writes, needed + needs
     return format.shards(groups)

@@ -72,6 +72,8 @@ class Report:
     """The SHA-256 of each file that bitkiln wrote. A later job replaces no other."""
     destinations: tuple[Destination, ...] = ()
     """Where it went, and the files that it replaced or deleted there. They are not stored."""
+    projector: str | None = None
+    """The file beside `file` that the model sees with."""
     serving: Serving | None = None
     """The context and the devices that the job named, which its run lines carry."""
 
@@ -82,6 +84,15 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self) | {"others": [other.to_dict() for other in self.others] or None}
         optional = ("url", "path", "commit", "private", "file", "fingerprint", "others")
-        unset = (*optional, "run_line", "mix", "file_bytes", "manifest", "destinations", "serving")
+        unset = (
+            *optional,
+            "run_line",
+            "mix",
+            "file_bytes",
+            "manifest",
+            "destinations",
+            "serving",
+            "projector",
+        )
         fields["destinations"] = fields["destinations"] or None
         return {k: value for k, value in fields.items() if value is not None or k not in unset}

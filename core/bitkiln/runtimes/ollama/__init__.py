@@ -3,13 +3,12 @@
 import shlex
 
 from bitkiln.runtimes.base import Load, Runnable
-from bitkiln.runtimes.llama_cpp import BATCH, LlamaCpp
+from bitkiln.runtimes.llama_cpp import LlamaCpp
 
-# Ollama's own engine runs these, with a sliding cache and flash attention. The rest get an older
-# llama.cpp with neither.
+# Ollama's own engine runs these, with a sliding cache. Its llama.cpp keeps every token.
 _OWN_ENGINE = ("gemma3", "gemma4", "gpt_oss")
 _KEPT_TOKENS = 4096
-_SERVER_BYTES = 60_000_000
+_SERVER_BYTES = 70_000_000
 
 
 class Ollama(LlamaCpp):
@@ -17,21 +16,21 @@ class Ollama(LlamaCpp):
     states_context = True
 
     def run_line(self, model: Runnable) -> str:
+        text = ' "Mars looks red."' * bool(model.task)
         think = " --think=false" * model.thinks_unasked
         if model.on_hub:
             return (
-                f"ollama run {shlex.quote(f'hf.co/{model.location}:{model.type}')}\n"
+                f"ollama run {shlex.quote(f'hf.co/{model.location}:{model.type}')}{text}\n"
                 "# A private repo needs ~/.ollama/id_ed25519.pub\n"
                 "# added at https://huggingface.co/settings/keys"
             )
         name = model.file.removesuffix(".gguf").lower()[-80:].lstrip("-._")
         path = shlex.quote(f"{model.target}/{model.modelfile}")
-        return f"ollama create {name} -f {path} && ollama run {name}{think}"
+        return f"ollama create {name} -f {path} && ollama run {name}{think}{text}"
 
     def cached_tokens(self, context: int, window: int, model_type: str) -> int:
         slides = window and model_type.startswith(_OWN_ENGINE)
         return super().cached_tokens(context, window + _KEPT_TOKENS if slides else 0, model_type)
 
     def scratch(self, load: Load) -> int:
-        """Without flash attention, each head holds a batch's scores over the whole context."""
-        return super().scratch(load) + _SERVER_BYTES + 4 * BATCH * load.heads * load.context
+        return super().scratch(load) + _SERVER_BYTES

@@ -4,10 +4,19 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from bitkiln.records import tasks
+from bitkiln.records.advice import Message, Use
 from bitkiln.records.file_names import HUB_PARAMS, HUB_TEMPLATE
 from bitkiln.runtimes.base import Runnable
 from bitkiln.runtimes.ollama.chat import OllamaChat
 
+TEXT_ALONE = ("qwen35", "qwen35moe", "gemma4")
+"""Ollama 0.24 runs these only by its own engine, which takes no projector in a second file."""
+NEEDS_NEWER = Message(
+    "Ollama 0.24 cannot load this family with a projector or draft blocks. Use a later one, or ",
+    Use("text_only", True),
+    ".",
+)
 # Ollama has a penalty of its own, and transformers has none.
 _NEUTRAL = {"repeat_penalty": 1.0}
 _NAMES = {"temp": "temperature", "penalty_repeat": "repeat_penalty"}
@@ -22,6 +31,9 @@ class OllamaFiles:
 
     def of(self, models: Sequence[Runnable]) -> dict[str, str]:
         """For the types of one place. The Hub has one setting for all, which is the first's."""
+        if models[0].task:
+            embedders = (own for own in models if own.task is tasks.EMBEDDING)
+            return {own.modelfile: f"FROM ./{own.file}\n" for own in embedders}
         files = {own.modelfile: self._modelfile(own) for own in models}
         settings = self._settings(models[0]) | ({"stop": list(self.stops)} if self.stops else {})
         files[HUB_PARAMS] = json.dumps(settings, indent=2) + "\n"
@@ -33,6 +45,10 @@ class OllamaFiles:
 
     def _modelfile(self, model: Runnable) -> str:
         chat, lines = self.chat, [f"FROM ./{model.file}"]
+        if model.projector and model.architecture in TEXT_ALONE:
+            lines.append("# Ollama 0.24 fails on this family's projector. In a later one, add:")
+        if model.projector:
+            lines.append("# " * (model.architecture in TEXT_ALONE) + f"FROM ./{model.projector}")
         lines += [f"RENDERER {chat.renderer}"] * bool(chat.renderer)
         lines += [f"PARSER {chat.parser}"] * bool(chat.parser)
         lines += [f"PARAMETER {name} {value}" for name, value in self._settings(model).items()]

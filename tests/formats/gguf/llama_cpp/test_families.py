@@ -72,7 +72,7 @@ def test_a_multimodal_model_gives_its_text_side(name, wrapper, tmp_path, make, f
     model = families.multimodal(name, wrapper)
     model.save_pretrained(folder := tmp_path / name)
     tiny.tokenizer().save_pretrained(folder)
-    out = make(folder, type="gguf_bf16", measure=True)
+    out = make(folder, type="gguf_bf16", measure=True, text_only=True)
     assert "text side only" in " ".join(make.report.notes)
     assert make.report.quality.kl < 1e-6
     assert llama_cpp.distance(out, model) < 0.02

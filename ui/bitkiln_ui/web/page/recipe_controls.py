@@ -23,7 +23,7 @@ _PLACES = {"mlx": "A Mac (MLX)", "transformers": "transformers or QLoRA"}
 _GROUPS = (
     ("new_repo_id", "private", "overwrite", "measure", "max_kl"),
     ("context", "gpus", "mac"),
-    ("revision", "adapter", "keep", "include", "requantize"),
+    ("revision", "adapter", "keep", "include", "text_only", "requantize"),
     ("imatrix", "calibration"),
     ("dtype", "group_size", "double_quant", "quant_storage"),
 )

@@ -1,6 +1,6 @@
 """A weight's rows and values in the order in which the file holds them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -42,6 +42,13 @@ def arranged(weight: Weight, tensor: Chunked, targets: list[Target]) -> dict[str
         return TensorInfo(shape, tensor.info.dtype)
 
     return {t.name: Chunked(info(t), tensor.chunks if untouched else chunks(t)) for t in targets}
+
+
+def lazily(shape: Shape, read: Callable[[], Tensor]) -> Chunked:
+    def chunks() -> Iterator[Tensor]:
+        yield read().float()
+
+    return Chunked(TensorInfo(shape, "F32"), chunks())
 
 
 def mxfp4_blocks(stored: TensorSource, codes: str, scales: str) -> Chunked:

@@ -5,7 +5,9 @@ from functools import cached_property
 from typing import Any, cast
 
 from bitkiln.formats.gguf.llama_cpp import naming, rope, sampling
-from bitkiln.formats.gguf.llama_cpp.families.base import Family
+from bitkiln.formats.gguf.llama_cpp.families.base import Family, Settings
+from bitkiln.formats.gguf.llama_cpp.layout import Layout
+from bitkiln.formats.gguf.llama_cpp.pooling import pooled
 from bitkiln.formats.gguf.llama_cpp.tokenizers.check import check_tokenizer
 from bitkiln.formats.gguf.llama_cpp.tokenizers.write import vocabulary_of
 from bitkiln.formats.reading.source import Model
@@ -13,14 +15,15 @@ from bitkiln.model.chat_template import Chat
 from bitkiln.records.results.report import Calibration
 from bitkiln.runtimes import Runnable
 from bitkiln.runtimes.ollama.chat import OllamaChat, ollama_chat
-from bitkiln.runtimes.ollama.modelfile import OllamaFiles
+from bitkiln.runtimes.ollama.modelfile import NEEDS_NEWER, TEXT_ALONE, OllamaFiles
 
 
 class Contents:
     def __init__(self, source: Model, family: Family) -> None:
         self._source, self._family = source, family
         self.vocabulary = vocabulary_of(source, family)
-        self.chats = "tokenizer.chat_template" in self.vocabulary.metadata
+        self.pooled = pooled(source, family)
+        self.chats = "tokenizer.chat_template" in self.vocabulary.metadata and not self.pooled.task
         adapter = source.adapter.repo.name if source.adapter else None
         self.name = naming.model_name(source.checkpoint.repo.model_name, adapter)
         self._checked = False
@@ -35,7 +38,7 @@ class Contents:
         return cast(Contents, derived[cls])
 
     def metadata(
-        self, parameters: int, method: str, calibration: Calibration | None
+        self, settings: Settings, parameters: int, method: str, calibration: Calibration | None
     ) -> dict[str, Any]:
         family, source = self._family, self._source
         return {
@@ -44,9 +47,23 @@ class Contents:
             **naming.history(source, method, calibration),
             **naming.carried(source.checkpoint.metadata),
             **rope.notes(family.rope),
-            **{f"{family.architecture}.{key}": value for key, value in family.settings().items()},
+            **{f"{family.architecture}.{key}": value for key, value in settings.items()},
             **self.vocabulary.metadata,
+            **self.pooled.metadata,
         }
+
+    def notes(self, layout: Layout) -> list[str]:
+        notes = [*self.vocabulary.notes, *self.pooled.notes, *self.ollama.notes]
+        notes += filter(None, [self.ollama.problem])
+        skeleton = self._source.skeleton
+        if layout.projector and getattr(skeleton.config, "audio_config", None):
+            notes.append("The projector takes pictures. The model's hearing is left out.")
+        elif skeleton.language_model and not layout.projector:
+            cause = f", since {layout.blind_because}" * bool(layout.blind_because)
+            notes.append(f"The file holds the model's text side only{cause}. It takes no pictures.")
+        if (layout.projector or layout.drafts) and self._family.architecture in TEXT_ALONE:
+            notes.append(NEEDS_NEWER)
+        return notes
 
     def check(self, written: Mapping[str, Any]) -> None:
         """All types get the same tokenizer, so it is read back once."""

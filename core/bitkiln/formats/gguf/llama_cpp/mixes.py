@@ -16,7 +16,9 @@ IN_SUPER_BLOCKS = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
 IN_BLOCKS = ("Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
 """A size budget's choices: the first for rows of a multiple of 256, the second for others."""
 
-_IN_FP32 = re.compile(r"_norm|ffn_gate_inp|position_embd|ssm_conv1d|shortconv\.conv\.")
+_IN_FP32 = re.compile(
+    r"_norm|ffn_gate_inp|position_embd|token_types|^cls\.|ssm_conv1d|shortconv\.conv\."
+)
 _VALUES = re.compile(r"blk\.\d+\.attn_(v|qkv)\.weight")
 
 

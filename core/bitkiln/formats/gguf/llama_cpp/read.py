@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from bitkiln.formats.gguf.llama_cpp import rope
 from bitkiln.formats.gguf.llama_cpp.families import FAMILIES, family_of
 from bitkiln.formats.gguf.llama_cpp.families.base import EMBEDDING, HEAD, Family, Shape, Target
+from bitkiln.formats.gguf.llama_cpp.pooling import DENSE, SCORES
 from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
 from bitkiln.formats.gguf.llama_cpp.tokenizers.read import token_id
 from bitkiln.formats.reading.layer import positive
 from bitkiln.formats.reading.packed import Packed, Unpacked, Unreadable
+from bitkiln.model.classes import BARE, class_for
 from bitkiln.model.experts import holds_experts, stack_is_transposed
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.records.errors import BitkilnError
@@ -31,11 +32,11 @@ _JOINED = {
 
 def read_config(file: Gguf) -> Config:
     name, settings = file.architecture, FileSettings(file)
-    families = {family.architecture: family for family in FAMILIES}
+    families = {own.architecture: own for own in FAMILIES if own.claims(settings)}
     if name not in families:
         raise BitkilnError(
             f"This GGUF file's architecture is {name}, which bitkiln cannot turn back into a "
-            f"transformers model. It can for {', '.join(families)}. Use the dense original."
+            f"transformers model. Use the dense original."
         )
     try:
         layers = settings["block_count"]
@@ -49,8 +50,11 @@ def read_config(file: Gguf) -> Config:
         raise Unreadable(f"This GGUF file sets {name}.{unread[0][:80]}, which transformers ignores")
     for theirs, ours in (("bos", "bos"), ("eos", "eos"), ("padding", "pad")):
         config[f"{ours}_token_id"] = token_id(file.metadata, theirs)
+    task = "CAUSAL_LM" if families[name].generates else BARE
+    if task == BARE and SCORES in file.tensors:
+        task, config["num_labels"] = "SEQUENCE_CLASSIFICATION", 1
     return config | {
-        "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]],
+        "architectures": [class_for(task, str(config["model_type"]))],
         "tie_word_embeddings": HEAD not in file.tensors,
     }
 
@@ -60,7 +64,11 @@ def read_tensors(file: Gguf, config: Mapping[str, Any], dtype: str) -> tuple[Ggu
     skeleton = Skeleton(config)
     family = family_of(skeleton)
     assert family
-    wanted = {path: shape for path, shape in _wanted(family) if path not in skeleton.ties}
+    wanted = {
+        path: shape
+        for path, shape in _wanted(family)
+        if path not in skeleton.ties and family.is_text(path)
+    }
     targets = {path: family.targets(path, shape) for path, shape in wanted.items()}
     tensors = _pieces(file, family, [target for found in targets.values() for target in found])
     stored, packed = Gguf(file.repo, file.metadata, tensors), []
@@ -90,7 +98,9 @@ def _pieces(file: Gguf, family: Family, targets: list[Target]) -> dict[str, Gguf
     stacked = {target.name: target.slot for target in targets}
     pieces = {}
     for name, tensor in _unjoined(file):
-        spare = name not in stacked and Target(name, ()).kind in family.spare
+        spare = name not in stacked and (
+            Target(name, ()).kind in family.spare or name in (*DENSE, SCORES)
+        )
         if name in rope.TENSORS or _in_draft_block(name, file) or spare:
             continue
         if name not in stacked:
@@ -113,12 +123,15 @@ def _require_shape(name: str, found: Shape, wanted: Shape) -> None:
 def _decode(stored: Gguf, targets: list[Target], shape: Shape, turned: bool) -> Tensor:
     first = targets[0]
     pieces = [stored.decode(_piece_name(t)).float().reshape(t.shape) for t in targets]
+    pieces = [t.restore(own) if t.restore else own for t, own in zip(targets, pieces, strict=True)]
+    if len(shape) == 2 and first.rows is not None and first.axis == 0:
+        pieces = [piece.reshape(-1, shape[1]) for piece in pieces]
     values = torch.cat(pieces, first.axis) if pieces[1:] else pieces[0]
     if rows := [target.rows for target in targets if target.rows is not None]:
         values = values.index_select(first.axis, torch.cat(rows).argsort())
     if first.columns is not None:
         values = values[..., first.columns.argsort()]
-    values = (first.restore(values) if first.restore else values).reshape(shape)
+    values = values.reshape(shape)
     return values.mT if turned else values
 
 

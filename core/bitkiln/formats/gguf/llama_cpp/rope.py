@@ -19,7 +19,7 @@ DIVISORS, LONG, SHORT = TENSORS = (
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 """Llama 3's own constants, assumed for a file that states none."""
 
-_YARN = {
+_YARN: dict[str, Any] = {
     "beta_fast": 32,
     "beta_slow": 1,
     "truncate": True,
@@ -37,9 +37,15 @@ def obstacle(rope: Mapping[str, Any], kinds: tuple[str, ...], partial: bool) -> 
     if rope.get("partial_rotary_factor", 1) != 1 and not partial and kind != "proportional":
         return "it rotates only a part of each head"
     for name, assumed in _YARN.items() if kind == "yarn" else ():
+        if name == "attention_factor" and rope.get(name) and rope.get("factor"):
+            assumed = rope[name] if _is_usual_scale(rope[name], rope["factor"]) else None
         if rope.get(name) not in (None, assumed):
             return f"its YaRN has a {name} of its own, which llama.cpp ignores"
     return None
+
+
+def _is_usual_scale(scale: float, factor: float) -> bool:
+    return math.isclose(scale, 1 + 0.1 * math.log(max(factor, 1)), rel_tol=1e-4)
 
 
 def context(rope: Mapping[str, Any], stated: int) -> int:

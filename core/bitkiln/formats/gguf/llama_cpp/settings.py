@@ -13,8 +13,12 @@ from bitkiln.storage.tensors.gguf.read import Gguf
 Config = dict[str, Any]
 """Entries of a transformers config."""
 
-# These are checked through the tensors' shapes.
-_IMPLIED = ("vocab_size", "attention.value_length", "feed_forward_length", "context_length")
+# These are checked through the tensors' shapes, or belong to the model's task.
+_IMPLIED = (
+    *("vocab_size", "attention.value_length", "feed_forward_length", "context_length"),
+    *("attention.causal", "pooling_type", "classifier.output_labels"),
+    *(f"dense_{number}_feat_{side}" for number in (2, 3) for side in ("in", "out")),
+)
 
 
 class FileSettings(dict[str, Any]):
@@ -56,7 +60,7 @@ class FileSettings(dict[str, Any]):
     def as_transformers_reads(self, model_type: str, table: str) -> Config:
         """For most families this gives only the sizes, and omits rope scaling and head sizes."""
         file = self.gguf
-        if file.architecture in GGUF_CONFIG_ARCHS:
+        if file.architecture in GGUF_CONFIG_ARCHS and not table:
             metadata = _Prefixed(self, {"tokenizer.ggml.tokens": 0, **file.metadata})
             return dict(get_gguf_config(metadata, tuple(file.tensors)))
         stem = model_type.removesuffix("_text")

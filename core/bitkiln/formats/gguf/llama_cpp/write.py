@@ -1,6 +1,5 @@
 """A language model as one GGUF file for llama.cpp."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,17 +14,20 @@ from bitkiln.formats import mxfp4
 from bitkiln.formats.base import Add, Codec, Peak, expect, failed, kept
 from bitkiln.formats.gguf import LLAMA_CPP
 from bitkiln.formats.gguf.codecs import CODECS
-from bitkiln.formats.gguf.llama_cpp import mixes, rope
-from bitkiln.formats.gguf.llama_cpp.arrange import arranged, mxfp4_blocks, outputs_first
+from bitkiln.formats.gguf.llama_cpp import mixes
+from bitkiln.formats.gguf.llama_cpp.arrange import arranged, lazily, mxfp4_blocks
 from bitkiln.formats.gguf.llama_cpp.contents import Contents
-from bitkiln.formats.gguf.llama_cpp.families import FAMILIES, family_of
-from bitkiln.formats.gguf.llama_cpp.families.base import EMBEDDING, HEAD, Family, Shape, Target
+from bitkiln.formats.gguf.llama_cpp.families import family_of
+from bitkiln.formats.gguf.llama_cpp.families.base import HEAD, Family, Shape, Target
+from bitkiln.formats.gguf.llama_cpp.layout import Layout, is_written
+from bitkiln.formats.gguf.llama_cpp.projectors.base import dtype_of
 from bitkiln.formats.gguf.read import dense_view
 from bitkiln.formats.gguf.write import GgufFile, kind_of, widened_note
 from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.formats.reading.source import Model
 from bitkiln.model.attention import sliding_window
 from bitkiln.numerics.grid import COARSE_SCALE
+from bitkiln.records import tasks
 from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.file_names import MODELFILE
@@ -33,6 +35,7 @@ from bitkiln.records.plan import Plan, Shard, Weight
 from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import FROM_RECIPE, TensorInfo
 from bitkiln.runtimes import RUNTIMES, Runnable
+from bitkiln.storage.file_kinds import is_projector
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.gguf.read import read_file
 from bitkiln.storage.tensors.gguf.write import header_size, padded, write_gguf
@@ -56,12 +59,12 @@ class LlamaCpp(GgufFile[Model]):
     @classmethod
     def obstacle(cls, source: Model) -> str | None:
         skeleton = source.skeleton
-        if not (family := family_of(skeleton)):
-            known = ", ".join(
-                sorted(t.removesuffix("_text") for f in FAMILIES for t in f.model_types)
+        family, pools = family_of(skeleton), source.task in (tasks.EMBEDDING, tasks.RANKING)
+        if not family or not (pools or (family.generates and family.head)):
+            return (
+                f"bitkiln writes no GGUF for {skeleton.architecture}, only for the text "
+                "generators, embedding models and rerankers of the families in its manual"
             )
-            name = skeleton.architecture
-            return f"bitkiln writes no GGUF for {name}, only for text generators of type {known}"
         if excess := family.excess():
             return excess
         problem = family.obstacle()
@@ -76,6 +79,11 @@ class LlamaCpp(GgufFile[Model]):
     @cached_property
     def contents(self) -> Contents:
         return Contents.of(self.source, self.family)
+
+    @cached_property
+    def _layout(self) -> Layout:
+        pooled = self.contents.pooled
+        return Layout(self.source, self.family, pooled, text_only=self.recipe.text_only)
 
     @property
     def architecture(self) -> str:
@@ -95,6 +103,14 @@ class LlamaCpp(GgufFile[Model]):
 
     def caution_in(self, runtime: str) -> str | None:
         return self.contents.ollama.problem or None if runtime == "ollama" else None
+
+    def obstacle_in(self, runtime: str) -> str | None:
+        ranks = self.contents.pooled.task is tasks.RANKING and runtime != "llama.cpp"
+        return "it has no way to rank" if ranks else None
+
+    @property
+    def keeps_tower(self) -> bool:
+        return bool(self._layout.projector)
 
     @property
     def slides(self) -> bool:
@@ -121,6 +137,8 @@ class LlamaCpp(GgufFile[Model]):
         return list(CODECS.values())
 
     def mix_codecs(self, weight: Weight) -> Sequence[Codec]:
+        if weight.key in self._layout.drafts:
+            return super().mix_codecs(weight)
         fine = not CODECS[mixes.IN_SUPER_BLOCKS[0]].misfit(*weight.matrix)
         return [CODECS[name] for name in (mixes.IN_SUPER_BLOCKS if fine else mixes.IN_BLOCKS)]
 
@@ -136,8 +154,7 @@ class LlamaCpp(GgufFile[Model]):
     def header_bytes(self, weights: Sequence[Weight]) -> int:
         # The plan does not yet know what the calibration text will be called.
         unknown = Calibration(text="?" * _LONGEST_TEXT_NAME, tokens=0)
-        metadata = self._metadata(weights, unknown)
-        return header_size(self.architecture, self.label, self._shapes(weights), metadata)
+        return sum(header_size(*self._header(own, unknown)) for own in self._apart(weights) if own)
 
     def assign(self, weights: Sequence[Weight]) -> list[Weight]:
         if not self.recipe.keep and FROM_RECIPE.get(self.recipe.dtype) not in (None, self.label):
@@ -150,18 +167,22 @@ class LlamaCpp(GgufFile[Model]):
                 Use("type", ("gguf_f16", "gguf_bf16")),
                 ".",
             )
-        weights = [self._drop_unplaced(weight) for weight in weights]
+        weights = [self._placed(weight) for weight in weights]
         types = self._wanted_types(weights)
         # All experts of a stack are one tensor, so keeping one keeps them all.
         reasons = {self._targets(w)[0].name: w.reason for w in weights if w.action == "keep"}
-        return [self._with_type(w, types, reasons) if _is_written(w) else w for w in weights]
+        return [self._with_type(w, types, reasons) if is_written(w) else w for w in weights]
 
-    def _drop_unplaced(self, weight: Weight) -> Weight:
-        """Leave out what the file has no place for."""
+    def _placed(self, weight: Weight) -> Weight:
+        """Leave out what the files have no place for."""
         if weight.action == "drop":
             return weight
+        if weight.key in self._layout.drafts:
+            return replace(weight, action="quantize", reason="", linear=False, dtype="F32")
         if weight.role == "unused":
             return replace(kept(weight, "not used by the model class"), action="drop")
+        if self._layout.sees_with(weight) and self._targets(weight):
+            return replace(kept(weight, "the vision tower, in its own file"), linear=False)
         if not self.family.is_text(self.source.names.paths[weight.key]):
             return replace(kept(weight, "no part of the text model, so left out"), action="drop")
         rearranged = weight.key in self.source.names.converted and not weight.expert
@@ -175,11 +196,13 @@ class LlamaCpp(GgufFile[Model]):
 
     def _wanted_types(self, weights: Sequence[Weight]) -> dict[str, str]:
         calibrated = self.recipe.method != "nearest"
-        mix = mixes.Mix(self.label, self.architecture, self.family.settings(), calibrated)
-        return mix.types(list(self._shapes(weights)))
+        mix = mixes.Mix(self.label, self.architecture, self._settings, calibrated)
+        return mix.types(list(self._layout.shapes(self._apart(weights)[0])))
 
     def _with_type(self, weight: Weight, types: dict[str, str], reasons: dict[str, str]) -> Weight:
         target = self._targets(weight)[0]
+        if self._layout.sees_with(weight):
+            return replace(weight, dtype=dtype_of(target))
         if mixes.stays_fp32(target.name, target.shape):
             reason = weight.reason if weight.action == "keep" else "llama.cpp needs it in fp32"
             return replace(kept(weight, reason), dtype="F32")
@@ -189,8 +212,8 @@ class LlamaCpp(GgufFile[Model]):
             return replace(kept(weight, reasons[target.name]), dtype=self.source.dtype)
         if not self.rounds:
             return replace(kept(weight, f"the type is {self.recipe.type}"), dtype=self.label)
-        if mixes.stays_dense(target.name, target.shape):
-            return replace(kept(weight, "llama.cpp keeps it dense"), dtype="F16")
+        if target.dense or mixes.stays_dense(target.name, target.shape):
+            return replace(kept(weight, target.dense or "llama.cpp keeps it dense"), dtype="F16")
         wanted = types[target.name]
         for codec in (CODECS[name] for name in (wanted, mixes.FALLBACKS.get(wanted, wanted))):
             if not (misfit := codec.misfit(*weight.matrix)):
@@ -198,10 +221,7 @@ class LlamaCpp(GgufFile[Model]):
         return replace(kept(weight, misfit or ""), dtype="F16")
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
-        notes = [*self.contents.vocabulary.notes, *self.contents.ollama.notes]
-        notes += filter(None, [self.contents.ollama.problem])
-        if self.source.skeleton.language_model:
-            notes.append("The file holds the model's text side only. It takes no images or sound.")
+        notes = self.contents.notes(self._layout)
         if not self.family.slides and (window := sliding_window(self.family.config)):
             notes.append(
                 f"llama.cpp does not apply this model's sliding window, so past {window:,} tokens "
@@ -220,7 +240,8 @@ class LlamaCpp(GgufFile[Model]):
         return notes
 
     def revised(self, weight: Weight, peak: Peak) -> Weight:
-        if not _is_written(weight) or not (weight.codec or weight.dtype == "F16"):
+        in_fp16 = weight.codec or weight.dtype == "F16"
+        if not (is_written(weight) and in_fp16) or self._layout.sees_with(weight):
             return weight
         if (own := peak(weight.key)) > torch.finfo(torch.float16).max:
             raise BitkilnError(
@@ -266,57 +287,56 @@ class LlamaCpp(GgufFile[Model]):
         if parts := self._in_mxfp4.get(weight.key):
             tensor = mxfp4_blocks(self.source.checkpoint.stored, *parts)
         outputs = arranged(weight, tensor, targets)
-        if EMBEDDING in outputs:
-            outputs |= {name: Chunked.of(table) for name, table in self.family.tables().items()}
-        return outputs
+        tables = (table for name in outputs for table in self._layout.tables_after(name).items())
+        return outputs | {name: lazily(*table) for name, table in tables}
 
     def _targets(self, weight: Weight) -> list[Target]:
-        names = self.source.names
-        path = f"{weight.module}.weight" if weight.role == "expert" else names.paths[weight.key]
-        targets = self.family.targets(path, outputs_first(weight))
-        if self._tied and targets and targets[0].name in (HEAD, EMBEDDING):
-            serves = (HEAD, EMBEDDING) if self.family.needs_head else (EMBEDDING,)
-            return [replace(targets[0], name=name) for name in serves]
-        return targets
+        return self._layout.targets(weight)
+
+    def _apart(self, weights: Sequence[Weight]) -> tuple[list[Weight], list[Weight]]:
+        """Those of the model's file, and those of the projector's."""
+        written = [
+            (weight, self._layout.sees_with(weight)) for weight in filter(is_written, weights)
+        ]
+        return [w for w, sees in written if not sees], [w for w, sees in written if sees]
+
+    def shards(self, groups: Sequence[Sequence[Weight]]) -> tuple[Shard, ...]:
+        name, files = self.contents.name, dict[str, list[str]]()
+        own = f"{name}-{self.label}.gguf"
+        for weight in groups[0]:
+            file = f"mmproj-{name}-F16.gguf" if self._layout.sees_with(weight) else own
+            files.setdefault(file, []).append(weight.key)
+        ordered = sorted(files, key=lambda file: file != own)
+        return tuple(Shard(file=file, keys=tuple(files[file])) for file in ordered)
+
+    def _header(
+        self, weights: Sequence[Weight], calibration: Calibration | None
+    ) -> tuple[str, str, dict[str, Shape], dict[str, Any]]:
+        """The architecture, type, shapes and metadata of the file with these weights."""
+        layout, shapes = self._layout, self._layout.shapes(weights)
+        if layout.projector and layout.sees_with(weights[0]):
+            return "clip", "F16", shapes, layout.projector.metadata()
+        parameters = sum(weight.numel for weight in weights if is_written(weight))
+        method = self.recipe.method if self.rounds else "none"
+        metadata = self.contents.metadata(self._settings, parameters, method, calibration)
+        return self.architecture, self.label, shapes, metadata
 
     @cached_property
-    def _tied(self) -> bool:
-        """Whether one stored tensor is both the embedding and the head."""
-        origin = self.source.skeleton.ties.get("lm_head.weight")
-        if origin is None:
-            return False
-        keys = self.source.names.keys
-        stored = keys.get(origin, []) + keys.get("lm_head.weight", [])
-        return len(stored) == 1 or self.source.look_alike(*stored)
-
-    def _shapes(self, weights: Sequence[Weight]) -> dict[str, Shape]:
-        targets = [target for w in weights if _is_written(w) for target in self._targets(w)]
-        counts = Counter(target.name for target in targets)
-        shapes = {
-            t.name: t.shape if t.slot is None else (counts[t.name], *t.shape) for t in targets
-        }
-        return shapes | {name: tuple(t.shape) for name, t in self.family.tables().items()}
-
-    def shards(self, groups: Sequence[Sequence[str]]) -> tuple[Shard, ...]:
-        return (Shard(file=f"{self.contents.name}-{self.label}.gguf", keys=tuple(groups[0])),)
-
-    def _metadata(
-        self, weights: Sequence[Weight], calibration: Calibration | None
-    ) -> dict[str, Any]:
-        parameters = sum(weight.numel for weight in weights if _is_written(weight))
-        method = self.recipe.method if self.rounds else "none"
-        return self.contents.metadata(parameters, method, calibration)
+    def _settings(self) -> dict[str, Any]:
+        settings = self.family.settings() | self.contents.pooled.settings
+        if drafts := self._layout.draft_blocks:
+            settings |= {"block_count": self.family.layers + drafts, "nextn_predict_layers": drafts}
+        return settings
 
     @contextmanager
     def writer(self, path: Path, weights: Sequence[Weight]) -> Iterator[Add]:
-        shapes, metadata = self._shapes(weights), self._metadata(weights, self.calibration)
-        with write_gguf(path, self.architecture, self.label, shapes, metadata) as file:
+        with write_gguf(path, *self._header(weights, self.calibration)) as file:
 
             def add(weight: Weight, tensors: Mapping[str, Chunked]) -> None:
-                slot = self._targets(weight)[0].slot
+                slots = {target.name: target.slot for target in self._targets(weight)}
                 for name, tensor in tensors.items():
-                    kind = "F32" if name in rope.TENSORS else self._kind(weight)
-                    file.add(name, kind, tensor.chunks, slot)
+                    kind = self._kind(weight) if name in slots else "F32"
+                    file.add(name, kind, tensor.chunks, slots.get(name))
 
             yield add
 
@@ -331,8 +351,12 @@ class LlamaCpp(GgufFile[Model]):
         if len(file.metadata.get("tokenizer.ggml.tokens", ())) != size:
             raise failed("the tokens are not as many as the embedding's rows")
         self.contents.check(file.metadata)
-        shapes, widened = self._shapes(plan.weights), {}
-        for weight in filter(_is_written, plan.weights):
+        text, tower = self._apart(plan.weights)
+        for name, shape in self._layout.shapes(tower).items():
+            found_info = written.get(name)
+            expect(name, found_info, TensorInfo(shape, found_info.dtype if found_info else "F16"))
+        shapes, widened = self._layout.shapes(text), {}
+        for weight in text:
             for target in self._targets(weight):
                 found, kind = file.tensors.get(target.name), self._kind(weight)
                 in_fp16 = weight.codec or kind == "F16"
@@ -343,26 +367,29 @@ class LlamaCpp(GgufFile[Model]):
         return widened_note(list(widened), "dense in 16 bits, for values too small for the type")
 
     def config(self, plan: Plan) -> dict[str, Any]:
-        return self.family.settings()
+        return self._settings
 
     def snippet(self, plan: Plan, location: str) -> str:
         model = self.runnable(plan, location)
-        return "\n".join(RUNTIMES[name].run_line(model) or "" for name in ("llama.cpp", "ollama"))
+        names = (name for name in ("llama.cpp", "ollama") if not self.obstacle_in(name))
+        return "\n".join(RUNTIMES[name].run_line(model) or "" for name in names)
 
     def runnable(self, plan: Plan, location: str) -> Runnable:
+        files = (shard.file for shard in plan.shards)
         return Runnable(
             location=location,
             serving=plan.serving,
             file=plan.shards[0].file,
             type=self.label,
             chats=self.contents.chats,
+            architecture=self.architecture,
+            task=self.contents.pooled.task,
+            longest_text=self._settings["context_length"],
+            projector=next(filter(is_projector, (*plan.side_files, *files)), ""),
+            drafts=bool(self._layout.drafts),
             thinks_unasked=self.contents.ollama.off_by_default,
             modelfile=plan.run_files[0] if plan.run_files else MODELFILE,
         )
 
     def run_files(self, models: Sequence[Runnable]) -> dict[str, str]:
         return self.contents.run_files(models)
-
-
-def _is_written(weight: Weight) -> bool:
-    return weight.action in ("keep", "quantize")

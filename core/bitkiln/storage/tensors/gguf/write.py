@@ -22,7 +22,7 @@ _VERSION, _ALIGNMENT = 3, 32
 _SCALARS = {bool: (7, "?"), int: (4, "I"), float: (6, "f"), str: (8, "")}
 _ITEMS = _SCALARS | {int: (5, "i")}
 _WIDE = (11, "q")
-_ARRAY = 9
+_BYTE, _ARRAY = 0, 9
 
 
 @dataclass
@@ -117,6 +117,8 @@ def _text(text: str) -> bytes:
 
 def _value(value: Any) -> bytes:
     """The `gguf` package's writer refuses empty arrays, and takes seconds for a vocabulary."""
+    if isinstance(value, bytes):
+        return struct.pack("<IIQ", _ARRAY, _BYTE, len(value)) + value
     if isinstance(value, list):
         items, (kind, code) = value, _ITEMS[type(value[0]) if value else str]
         kind, code = _WIDE if code == "i" and max(map(abs, items)) >= 2**31 else (kind, code)

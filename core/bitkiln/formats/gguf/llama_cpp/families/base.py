@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bitkiln.formats.gguf.llama_cpp import rope
 from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
-from bitkiln.model.attention import head_size
+from bitkiln.model.attention import full_period, head_size
 from bitkiln.model.experts import holds_experts
 from bitkiln.model.skeleton import Skeleton, within
 
@@ -18,9 +18,10 @@ Settings = dict[str, Any]
 Shape = tuple[int, ...]
 
 HEAD, EMBEDDING = "output.weight", "token_embd.weight"
+PATTERN = "attention.sliding_window_pattern"
 # Of layers, and of experts. Newer builds take 1,024 experts, but older ones must load a file too.
 _MOST = 512
-_BLOCK = re.compile(r"(?:layers|h)\.(\d+)\.(.+)")
+_BLOCK = re.compile(r"\b(?:layers?|h)\.(\d+)\.(.+)")
 _NUMBER = re.compile(r"\.(\d+)(?=\.)")
 
 
@@ -39,17 +40,28 @@ class Target:
     store: Callable[[Tensor], Tensor] | None = None
     """Changes the values of a tensor that is never quantized. `restore` undoes it."""
     restore: Callable[[Tensor], Tensor] | None = None
+    dense: str = ""
+    """Why a matrix cannot be quantized."""
 
     @property
     def kind(self) -> str:
         """Its name without the block and the ending, such as `attn_q`."""
         return re.sub(r"^blk\.\d+\.|\.(weight|bias)$", "", self.name)
 
-    def taking(self, kind: str, rows: Tensor) -> "Target":
-        """Some of an expert stack's rows, as a tensor of their own."""
-        shape = (self.shape[0], len(rows), *self.shape[2:])
+    def taking(self, kind: str, rows: Tensor, axis: int = 1) -> "Target":
+        """Some rows, by default of an expert stack, as a tensor of their own."""
+        shape = (*self.shape[:axis], len(rows), *self.shape[axis + 1 :])
         name = self.name.replace(self.kind, kind)
-        return replace(self, name=name, shape=shape, rows=rows, axis=1)
+        return replace(self, name=name, shape=shape, rows=rows, axis=axis)
+
+    def paired(self, head_size: int) -> "Target":
+        """llama.cpp may rotate neighbouring rows together, and transformers a head's two halves."""
+        halves = indices(self.shape[0] // head_size, 2, head_size // 2)
+        return replace(self, rows=halves.mT.flatten())
+
+    def negated_exp(self) -> "Target":
+        """For a recurrence's decay, which transformers stores as a logarithm."""
+        return replace(self, store=lambda a: -a.exp(), restore=lambda a: (-a).log())
 
     def plus_one(self) -> "Target":
         """For norms whose weights transformers stores minus one."""
@@ -99,12 +111,35 @@ class Family:
     """Whether checkpoints keep each expert's matrices apart."""
     spare: tuple[str, ...] = ()
     """Kinds of tensors that a file may hold for blocks that do not use them."""
+    own: Mapping[str, str] = {}
+    """Further settings that are entries of the config, by their names in the file."""
+    period = 0
+    """The usual interval of blocks with full attention, if llama.cpp needs them evenly spaced."""
+    generates = True
 
     def __init__(self, skeleton: Skeleton) -> None:
         self.skeleton = skeleton
         self.config = skeleton.config.get_text_config(decoder=True)
         self.layers: int = self.config.num_hidden_layers
-        self._base = skeleton.language_model or skeleton.module.base_model_prefix
+        model = skeleton.module
+        text = model.get_submodule(skeleton.language_model)
+        paths = {module: path for path, module in model.named_modules()}
+        # Llama 4 with a head names no base model.
+        headed = text.base_model is text and hasattr(text, "lm_head")
+        self._base = paths[text.model if headed else text.base_model]
+        head = model.get_output_embeddings() if self.generates else None
+        self.head = "" if head is None else f"{paths[head]}.weight"
+        """The path of the head's weight, if the model has one."""
+
+    @classmethod
+    def suits(cls, config: Any) -> bool:
+        """Where one model type has several families."""
+        return True
+
+    @classmethod
+    def claims(cls, file: FileSettings) -> bool:
+        """Where one architecture has several families. The last that claims a file reads it."""
+        return True
 
     @property
     def head_size(self) -> int:
@@ -135,20 +170,24 @@ class Family:
         for name, allowed in self.fixed().items():
             if (value := getattr(self.config, name, allowed[0])) not in allowed:
                 return f"its {name} is {str(value)[:80]}, and llama.cpp assumes {allowed[0]}"
+        if self.period and not full_period(self.config, self.period):
+            return "its blocks with full attention are not evenly spaced"
         return rope.obstacle(self.rope, self.ropes, self.partial_rope)
 
     def settings(self) -> Settings:
         """The architecture's metadata, without its prefix."""
-        config = self.config
+        config, length = self.config, self.config.max_position_embeddings
         return {
-            **self.sizes(
-                rope.context(self.rope, config.max_position_embeddings), self.feed_forward()
-            ),
+            **self.sizes(rope.context(self.rope, length), self.feed_forward()),
             "attention.head_count_kv": self.kv_heads(),
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
             **self.norm_settings(),
-            **rope.settings(self.rope, self.head_size, config.max_position_embeddings),
+            **(self.rope and rope.settings(self.rope, self.head_size, length)),
+            **{
+                key: float(getattr(config, name)) if "scale" in key else getattr(config, name)
+                for key, name in self.own.items()
+            },
         }
 
     def sizes(self, context: int, feed_forward: int | list[int]) -> Settings:
@@ -179,14 +218,14 @@ class Family:
         return rope.tables(self.rope, self.head_size)
 
     def is_text(self, path: str) -> bool:
-        return path == "lm_head.weight" or within(path, self._base)
+        return path == self.head or within(path, self._base)
 
     def targets(self, path: str, shape: Shape) -> list[Target]:
         """The tensors that a parameter or an expert's matrix goes to. Empty if it has no place."""
-        if path == "lm_head.weight":
+        if path == self.head:
             return [Target(HEAD, shape)]
         inner, prefix = path.removeprefix(f"{self._base}."), ""
-        if block := _BLOCK.fullmatch(inner):
+        if block := _BLOCK.search(inner):
             inner, prefix = block[2], f"blk.{block[1]}."
         slot = _NUMBER.search(inner)
         module, _, ending = (inner := _NUMBER.sub(".*", inner)).rpartition(".")
@@ -195,12 +234,21 @@ class Family:
             return []
         return self.arrange(Target(prefix + name, shape, int(slot[1]) if slot else None))
 
+    def window_settings(self) -> Settings:
+        period = full_period(self.config, self.period)
+        settings = {"attention.sliding_window": self.config.sliding_window}
+        return settings | ({} if period == self.period else {PATTERN: period})
+
     def arrange(self, target: Target) -> list[Target]:
         """Split a parameter, or change its order, shape or values."""
         if target.kind != "ffn_gate_up_exps":
             return [target]
         gate, up = indices(2, target.shape[1] // 2)
         return [target.taking("ffn_gate_exps", gate), target.taking("ffn_up_exps", up)]
+
+    def draft_targets(self, key: str, shape: Shape) -> list[Target]:
+        """For a tensor of a block that predicts further tokens, which transformers does not run."""
+        return []
 
     def saved_key(self, path: str) -> str:
         """A parameter's key in the family's published checkpoints."""
@@ -210,7 +258,10 @@ class Family:
     def read(cls, file: FileSettings) -> Config:
         """The config for a file: the inverse of `settings`."""
         sizes = file.as_transformers_reads(cls.model_types[0], cls.transformers_table)
-        return sizes | cls.read_rest(file)
+        own = {name: file[key] for key, name in cls.own.items()}
+        if cls.transformers_table:
+            own[cls.epsilon[1]] = file[f"attention.{cls.epsilon[0]}"]
+        return sizes | cls.read_rest(file) | own
 
     @classmethod
     def read_rest(cls, file: FileSettings) -> Config:
@@ -218,6 +269,16 @@ class Family:
         heads = file.maybe("attention.head_count_kv", file["attention.head_count"])
         config = {"head_dim": file.head_size(), "num_key_value_heads": heads}
         return config | {"rope_parameters": rope.read(file, cls.partial_rope)}
+
+
+def experts(module: str, parts: str = "gate_proj up_proj down_proj") -> dict[str, str]:
+    """The names of routed experts, stacked or apart."""
+    kinds = zip(parts.split(), ("gate", "up", "down"), strict=True)
+    return fused_experts(module) | {f"{module}.*.{p}": f"ffn_{kind}_exps" for p, kind in kinds}
+
+
+def shared_expert(module: str) -> dict[str, str]:
+    return {f"{module}.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")}
 
 
 def fused_experts(module: str) -> dict[str, str]:

@@ -113,9 +113,32 @@ class Gemma2(Gemma3):
         return super().settings() | {c: float(getattr(self.config, c) or _NO_CAP) for c in _CAPS}
 
 
+class EmbeddingGemma(Gemma3):
+    architecture = "gemma-embedding"
+    transformers_table = "llama"
+    generates = False
+
+    @classmethod
+    def suits(cls, config: Any) -> bool:
+        return bool(config.use_bidirectional_attention)
+
+    def fixed(self) -> dict[str, tuple[Any, ...]]:
+        return super().fixed() | {"use_bidirectional_attention": (True,)}
+
+    def settings(self) -> Settings:
+        # transformers keeps the distance to either side, and llama.cpp the whole window.
+        window = {"attention.sliding_window": 2 * self.config.sliding_window}
+        return super().settings() | window | {"attention.causal": False}
+
+    @classmethod
+    def read(cls, file: FileSettings) -> Config:
+        window = {"sliding_window": file["attention.sliding_window"]}
+        return super().read(file) | window | {"use_bidirectional_attention": True}
+
+
 class Gemma4(_Gemma):
     architecture = "gemma4"
-    model_types = ("gemma4_text",)
+    model_types = ("gemma4_text", "gemma4_unified_text")
     transformers_table = "llama"
     names: Mapping[str, str] = {
         **_Gemma.names,
@@ -137,6 +160,10 @@ class Gemma4(_Gemma):
     ropes = ("proportional",)
     spare = ("attn_k", "attn_v", "attn_k_norm")
 
+    @property
+    def _per_layer_width(self) -> int:
+        return int(getattr(self.config, "hidden_size_per_layer_input", 0) or 0)
+
     def _head_sizes(self, kind: str) -> set[int]:
         kinds = enumerate(self.config.layer_types)
         return {self.config.per_layer_config[n].head_dim for n, found in kinds if found == kind}
@@ -147,7 +174,7 @@ class Gemma4(_Gemma):
 
     def fixed(self) -> dict[str, tuple[Any, ...]]:
         config, fixed = self.config, super().fixed()
-        if config.hidden_size_per_layer_input:
+        if self._per_layer_width:
             fixed["vocab_size_per_layer_input"] = (config.vocab_size,)
         return fixed
 
@@ -174,12 +201,12 @@ class Gemma4(_Gemma):
             "attention.value_length_swa": local,
             "rope.dimension_count": self.head_size,
             "rope.dimension_count_swa": local,
-            "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
+            "embedding_length_per_layer_input": self._per_layer_width,
         }
         for key in _PER_LAYER:
             if len(set(settings[key])) == 1:
                 settings[key] = settings[key][0]
-        if config.enable_moe_block:
+        if getattr(config, "enable_moe_block", False):
             settings |= expert_counts(
                 config.num_experts, config.top_k_experts, config.moe_intermediate_size
             )

@@ -1,7 +1,6 @@
 """Llama and its near relatives."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from bitkiln.formats.gguf.llama_cpp.families.base import (
@@ -10,10 +9,8 @@ from bitkiln.formats.gguf.llama_cpp.families.base import (
     Target,
     expert_counts,
     fused_experts,
-    indices,
 )
 from bitkiln.formats.gguf.llama_cpp.settings import Config, FileSettings
-from bitkiln.formats.reading.packed import Unreadable
 from bitkiln.model.attention import even_head_size
 
 
@@ -29,14 +26,11 @@ class Llama(Family):
     def arrange(self, target: Target) -> list[Target]:
         if target.kind not in ("attn_q", "attn_k"):
             return super().arrange(target)
-        # llama.cpp rotates neighbouring rows together, and transformers a head's two halves.
-        halves = indices(target.shape[0] // self.head_size, 2, self.head_size // 2)
-        return [replace(target, rows=halves.mT.flatten())]
+        return [target.paired(self.head_size)]
 
     @classmethod
     def read(cls, file: FileSettings) -> Config:
-        if cls is Llama and (file.maybe("expert_count") or file.maybe("expert_used_count")):
-            raise Unreadable("This GGUF file is a Mixtral, whose experts transformers does not map")
+        file.asked |= {"expert_count", "expert_used_count"}
         biases = {"attention_bias": "attn_q.bias", "mlp_bias": "ffn_up.bias"}
         return super().read(file) | {name: file.has_tensor(key) for name, key in biases.items()}
 

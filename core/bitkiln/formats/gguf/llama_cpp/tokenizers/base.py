@@ -18,7 +18,7 @@ class TokenizerModel(ABC):
     def __init__(self, spec: Spec) -> None:
         self.spec, self.notes = spec, list[str]()
         self.vocab: Mapping[str, int] = spec["model"]["vocab"]
-        self.merges = pairs(spec["model"]["merges"])
+        self.merges = pairs(spec["model"].get("merges", ()))
 
     @classmethod
     def fits(cls, spec: Spec, architecture: str) -> bool:
@@ -29,6 +29,14 @@ class TokenizerModel(ABC):
     @abstractmethod
     def entries(self, tokens: Sequence[str]) -> dict[str, Any]:
         """Its own metadata, without the prefix `tokenizer.ggml.`."""
+
+    def spelled(self, token: str) -> str:
+        """A plain token as the file has it."""
+        return token
+
+    @classmethod
+    def unspelled(cls, token: str) -> str:
+        return token
 
     def is_byte(self, token: str) -> bool:
         """Whether the token stands for one byte of text that no other token covers."""

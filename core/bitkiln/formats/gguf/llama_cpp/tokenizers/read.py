@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from bitkiln.records.errors import BitkilnError
 
 Metadata = Mapping[str, Any]
 
-_SPECIAL = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
+_SPECIAL = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "seperator": "sep"}
 _WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 
@@ -60,8 +60,11 @@ def tokenizer_of(metadata: Metadata) -> PreTrainedTokenizerFast:
         named = {role: tokens[n] for role, n in roles.items() if n is not None and n < len(tokens)}
         backend = _backend(model, entries)
         first = adds_first_token(metadata)
+        if model.name == "bert":
+            named["eos_token"], entries["add_eos_token"] = named["sep_token"], True
+        twice = bool(entries.get("add_sep_token")) and model.name != "bert"
         ends = (("bos_token", first), ("eos_token", entries.get("add_eos_token")))
-        _add_ends(backend, *(named.get(role) if added else None for role, added in ends))
+        _add_ends(backend, (named.get(role) if added else None for role, added in ends), twice)
         return PreTrainedTokenizerFast(
             tokenizer_object=backend,
             chat_template=templates if templates.keys() - {"default"} else templates.get("default"),
@@ -99,7 +102,8 @@ def _typed(entries: Metadata) -> list[tuple[str, int]]:
     """The tokens, without those that only fill the embedding's last rows."""
     tokens = entries["tokens"]
     kinds = entries.get("token_type") or [TokenType.NORMAL] * len(tokens)
-    typed = list(zip(tokens, kinds, strict=False))
+    plain = _model(entries).unspelled
+    typed = [(t if k in _WHOLE else plain(t), k) for t, k in zip(tokens, kinds, strict=False)]
     while typed and typed[-1][1] == TokenType.UNUSED:
         typed.pop()
     return typed
@@ -118,12 +122,15 @@ def _backend(model: type[TokenizerModel], entries: Metadata) -> Any:
     return backend
 
 
-def _add_ends(backend: Any, first: str | None, last: str | None) -> None:
+def _add_ends(backend: Any, added: Iterable[str | None], twice: bool) -> None:
+    """The last token also parts two texts, in some models `twice`."""
+    first, last = added
     ends = {name: token for name, token in (("first", first), ("last", last)) if token}
     single = ["first"] * bool(first) + ["$A"] + ["last"] * bool(last)
+    pair = single + ["last"] * (twice and bool(last)) + ["$B"] + ["last"] * bool(last)
     listed = [{"id": n, "ids": [backend.token_to_id(t)], "tokens": [t]} for n, t in ends.items()]
     backend.post_processor = processors.TemplateProcessing(
-        single=single, pair=[*single, "$B"], special_tokens=listed
+        single=single, pair=pair, special_tokens=listed
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bitkiln.formats.gguf.llama_cpp.families.base import Family
+from bitkiln.formats.gguf.llama_cpp.families.bert import Bert
 from bitkiln.formats.gguf.llama_cpp.tokenizers import MODELS
 from bitkiln.formats.gguf.llama_cpp.tokenizers.base import Spec, unsupported
 from bitkiln.formats.gguf.llama_cpp.tokenizers.read import adds_first_token, token_id
@@ -21,6 +22,7 @@ _KNOWN_STOPS = (
     *("<|return|>", "<|call|>", "<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>"),
     "<|tool_response>",
 )
+_CHARACTERS = "tokenizer.ggml.precompiled_charsmap"
 _STOP_SLOTS = ("eos", "eot", "eom", "fim_pad")
 # Control tokens are never shown, and llama.cpp's parser of Gemma 4's replies has to see these.
 _SHOWN = re.compile(
@@ -58,8 +60,12 @@ def vocabulary_of(source: Model, family: Family) -> Vocabulary:
         ends = (token_id(metadata, role) for role in _STOP_SLOTS[:3])
         stops = [tokens[n] for n in dict.fromkeys(ends) if n is not None and n < len(tokens)]
         own = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
+        if table := own.get(_CHARACTERS):
+            own[_CHARACTERS] = bytes(byte % 256 for byte in table)
         return Vocabulary(metadata=own, stops=stops)
-    made = _Converted(source.beside, family, chats=source.task is not EMBEDDING)
+    made = _Converted(
+        source.beside, family, chats=family.generates and source.task is not EMBEDDING
+    )
     return Vocabulary(
         metadata=made.metadata,
         stops=made.stops,
@@ -76,6 +82,8 @@ class _Converted:
         """A model that `chats` takes its first and last tokens from its template, if it has one."""
         self.notes: list[str] = []
         self._family, self._tokenizer = family, beside.tokenizer
+        ends = (self._tokenizer.eos_token_id, self._tokenizer.sep_token_id)
+        self._last = next((number for number in ends if number is not None), None)
         self._template = beside.chat_template if chats else None
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise unsupported(f"{type(self._tokenizer).__name__} splits text by code of its own")
@@ -86,13 +94,15 @@ class _Converted:
         fitting = next((model for model in MODELS if model.fits(spec, family.architecture)), None)
         if not fitting:
             kind = str(spec["model"].get("type"))[:40]
-            raise unsupported(f"it is no plain BPE, but a {kind} model")
+            raise unsupported(f"it is a {kind} model, and no BPE, WordPiece or Unigram")
         self._model = fitting(spec)
         self.tokens, self._types = self._token_table()
         self.strips_like_phi3 = self._strips_like_phi3()
         entries: dict[str, Any] = {"model": fitting.name, **self._model.entries(self.tokens)}
         self.notes += self._model.notes
         entries |= self._special_tokens(beside.json("generation_config.json"))
+        if isinstance(family, Bert):
+            entries["token_type_count"] = family.token_types
         entries |= {"tokens": self.tokens, "token_type": [int(kind) for kind in self._types]}
         self.metadata = {f"tokenizer.ggml.{key}": value for key, value in entries.items()}
         given = {f"{end}_token": self.tokens[entries[f"{end}_token_id"]] for end in ("bos", "eos")}
@@ -108,7 +118,8 @@ class _Converted:
         tokens, types = [f"[PAD{number}]" for number in range(size)], [TokenType.UNUSED] * size
         for text, number in self._model.vocab.items():
             is_byte = self._model.is_byte(text)
-            tokens[number], types[number] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
+            tokens[number] = self._model.spelled(text)
+            types[number] = TokenType.BYTE if is_byte else TokenType.NORMAL
         for number, added in self._tokenizer.added_tokens_decoder.items():
             text = added.content
             if number >= size:
@@ -141,7 +152,7 @@ class _Converted:
         whole, bare = (tokenizer("a", add_special_tokens=on).input_ids for on in (True, False))
         start = whole.index(bare[0]) if bare else len(whole)
         before, after = whole[:start], whole[start + len(bare) :]
-        if len(before) > 1 or after not in ([], [tokenizer.eos_token_id]):
+        if len(before) > 1 or after not in ([], [self._last]):
             raise unsupported("it adds other tokens to every text than one first and one last")
         if (top := max([*whole, tokenizer.eos_token_id or 0])) >= size:
             raise _too_many(top, size)
@@ -162,6 +173,10 @@ class _Converted:
             omits = omits or self._model.name == "gemma4"
             before, after = [] if omits else before, []
         flags = {"add_bos_token": bool(before), "add_eos_token": bool(after)}
+        if not self._family.generates and after:
+            # The key is misspelt so in llama.cpp. The flag is for a second one between two texts.
+            ids["seperator"] = after[0]
+            flags["add_sep_token"] = tokenizer("a", "a").input_ids.count(after[0]) > 2
         return {f"{role}_token_id": number for role, number in ids.items()} | flags
 
     def _stop_tokens(self, generation: Mapping[str, Any]) -> dict[str, int]:
@@ -172,7 +187,7 @@ class _Converted:
         ]
         listed: Any = next((found for found in stated if found is not None), [])
         numbers = [
-            self._tokenizer.eos_token_id,
+            self._last,
             *(listed if isinstance(listed, list) else [listed]),
             self._template.end_of_turn() if self._template else None,
         ]
