@@ -39,7 +39,7 @@ def test_the_cards_snippet_runs(make, tmp_path, monkeypatch, capsys):
     mlx.libraries()
     source = tiny.save(tmp_path / "source", "gemma3_vision")
     (source / "README.md").write_text("---\npipeline_tag: image-text-to-text\n---\n")
-    out = make(source, type="MLX")
+    out = make(source, type="MLX", text_only=True)
     card = (out / "README.md").read_text(encoding="utf-8")
     header = yaml.safe_load(card.split("---")[1])
     assert (header["library_name"], header["pipeline_tag"]) == ("mlx", "text-generation")

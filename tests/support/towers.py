@@ -23,8 +23,8 @@ _STACKED = {"vision_config": _QWEN3 | {"deepstack_visual_indexes": [1, 2]}}
 _MARKS = ["<image>", "[IMG_BREAK]", "<fake_token_around_image>", "<global-img>", "\n\n"]
 
 MODELS = {
-    "idefics3": ("Idefics3", "llama", _IDEFICS),
-    "smolvlm": ("SmolVLM", "llama3", _IDEFICS),
+    "idefics3": ("Idefics3", families.BASE | {"model_type": "llama"}, _IDEFICS),
+    "smolvlm": ("SmolVLM", families.BASE | {"model_type": "llama"}, _IDEFICS),
     "gemma3": (
         "Gemma3",
         "gemma3",
@@ -62,6 +62,18 @@ MODELS = {
 SIDES = {"idefics3": 64, "smolvlm": 64, "gemma3": 64, "lfm2_vl": 256, "mistral3": 112}
 SIDES |= {"qwen2_5_vl": 168, "qwen3_vl": 128, "qwen3_vl_moe": 128, "qwen3_5": 128, "gemma4": 768}
 """A size of picture that llama.cpp does not resize."""
+
+
+PICTURE, START = 3, 5
+
+
+def marks(name):
+    """Settings that put the picture's tokens inside the tiny vocabulary."""
+    if name in ("gemma3", "mistral3"):
+        return {"image_token_index": PICTURE}
+    return {"image_token_id": PICTURE} | (
+        {"vision_start_token_id": START} if "qwen" in name else {}
+    )
 
 
 def save(folder, name, **changes):

@@ -27,7 +27,8 @@ def card_body(report: Report, source: SourceCard, location: str, files: Collecti
         return f"![{text}]({name})" if name in files else ""
 
     local, kind = location.startswith("./"), types.TYPES[report.recipe.type]
-    runnable = Runnable(location=location, serving=report.serving or Serving())
+    sees = "mlx_vlm" in report.snippet
+    runnable = Runnable(location=location, serving=report.serving or Serving(), sees=sees)
     shell_line = kind.format == types.MLX and RUNTIMES["mlx"].run_line(runnable)
     title = f"{report.source.name.rpartition('/')[2]}-{'GGUF' if report.file else kind.name}"
     sections = [

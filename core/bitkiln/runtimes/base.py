@@ -29,6 +29,8 @@ class Runnable:
     task: Task | None = None
     """For a model that embeds or ranks."""
     longest_text: int = 0
+    sees: bool = False
+    """Whether its weights hold a vision tower."""
     projector: str = ""
     """The file that it sees with."""
     drafts: bool = False

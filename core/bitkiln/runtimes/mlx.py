@@ -17,6 +17,8 @@ class Mlx(Runtime):
 
     def run_line(self, model: Runnable) -> str:
         given = shlex.quote(model.target) + model.context_flag("--max-kv-size")
+        if model.sees:
+            return f"mlx_vlm.generate --model {given} --image photo.jpg --prompt 'Describe this.'"
         return f"mlx_lm.generate --model {given} --prompt Hello"
 
     def reserved(self, serving: Serving) -> int:

@@ -8,8 +8,9 @@ from safetensors import safe_open
 
 import bitkiln
 from bitkiln.formats.mlx import BITS
-from bitkiln.formats.mlx.families import FAMILIES, MULTIMODAL
-from support import mlx, stock, tiny
+from bitkiln.formats.mlx.families import FAMILIES
+from bitkiln.formats.mlx.towers import TOWERS
+from support import families, mlx, stock, tiny, towers
 
 
 def rope(**settings):
@@ -49,13 +50,28 @@ MODELS = {
     "qwen3_5": {},
     "qwen3_5_moe": {},
 }
+AS_FOR_LLAMA_CPP = (
+    *("olmo2", "olmo3", "cohere", "cohere2", "glm4", "glm4_moe", "glm4_moe_lite", "deepseek_v3"),
+    *("minimax_m2", "qwen3_next", "lfm2", "granite_hybrid_moe", "gemma4", "gemma4_moe"),
+)
+SEEING = [f"{name} sees" for name in towers.MODELS if name not in ("gemma3", "mistral3", "qwen3_5")]
+NAMES = [*MODELS, *AS_FOR_LLAMA_CPP, *SEEING]
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     mlx.libraries()
     root = tmp_path_factory.mktemp("mlx")
-    return lambda n: root / n if (root / n).exists() else mlx.save(root / n, n, **MODELS[n])
+
+    def folder(name):
+        if (root / name).exists():
+            return root / name
+        if name in MODELS:
+            return mlx.save(root / name, name, **MODELS[name])
+        (towers if name in SEEING else families).save(root / name, name.removesuffix(" sees"))
+        return root / name
+
+    return folder
 
 
 def decoded_logits(folder):
@@ -83,13 +99,14 @@ def config_of(folder):
 
 
 def test_every_family_is_judged(model):
-    configs = [config_of(model(name)) for name in MODELS]
-    assert {config["model_type"] for config in configs} == {*FAMILIES, *MULTIMODAL}
+    configs = [config_of(model(name)) for name in NAMES]
+    assert {config["model_type"] for config in configs} == {*FAMILIES, *TOWERS}
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", NAMES)
 def test_mlx_lm_computes_the_original_and_what_bitkiln_decodes(name, model, make):
-    out = make(model(name), type="mlx8", group_size=32)
+    only_in_mlx_vlm = name.startswith(("idefics3", "smolvlm", "lfm2_vl"))
+    out = make(model(name), type="mlx8", group_size=32, text_only=only_in_mlx_vlm)
     assert typical_distance(assert_agrees(out), original_logits(model(name))) < 0.03
 
 
@@ -178,8 +195,25 @@ def test_layers_that_the_group_size_does_not_divide_take_a_smaller_one(model, ma
     assert_agrees(out)
 
 
-def test_a_multimodal_model_gives_its_text_side(model):
-    plan = bitkiln.plan(model("gemma3_vision"), type="mlx")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", towers.MODELS)
+def test_mlx_vlm_gives_the_originals_logits_for_a_picture(name, tmp_path, make):
+    utils, (mx, _) = pytest.importorskip("mlx_vlm.utils"), mlx.libraries()
+    original = towers.save(tmp_path / name, name, **towers.marks(name))
+    inputs = towers.tower_inputs(original, name, [0.5] * 3, [0.5] * 3)
+    count = len(towers.features(original, inputs))
+    ids = torch.tensor([[7, 8, towers.START, *[towers.PICTURE] * count, 9, 10, 11]])
+    stated = "mm_token_type_ids" if "qwen" in name else "token_type_ids" * (name == "gemma3")
+    kinds = {stated: (ids == towers.PICTURE).int()} if stated else {}
+    expected = original(input_ids=ids, **inputs, **kinds).logits[0, -1]
+    loaded = utils.load_model(make(tmp_path / name, type="mlx8", group_size=32))
+    given = {key: mx.array(value.numpy()) for key, value in inputs.items()}
+    found = loaded(mx.array(ids.numpy()), given.pop("pixel_values"), mask=None, **given).logits
+    assert tiny.distance(mlx.as_torch(found)[0, -1], expected) < 0.05
+
+
+def test_text_only_leaves_the_tower_out(model):
+    plan = bitkiln.plan(model("gemma3_vision"), type="mlx", text_only=True)
     assert any("text side" in note for note in plan.notes)
     dropped = {weight.key.partition(".")[0] for weight in plan.weights if weight.action == "drop"}
     assert dropped == {"vision_tower", "multi_modal_projector"}

@@ -8,7 +8,8 @@ from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from bitkiln.formats.mlx.families import FAMILIES, MULTIMODAL
+from bitkiln.formats.mlx.families import AS_PLAIN, FAMILIES
+from bitkiln.formats.mlx.towers import TOWERS, Tower
 from bitkiln.model.attention import even_head_size, full_period, head_size, sliding_window
 from bitkiln.model.config import without_redirects
 from bitkiln.model.skeleton import CAUSAL, VISION_LANGUAGE, Skeleton
@@ -16,6 +17,7 @@ from bitkiln.records.tensors import CONFIG_NAMES
 
 # These mean nothing to the stock model, and would change or replace mlx-lm's.
 _STRAY = ("rope_traditional", "model_file", "auto_map", "quantize_activations")
+_USUAL_AXES = [11, 11, 10]
 _FROM_ROPE = ("partial_rotary_factor", "original_max_position_embeddings")
 
 
@@ -23,7 +25,8 @@ class Settings:
     def __init__(self, skeleton: Skeleton) -> None:
         self._skeleton = skeleton
         self._text = skeleton.config.get_text_config(decoder=True)
-        self.family = FAMILIES[self._text.model_type]
+        self._type = AS_PLAIN.get(self._text.model_type, self._text.model_type)
+        self.family = FAMILIES[self._type]
         ropes = self._text.rope_parameters
         self._rope: dict[str, Any] = ropes.get("full_attention", ropes)
         self._local_rope: dict[str, Any] = ropes.get("sliding_attention", {})
@@ -43,6 +46,8 @@ class Settings:
             return "attention_factor or truncate among its rope settings"
         if not family.reads_head_dim and head_size(text) != even_head_size(text):
             return f"head_dim = {head_size(text)}"
+        if getattr(text, "num_local_experts", None) == 0:
+            return "a fused MLP in the place of experts"
         if family.period and not full_period(text):
             return "layer_types that follow no regular pattern"
         if text.model_type == "gemma2" and not (
@@ -72,15 +77,19 @@ class Settings:
         stray = _STRAY if hasattr(type(text), "layer_types") else (*_STRAY, "layer_types")
         config = {name: value for name, value in config.items() if name not in stray}
         config |= {
-            "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[text.model_type]],
+            "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[self._type]],
+            "model_type": self._type,
             "dtype": dtype,
             "torch_dtype": dtype,
             "tie_word_embeddings": tied,
-            "head_dim": head_size(text),
-            "rope_theta": rope["rope_theta"],
+            **family.further(text),
         }
         if eos := getattr(self._skeleton.config, "eos_token_id", None):
             config["eos_token_id"] = eos
+        # For this family alone, mlx-lm reads transformers' own rope settings.
+        if self._type == "gemma4_text":
+            return config
+        config |= {"head_dim": head_size(text), "rope_theta": rope["rope_theta"]}
         if rope["rope_type"] != "default":
             config["rope_scaling"] = rope | {"type": rope["rope_type"]}
         if self._local_rope:
@@ -88,13 +97,43 @@ class Settings:
         config |= {name: rope[name] for name in _FROM_ROPE if name in rope}
         if family.period:
             config[family.period] = full_period(text)
-        if family.experts == "mlp":
+        if family.experts == "mlp" and self._type.startswith("qwen"):
             config["num_experts"] = text.num_experts
+            config.setdefault("norm_topk_prob", True)
         return config
+
+    def tower(self) -> Tower | None:
+        """None if mlx-vlm would not compute this model."""
+        tower, text = TOWERS.get(self._skeleton.model_type), self._text
+        if not (tower and tower.plain):
+            return tower
+        departs = text.attention_bias or text.mlp_bias or head_size(text) != even_head_size(text)
+        return (
+            None
+            if departs or self._skeleton.ties or self._rope["rope_type"] != "default"
+            else tower
+        )
+
+    def with_tower(self, text: dict[str, Any]) -> dict[str, Any]:
+        """The whole model's config around that of `config`, with what mlx-vlm reads elsewhere."""
+        kind = self._skeleton.model_type
+        whole = without_redirects(self._skeleton.config.to_diff_dict())
+        text = text | {"model_type": self._text.model_type}
+        if kind.startswith("qwen"):
+            rope = {"mrope_section": _USUAL_AXES, **self._rope, "type": self._rope["rope_type"]}
+            text |= {"rope_scaling": rope, "rope_parameters": rope}
+            whole["vision_config"] |= {"model_type": kind}
+        if kind == "gemma3":
+            text["mm_tokens_per_image"] = whole["mm_tokens_per_image"]
+            text["rope_global_base_freq"] = text["rope_theta"]
+        shared = ("dtype", "torch_dtype", "tie_word_embeddings", "vocab_size")
+        top = text if kind == "qwen2_5_vl" else {}
+        return top | whole | {name: text[name] for name in shared} | {"text_config": text}
 
 
 def is_known(skeleton: Skeleton) -> bool:
     text = skeleton.config.get_text_config(decoder=True)
-    kind = VISION_LANGUAGE if skeleton.model_type in MULTIMODAL else CAUSAL
+    kind = VISION_LANGUAGE if skeleton.model_type in TOWERS else CAUSAL
     alone = kind == VISION_LANGUAGE or text.model_type == skeleton.model_type
-    return skeleton.kind == kind and alone and text.model_type in FAMILIES and not skeleton.remote
+    known = text.model_type in FAMILIES or text.model_type in AS_PLAIN
+    return skeleton.kind == kind and alone and known and not skeleton.remote

@@ -1,7 +1,8 @@
 """The models that mlx-lm has, and where each departs from transformers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 _ROPES = ("default", "linear", "llama3", "yarn")
 _SILU = {"hidden_act": ("silu", "swish")}
@@ -27,9 +28,54 @@ class Family:
     """What transformers' checkpoints call an expert's matrices."""
     wrapper: str = ""
     """The multimodal model type, if mlx-lm knows this model only inside that one."""
+    stack: str = "switch_mlp"
+    """The module, within `experts`, that holds the stacked matrices."""
+    plus_one: bool = False
+    """Whether it stores its norms plus one, once its convolutions are in MLX's layout."""
+    dense: tuple[str, ...] = ()
+    """The ends of the layers that it does not load quantized as they are."""
+    further: Callable[[Any], dict[str, Any]] = lambda config: {}
+    """Settings that mlx-lm needs and transformers does not state, from the config."""
+
+
+def _gemma4(config: Any) -> dict[str, Any]:
+    full, local = (
+        config.per_layer_config[config.layer_types.index(f"{kind}_attention")]
+        for kind in ("full", "sliding")
+    )
+    return {
+        "head_dim": local.head_dim,
+        "global_head_dim": full.head_dim,
+        "num_key_value_heads": local.num_key_value_heads,
+        "num_global_key_value_heads": full.num_key_value_heads,
+    }
+
+
+def _minimax(config: Any) -> dict[str, Any]:
+    share = config.rope_parameters.get("partial_rotary_factor", 1)
+    return {"rotary_dim": int(share * config.head_dim), "shared_intermediate_size": 0}
+
+
+def _granite_hybrid(config: Any) -> dict[str, Any]:
+    kinds = ["attention" if kind == "full_attention" else "mamba" for kind in config.layer_types]
+    return {
+        "layer_types": kinds,
+        "position_embedding_type": config.position_embedding_type or "nope",
+        "time_step_limit": [0.0, 1e30],
+    }
 
 
 _QWEN3_5 = ("default", "yarn")
+_PLAIN = ("default",)
+_UNTIED = {"tie_word_embeddings": (False,)}
+_NUMBERED = ("w1", "w3", "w2")
+_LINEAR: dict[str, Any] = {"ropes": _QWEN3_5, "period": "full_attention_interval", "plus_one": True}
+_LATENT = Family(
+    _SILU | _UNTIED | {"rope_interleave": (True,)},
+    _QWEN3_5,
+    experts="mlp",
+    dense=("kv_b_proj", "mlp.gate"),
+)
 
 FAMILIES = {
     "llama": Family(),
@@ -68,25 +114,60 @@ FAMILIES = {
         ropes=("default",),
         reads_head_dim=False,
         experts="block_sparse_moe",
-        projections=("w1", "w3", "w2"),
+        projections=_NUMBERED,
     ),
     "granitemoe": Family(reads_head_dim=False, experts="block_sparse_moe"),
-    "qwen3_5_text": Family(ropes=_QWEN3_5, period="full_attention_interval", wrapper="qwen3_5"),
-    "qwen3_5_moe_text": Family(
-        ropes=_QWEN3_5, period="full_attention_interval", experts="mlp", wrapper="qwen3_5_moe"
+    "qwen3_5_text": Family(**_LINEAR, wrapper="qwen3_5"),
+    "qwen3_5_moe_text": Family(**_LINEAR, experts="mlp", wrapper="qwen3_5_moe"),
+    "qwen3_next": Family(**_LINEAR, experts="mlp"),
+    "olmo2": Family(),
+    "olmo3": Family(slides=True),
+    "cohere": Family(_SILU | _TIED, _PLAIN, reads_head_dim=False),
+    "cohere2": Family(_SILU | _TIED, _PLAIN, slides=True, period="sliding_window_pattern"),
+    "glm4": Family(_SILU | _UNTIED, _PLAIN),
+    "glm4_moe": Family(
+        _SILU | _UNTIED,
+        _PLAIN,
+        experts="mlp",
+        dense=("mlp.gate",),
+        further=lambda config: {"rope_scaling": None},
+    ),
+    "glm4_moe_lite": _LATENT,
+    "deepseek_v3": _LATENT,
+    "minimax_m2": Family(
+        ropes=_PLAIN, experts="block_sparse_moe", projections=_NUMBERED, further=_minimax
+    ),
+    "lfm2": Family(
+        _TIED,
+        _PLAIN,
+        reads_head_dim=False,
+        further=lambda config: {"block_dim": config.hidden_size},
+    ),
+    "granitemoehybrid": Family(
+        _SILU | {"mamba_n_groups": (1,)},
+        _PLAIN,
+        reads_head_dim=False,
+        experts="block_sparse_moe",
+        further=_granite_hybrid,
+    ),
+    "gemma4_text": Family(
+        {"hidden_activation": _GELU} | _UNBIASED,
+        ("proportional",),
+        slides=True,
+        experts="experts",
+        stack="switch_glu",
+        further=_gemma4,
     ),
 }
-MULTIMODAL = {
-    "gemma3": "gemma3_text",
-    "mistral3": "mistral",
-    "qwen3_5": "qwen3_5_text",
-    "qwen3_5_moe": "qwen3_5_moe_text",
+AS_PLAIN = {
+    "qwen2_5_vl_text": "qwen2",
+    "qwen3_vl_text": "qwen3",
+    "qwen3_vl_moe_text": "qwen3_moe",
 }
-"""Multimodal models whose text model works alone, each with its usual type."""
+"""Text models that, without pictures, are those of another family."""
 
 PROJECTIONS = Family.projections
 WRAPPED = "language_model."
 """What mlx-lm puts before the names of a multimodal model's text side."""
 CONVOLUTION = "linear_attn.conv1d.weight"
 PLUS_ONE = ("layernorm.weight", "model.norm.weight", "q_norm.weight", "k_norm.weight")
-"""Norms that a family with a wrapper stores plus one, once its convolutions are in MLX's layout."""

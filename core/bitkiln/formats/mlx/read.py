@@ -12,14 +12,15 @@ from torch import Tensor
 
 from bitkiln.formats.mlx import BITS, GROUP_SIZES
 from bitkiln.formats.mlx.families import (
+    AS_PLAIN,
     CONVOLUTION,
     FAMILIES,
-    MULTIMODAL,
     PLUS_ONE,
     PROJECTIONS,
     WRAPPED,
     Family,
 )
+from bitkiln.formats.mlx.towers import TOWERS
 from bitkiln.formats.reading.bits import look_up_fp4, unpack_stream
 from bitkiln.formats.reading.detect import split_config
 from bitkiln.formats.reading.layer import Layer, layers_with, positive, section
@@ -35,7 +36,10 @@ from bitkiln.storage.text_files import read_json
 _CHUNK = 1 << 22
 # Bits and group size.
 _FLOAT_MODES = {"mxfp4": (4, 32), "nvfp4": (4, 16), "mxfp8": (8, 32)}
-_STACK = re.compile(r"(.*)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.(weight|scales|biases)")
+_STACK = re.compile(
+    r"(.*?)\.(?:switch_mlp|experts\.switch_glu)\.(gate_proj|up_proj|down_proj)\.(weight|scales|biases)"
+)
+_TEXT = re.compile(r"^language_model\.(?!model\.|lm_head\.)")
 _PARTS = ("weight", "scales", "biases")
 
 
@@ -64,30 +68,32 @@ def view(config: Mapping[str, Any], quantization: Mapping[str, Any], stored: Ten
         name = str(config.get("model_type"))[:80]
         problem = f"It is not known how mlx-lm rearranged this {name} model"
         return View(dict(config), stored, find(quantization, stored), problem)
-    family, fused = FAMILIES[text["model_type"]], text["model_type"] == "granitemoe"
+    family, fused = FAMILIES[text["model_type"]], text["model_type"].startswith("granitemoe")
     schemes = {layer.name: _scheme(layer, quantization) for layer in layers_with(stored, "scales")}
     entries: dict[str, Entry] = {}
     layers: dict[str, _Scheme] = {}
     allowed = limits()
+    wrapped = any(key.startswith(WRAPPED) for key in stored.infos)
     for key, entry in stored.entries.items():
-        for name, piece in _renamed(key.removeprefix(WRAPPED), entry, family, fused):
+        # A tower keeps its names, and so is no part of the text model.
+        own = _TEXT.sub("model.", key).removeprefix(WRAPPED) if wrapped else key
+        for name, piece in _renamed(own, entry, family, fused):
             entries[name] = piece
             if key.endswith(".scales"):
                 layers[name.removesuffix(".scales")] = schemes[key.removesuffix(".scales")]
         allowed.check("max_tensors", len(entries), f"There are over {len(entries):,} tensors")
     stored = stored.with_entries(entries)
     packed = [_packed(Layer(stored, name), scheme) for name, scheme in layers.items()]
-    if family.wrapper:
-        packed += _unconverted(stored)
+    packed += _unconverted(stored, family)
     return View(text, stored, _fuse_gate_and_up(stored, packed) if fused else packed)
 
 
 def is_rearranged(config: Mapping[str, Any], stored: TensorSource) -> bool:
     """Whether mlx-lm saved these dense weights in a layout that is not transformers'."""
     infos = stored.infos
-    wrapped = config.get("model_type") in (*MULTIMODAL,)
+    wrapped = config.get("model_type") in (*TOWERS,)
     turned = (i.shape[2:] == (1,) for key, i in infos.items() if key.endswith(CONVOLUTION))
-    stacked = any(".switch_mlp." in key for key in infos)
+    stacked = any(_STACK.fullmatch(key) for key in infos)
     moved = wrapped and all(key.startswith(WRAPPED) for key in infos)
     return isinstance(stored, Safetensors) and (stacked or moved or any(turned))
 
@@ -105,13 +111,13 @@ def dense_infos(
 def _text_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any] | None:
     """The text model's config. mlx-lm leaves the rest of a multimodal model out."""
     text, kind = dict(config), str(config.get("model_type"))
-    if kind in MULTIMODAL:
+    if kind in TOWERS:
         # Inspecting any other checkpoint is spared the import of transformers.
         from bitkiln.model.classes import class_for
 
         inner = section(config, "text_config") or config
         own = inner.get("model_type")
-        kind = MULTIMODAL[kind] if own in (None, kind) else str(own)
+        kind = TOWERS[kind].text_type if own in (None, kind) else AS_PLAIN.get(own, str(own))
         shared = ("dtype", "torch_dtype", "eos_token_id")
         text = {name: config[name] for name in shared if name in config}
         text |= {**inner, "tie_word_embeddings": tied}
@@ -195,7 +201,7 @@ def _levels(words: Tensor, scheme: _Scheme) -> Tensor:
     return look_up_fp4(words.view(torch.uint8)).view(len(words), -1)
 
 
-def _unconverted(stored: TensorSource) -> list[Packed]:
+def _unconverted(stored: TensorSource, family: Family) -> list[Packed]:
     """Convolutions and norms as transformers has them, if they are in MLX's layout."""
 
     def read(key: str, shape: tuple[int, ...], less: int) -> Tensor:
@@ -208,9 +214,9 @@ def _unconverted(stored: TensorSource) -> list[Packed]:
     turned = [
         restored(key, (shape[0], 1, shape[1]), 0)
         for key, shape in shapes.items()
-        if key.endswith(CONVOLUTION) and shape[2:] == (1,)
+        if key.endswith(("conv1d.weight", "conv.conv.weight")) and shape[2:] == (1,)
     ]
-    if len(turned) < sum(key.endswith(CONVOLUTION) for key in shapes):
+    if not family.plus_one or len(turned) < sum(key.endswith(CONVOLUTION) for key in shapes):
         return turned
     norms = (key for key in shapes if key.startswith("model.") and key.endswith(PLUS_ONE))
     return turned + [restored(key, shapes[key], 1) for key in norms]

@@ -26,6 +26,7 @@ from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Plan, Weight
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.tensors import FLOATS, TensorInfo
+from bitkiln.runtimes import Runnable
 from bitkiln.storage.tensors.source import Chunked
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -42,6 +43,13 @@ if tokenizer.chat_template:
     messages = [{{"role": "user", "content": prompt}}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
 print(generate(model, tokenizer, prompt, max_tokens=20))"""
+_PICTURE_SNIPPET = """\
+from mlx_vlm import apply_chat_template, generate, load
+
+{repo}
+model, processor = load(repo)
+prompt = apply_chat_template(processor, model.config, "Describe this picture.", num_images=1)
+print(generate(model, processor, prompt, ["photo.jpg"], max_tokens=40).text)"""
 
 
 class Mlx(Shards[Model]):
@@ -54,6 +62,7 @@ class Mlx(Shards[Model]):
         super().__init__(recipe, source)
         self._settings = Settings(source.skeleton)
         self._family = self._settings.family
+        self._tower = None if recipe.text_only else self._settings.tower()
         self._bits, self._group = BITS[recipe.type], recipe.group_size or DEFAULT_GROUP_SIZE
 
     @classmethod
@@ -99,6 +108,10 @@ class Mlx(Shards[Model]):
         ]
 
     @property
+    def keeps_tower(self) -> bool:
+        return bool(self._tower)
+
+    @property
     def slides(self) -> bool:
         return self._family.slides
 
@@ -114,8 +127,13 @@ class Mlx(Shards[Model]):
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         notes = self._settings.notes()
-        if self.source.skeleton.language_model:
-            notes.append("The output is this model's text side: mlx-lm does not read images.")
+        if self._tower:
+            alone = (
+                "mlx-lm runs its text side" if self._tower.in_mlx_lm else "mlx-lm does not load it"
+            )
+            notes.append(f"mlx-vlm runs this model with pictures, and {alone}.")
+        elif self.source.skeleton.language_model:
+            notes.append("The output is this model's text side. It takes no pictures.")
         if finer := [w for w in weights if w.codec and w.group != self._group]:
             notes.append(
                 f"Groups of {self._group} do not divide {len(finer)} of the layers, "
@@ -133,6 +151,8 @@ class Mlx(Shards[Model]):
 
     def outputs(self, weight: Weight, tensors: Mapping[str, Chunked]) -> Mapping[str, Chunked]:
         name = self._name(weight)
+        if not self._is_text(weight):
+            return {name: _channels_last(tensors[weight.key])}
         found: dict[str, Chunked] = {}
         for key, tensor in tensors.items():
             # A codec's suffix replaces a key's `weight`, or follows a key that has none.
@@ -143,12 +163,19 @@ class Mlx(Shards[Model]):
             elif expert := self.source.names.expert_of(weight.key):
                 found[target] = replace(tensor, slot=(expert[0], self._expert_count))
             else:
-                found[target] = _converted(name, tensor) if self._family.wrapper else tensor
+                found[target] = _converted(name, tensor) if self._family.plus_one else tensor
+        twice = self._tower and self._tower.needs_head and self.source.skeleton.ties
+        if twice and weight.codec and name.endswith(_EMBEDDING):
+            for key, tensor in list(found.items()):
+                head = key.replace("model.embed_tokens", "lm_head")
+                found[key] = found[head] = replace(tensor, chunks=list(tensor.chunks))
         return found
 
     def config(self, plan: Plan) -> dict[str, Any]:
         config = self._settings.config(self._tied(plan.weights))
-        if wrapper := self._family.wrapper:
+        if self._tower:
+            config = self._settings.with_tower(config)
+        elif wrapper := self._family.wrapper:
             outer = {name: config[name] for name in _SHARED if name in config}
             config = outer | {"model_type": wrapper, "text_config": config}
         usual = {"group_size": self._group, "bits": self._bits}
@@ -177,22 +204,37 @@ class Mlx(Shards[Model]):
             names = Names(Skeleton(config), infos)
         except BitkilnError as error:
             raise failed(str(error).rstrip(".")) from None
-        unused = (f"{key} is unexpected" for key in infos if key not in names.paths)
+        tower = {self._name(w) for w in plan.weights if w.output_bytes and not self._is_text(w)}
+        unused = (f"{key} is unexpected" for key in infos.keys() - names.paths.keys() - tower)
         if problem := first_misfit(names, infos) or next(unused, None):
             raise failed(problem)
         return []
 
     def snippet(self, plan: Plan, location: str) -> str:
-        return _SNIPPET.format(repo=repo_line(location), prompt=PROMPT)
+        snippet = _PICTURE_SNIPPET if self._tower else _SNIPPET
+        return snippet.format(repo=repo_line(location), prompt=PROMPT)
+
+    def runnable(self, plan: Plan, location: str) -> Runnable:
+        return replace(super().runnable(plan, location), sees=bool(self._tower))
+
+    def _is_text(self, weight: Weight) -> bool:
+        path = self.source.names.paths[weight.key]
+        return within(path, self.source.skeleton.language_model) or path == _HEAD
 
     def _drop_unplaced(self, weight: Weight) -> Weight:
         """Drop a weight that mlx-lm's model has no place for, since it would refuse the file."""
-        skeleton, path = self.source.skeleton, self.source.names.paths.get(weight.key)
-        if not path:
+        if not (path := self.source.names.paths.get(weight.key)):
             reason = weight.reason if weight.action == "drop" else "not used by the model class"
             return replace(weight, action="drop", reason=reason)
-        if not within(path, skeleton.language_model) and path != _HEAD:
-            return replace(weight, action="drop", reason="not a part of the text side")
+        if not self._is_text(weight):
+            # mlx-vlm has no place for the pooling head of Gemma's tower.
+            if not self._tower or ".head." in path:
+                return replace(weight, action="drop", reason="not a part of the text side")
+            weight = kept(weight, "the vision tower, which mlx-vlm loads dense")
+        elif weight.action == "quantize" and (
+            len(weight.shape) < 2 or weight.module.endswith(self._family.dense)
+        ):
+            weight = kept(weight, "mlx-lm does not load it quantized")
         # MLX computes in the widest dtype that it meets, so one fp32 norm would widen the rest.
         if weight.dtype in FLOATS and not path.endswith("A_log"):
             weight = replace(weight, dtype=self.source.dtype)
@@ -206,19 +248,24 @@ class Mlx(Shards[Model]):
         """mlx-lm's name for the weight, or for the stack that it goes into."""
         names, family = self.source.names, self._family
         name = names.paths[weight.key]
+        if self._tower and not self._is_text(weight):
+            return self._tower.name(name)
         if text := names.skeleton.language_model:
             name = re.sub(rf"^{re.escape(text)}\.", "model.", name)
         if name == _HEAD and f"{text or 'model'}.embed_tokens.weight" not in names.keys:
             name = _EMBEDDING
         if weight.expert:
-            block, _, _, matrix = name.rsplit(".", 3)
+            holder, _, matrix = name.rpartition(".experts.")
+            block = holder if family.experts == "experts" else holder.rpartition(".")[0]
             if expert := names.expert_of(weight.key):
                 kinds = (experts.GATE, experts.UP, experts.DOWN)
                 matrix = next(kind[0] for kind in kinds if expert[1] in kind)
-            name = f"{block}.{family.experts}.switch_mlp.{matrix}.weight"
-        elif weight.role == "router":
+            name = f"{block}.{family.experts}.{family.stack}.{matrix}.weight"
+        elif family.experts == "block_sparse_moe":
             name = name.replace(".mlp.", f".{family.experts}.")
             name = name.replace(".router.weight", ".router.layer.weight")
+        if self._tower:
+            return self._tower.text_name(name)
         return WRAPPED + name if family.wrapper else name
 
     @cached_property
@@ -256,3 +303,15 @@ def _converted(name: str, tensor: Chunked) -> Chunked:
     if name.endswith(CONVOLUTION):
         return Chunked(TensorInfo((info.shape[0], info.shape[2], 1), info.dtype), chunks)
     return Chunked(info, (chunk + 1 for chunk in chunks)) if name.endswith(PLUS_ONE) else tensor
+
+
+def _channels_last(tensor: Chunked) -> Chunked:
+    """A tower's convolution, in MLX's layout. Any other tensor stays as it is."""
+    shape = tensor.info.shape
+
+    def chunks() -> Iterator[Tensor]:
+        yield joined(tensor).view(shape).movedim(1, -1).flatten()
+
+    if len(shape) < 4:
+        return tensor
+    return Chunked(TensorInfo((shape[0], *shape[2:], shape[1]), tensor.info.dtype), chunks())
