@@ -1,9 +1,11 @@
 """Quantize a stand-in of each family to each type, and see which runtimes load the outputs.
 
 python benchmarks/families/run.py VLLM_PYTHON [NAME ...] [--write]
+python benchmarks/families/run.py --offered
 
 VLLM_PYTHON is the Python of an environment that has vLLM. `--write` stores the results in the table
 of docs/families.md, and in the record from which plans say whether an output loads in vLLM.
+`--offered` needs no vLLM, and rewrites only the columns for llama.cpp and MLX.
 """
 
 import argparse
@@ -102,6 +104,22 @@ def calibrates(source, kind):
     return not any("one block at a time" in note for note in report.notes)
 
 
+def offered(source):
+    kinds = bitkiln.plan(source, type="none", measure=False).types
+    return ["yes" if kind in kinds else "no" for kind in OTHERS.values()]
+
+
+def write_offered():
+    page = PAGE.read_text(encoding="utf-8")
+    for family in stand_ins.FAMILIES:
+        old = re.search(rf"^\| {re.escape(family.name)} \|.*\n", page, re.MULTILINE)[0]
+        cells = old[2:-3].split(" | ")
+        with tempfile.TemporaryDirectory() as scratch:
+            cells[-3:-1] = offered(stand_ins.save(family, Path(scratch, "source")))
+        page = page.replace(old, line(cells))
+    PAGE.write_text(page, encoding="utf-8")
+
+
 def try_family(family, vllm):
     """Its name in the record, its row, vLLM's verdict on each type, and what vLLM needs."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -111,13 +129,11 @@ def try_family(family, vllm):
         results = {kind: try_type(source, kind, vllm, dense_fault) for kind in TYPES}
         loads = {kind: found for kind, (_, found) in results.items() if found is not None}
         needs = needs_of(family, source, vllm) if any(loads.values()) else {}
-        offered = bitkiln.plan(source, type="none", measure=False).types
+        others = offered(source)
         made = [kind for kind, (cell, _) in results.items() if cell != "no"]
         with patch.object(checked, "verdict", return_value=True):
             walks = bool(made) and calibrates(source, made[0])
-    answers = [*(kind in offered for kind in OTHERS.values()), walks]
-    row = [family.name, *(cell for cell, _ in results.values())]
-    row += ["yes" if answer else "no" for answer in answers]
+    row = [family.name, *(cell for cell, _ in results.values()), *others, "yes" if walks else "no"]
     return checked.family_of(skeleton), row, {"families": loads, "needs": needs}
 
 
@@ -143,10 +159,16 @@ def write(name, row, found, version):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("python")
+    parser.add_argument("python", nargs="?")
+    parser.add_argument("--offered", action="store_true")
     parser.add_argument("names", nargs="*")
     parser.add_argument("--write", action="store_true")
     options = parser.parse_intermixed_args()
+    if options.offered:
+        write_offered()
+        return
+    if not options.python:
+        parser.error("Give VLLM_PYTHON or --offered.")
     vllm = Vllm(options.python)
     with vllm.process:
         for family in stand_ins.FAMILIES:

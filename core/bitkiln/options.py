@@ -139,8 +139,14 @@ class RecipeOptions:
     )
     text_only: bool = _row(
         False,
-        "Leave out the vision tower, and the blocks that draft tokens.",
+        "Leave out the vision tower.",
         taken_by=lambda kind: kind.format in (GGUF, MLX),
+    )
+    skip_drafts: bool = _row(
+        False,
+        "Leave out the blocks that draft tokens, as a job for Ollama does.",
+        taken_by=lambda kind: kind.format == GGUF,
+        in_app=False,
     )
 
 

@@ -116,6 +116,10 @@ class Format(ABC, Generic[S]):
         """How a runtime that loads this output would fall short of the source, in sentences."""
         return None
 
+    def recipe_for(self, runtime: str | None) -> Recipe:
+        """Without what this runtime cannot load, where the rest works alone."""
+        return self.recipe
+
     @property
     def keeps_tower(self) -> bool:
         """Whether the output of a model that takes pictures does too."""

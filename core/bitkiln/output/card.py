@@ -1,12 +1,15 @@
 """The text and the metadata of an output's card."""
 
+import shlex
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
+from bitkiln.options import CONTEXT
 from bitkiln.output.card_edits import without_marks
 from bitkiln.records import types
+from bitkiln.records.command import command_words
 from bitkiln.records.file_names import BITS_PLOT, ERROR_PLOT, SIZES_PLOT
 from bitkiln.records.mix import Sensitivity
 from bitkiln.records.plan import Origin
@@ -34,7 +37,7 @@ def card_body(report: Report, source: SourceCard, location: str, files: Collecti
     sections = [
         f"# {plain(title if local else location.rpartition('/')[2])}",
         _introduction(report),
-        *_files(report),
+        *_files(report, "" if local else f"https://huggingface.co/{quote(location)}/blob/main/"),
         plot(SIZES_PLOT, "Loss against file size"),
         *(f"> [!WARNING]\n> **{plain(warning)}**" for warning in report.warnings),
         "## Use",
@@ -42,6 +45,11 @@ def card_body(report: Report, source: SourceCard, location: str, files: Collecti
         + " Run this in the model's folder." * local,
         fenced(shell_line, "sh") if shell_line else "",
         fenced(report.snippet, report.snippet_language),
+        *(
+            ("Its prompt format:", fenced(report.prompt_format, "text"))
+            if report.prompt_format
+            else ()
+        ),
         "## Quality",
         *_quality(report, plot(ERROR_PLOT, "Error by layer")),
         "## How it was made",
@@ -50,7 +58,7 @@ def card_body(report: Report, source: SourceCard, location: str, files: Collecti
         kept_table(report.kept) if report.recipe.type != "none" else "",
         "\n".join(f"- {plain(note)}" for note in report.notes),
         f"To make it again (all figures are also in `{REPORT_FILE}`):",
-        fenced(report.command, "sh"),
+        fenced(_commands([report, *report.others]), "sh"),
     ]
     if source.text.strip():
         sections += ["## The original model's card", without_marks(source.text).strip()]
@@ -72,17 +80,38 @@ def card_metadata(report: Report, inherited: Mapping[str, Any], library: str) ->
     return metadata | {"tags": list(dict.fromkeys(tags))}
 
 
-def _files(report: Report) -> list[str]:
+def _files(report: Report, folder: str) -> list[str]:
     if not report.others:
         return []
     reports = [report, *report.others]
+    lengths = {(own.serving and own.serving.context) or CONTEXT for own in reports}
+    contexts = " or ".join(f"{length:,}" for length in sorted(lengths))
     return [
         "## Files",
-        types_table(reports, report),
+        types_table(reports, report, folder),
         f"**Take {code(report.file)}**: {recommended(reports)[1]}. The rest of this card describes "
         "that file. For another, put its type or its name in the same lines, and for Ollama "
         "its own Modelfile.",
+        f"Memory is what llama.cpp takes with a context of {contexts} tokens."
+        * all(own.memory_bytes for own in reports),
     ]
+
+
+def _commands(reports: Sequence[Report]) -> str:
+    """One for all types that were made alike. They share a folder, where they add up."""
+    if not reports[1:]:
+        return reports[0].command
+    alike: dict[tuple[str, str], list[str]] = {}
+    for own in reports:
+        words = command_words(own.source, own.recipe)
+        at = words.index("--type") + 1
+        alike.setdefault((shlex.join(words[:at]), shlex.join(words[at + 1 :])), []).append(
+            words[at]
+        )
+    return "\n".join(
+        f"{start} {','.join(names)} {rest} --out gguf-output"
+        for (start, rest), names in alike.items()
+    )
 
 
 def _introduction(report: Report) -> str:

@@ -1,16 +1,23 @@
 """Gathering what a job did for one type into its report."""
 
 from bitkiln.evaluation.measure import Measured
+from bitkiln.options import CONTEXT
 from bitkiln.output.survival import survival_warnings, tally_survival
 from bitkiln.output.verify import Verified
 from bitkiln.part import Part
+from bitkiln.planning.cost.kv_cache import load_of
+from bitkiln.records import tasks
 from bitkiln.records.command import command, shareable_recipe
 from bitkiln.records.files import missing_weights
 from bitkiln.records.plan import Plan
 from bitkiln.records.results.report import Calibration, Report
 from bitkiln.records.serving import Serving
+from bitkiln.records.types import GGUF, TYPES
+from bitkiln.runtimes import RUNTIMES
 from bitkiln.storage.file_kinds import is_projector
 from bitkiln.storage.local_paths import text_without_paths
+
+_LONGEST_PROMPT = 2000
 
 
 def report_of(part: Part, fingerprint: str | None) -> Report:
@@ -26,6 +33,7 @@ def report_of(part: Part, fingerprint: str | None) -> Report:
     survival = tally.result()
     notes = (*_notes(part, measured, calibration), *verified.notes)
     notes += (survival.summary,) if survival else ()
+    generates = _generates(part)
     return Report(
         source=plan.source,
         adapter=plan.adapter,
@@ -55,9 +63,31 @@ def report_of(part: Part, fingerprint: str | None) -> Report:
         files=(),
         file=plan.shards[0].file if fingerprint else None,
         projector=next(filter(is_projector, (own.file for own in plan.shards)), None),
+        memory_bytes=_memory(part, verified.file_bytes) if generates else None,
+        prompt_format=_prompt_format(part) if generates else None,
         fingerprint=fingerprint,
         serving=plan.serving if plan.serving != Serving() else None,
     )
+
+
+def _generates(part: Part) -> bool:
+    """Whether it is a file from which llama.cpp generates text."""
+    runnable = part.format.runnable(part.plan, ".")
+    return bool(runnable.architecture) and not runnable.task
+
+
+def _memory(part: Part, weights: int) -> int:
+    runtime, context = RUNTIMES["llama.cpp"], part.plan.serving.context or CONTEXT
+    load = load_of(part.model.config, runtime, context, slides=part.format.slides)
+    memory = runtime.memory(weights, load, Serving())
+    return memory.needed - memory.reserve
+
+
+def _prompt_format(part: Part) -> str | None:
+    turns = [{"role": "system", "content": "{system}"}, {"role": "user", "content": "{prompt}"}]
+    template, no_date = part.model.beside.chat_template, {f"%{x}": f"{{{x}}}" for x in "YmdbB"}
+    prompt = template.render(turns, no_date) or template.render(turns[1:], no_date)
+    return prompt if prompt and len(prompt) <= _LONGEST_PROMPT else None
 
 
 def _publishable(note: str) -> str:
@@ -84,11 +114,21 @@ def _notes(part: Part, measured: Measured, calibration: Calibration | None) -> t
     return tuple(dict.fromkeys(notes))
 
 
+def _ranks_in_llama_cpp(plan: Plan) -> bool:
+    wide = (plan.bits_per_weight or 8) >= 8
+    return wide and plan.task == tasks.RANKING.name and TYPES[plan.recipe.type].format == GGUF
+
+
 def _warnings(plan: Plan, measured: Measured, rounds_again: bool) -> tuple[str, ...]:
     # The names of a local folder's other files are for its owner alone.
     origins = {False: plan.source, True: plan.adapter or plan.source}
     warnings = missing_weights(file for file in plan.files if origins[file.of_adapter].on_hub)
-    if measured.quality and measured.quality.far_off:
+    if measured.quality and measured.quality.far_off and _ranks_in_llama_cpp(plan):
+        warnings.append(
+            f"This output is far from {plan.baseline}, and more bits would not help. For a close "
+            "one, take w8a16, which sentence-transformers and vLLM load."
+        )
+    elif measured.quality and measured.quality.far_off:
         closer = (m for m in plan.methods if plan.recipe.method not in (m, "calibrated"))
         better = next((f"the {method} method, " for method in closer), "")
         warnings.append(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from urllib.parse import quote
 
 from bitkiln.records.plan import Kept
 from bitkiln.records.results.quality import CLOSE_KL, Quality
@@ -28,8 +29,9 @@ def quality_table(quality: Quality) -> str:
     return table((f"Against {quality.baseline}", "Value"), quality.figures())
 
 
-def types_table(reports: Sequence[Report], best: Report | None = None) -> str:
-    """A row for each type, the smallest first."""
+def types_table(reports: Sequence[Report], best: Report | None = None, folder: str = "") -> str:
+    """A row for each type, the smallest first. With `best`, each links to its file in `folder`."""
+    memory = bool(best) and all(report.memory_bytes for report in reports)
     ran = [report.quality for report in reports if report.quality and report.quality.ran]
     columns = [*ran[0].columns()][:2] if ran else ["KL", "Top-1"]
 
@@ -39,15 +41,24 @@ def types_table(reports: Sequence[Report], best: Report | None = None) -> str:
         first, second = (figures.get(column, "").partition(" ")[0] for column in columns)
         return (
             f"**{name}** (recommended)" if report is best else name,
-            *[code(report.file)] * bool(best),
+            *[f"[{code(report.file)}]({folder}{quote(report.file or '')})"] * bool(best),
             human_bytes(report.size),
+            *[human_bytes(report.memory_bytes or 0)] * memory,
             f"{report.bits_per_weight or 0:.2f}",
             report.recipe.method,
             first or "not measured",
             second,
         )
 
-    header = ("Type", *["File"] * bool(best), "Size", "Bits", "Method", *columns)
+    header = (
+        "Type",
+        *["File"] * bool(best),
+        "Size",
+        *["Memory"] * memory,
+        "Bits",
+        "Method",
+        *columns,
+    )
     against = f"\n\nThe figures are against {ran[0].baseline}." if ran else ""
     return table(header, map(row, _by_size(reports))) + against
 

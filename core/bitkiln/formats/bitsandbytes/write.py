@@ -9,10 +9,12 @@ from bitkiln.compat.transformers import fp32_patterns, is_skipped
 from bitkiln.formats import vllm
 from bitkiln.formats.base import Codec, kept
 from bitkiln.formats.bitsandbytes.codecs import STATE, FourBit, Int8
+from bitkiln.formats.gguf.llama_cpp.families import family_of
 from bitkiln.formats.hf_checkpoint import Quantization
 from bitkiln.formats.vllm.served import Served
 from bitkiln.model.skeleton import Skeleton
-from bitkiln.records.advice import Use
+from bitkiln.records import tasks
+from bitkiln.records.advice import Message, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.plan import Weight
 from bitkiln.records.recipe import Recipe
@@ -85,12 +87,17 @@ class Bitsandbytes(Served):
         return next((c for c in codecs if weight and c.group == weight.group), codecs[0])
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
-        if self.recipe.quant_storage == "uint8":
-            return super().notes(weights)
-        return [
-            f"Storage as {self.recipe.quant_storage} is for FSDP training. The size is the same, "
-            "but vLLM loads only uint8 storage, so this output will not load there."
-        ]
+        notes = super().notes(weights)
+        if self.source.task in (tasks.EMBEDDING, tasks.RANKING):
+            slow = f"On a CPU, {self.recipe.type} runs several times slower than the original. "
+            faster = ("For a CPU, ", Use("runtime", "llama.cpp"), ".")
+            notes.append(Message(slow, *faster if family_of(self.source.skeleton) else ()))
+        if self.recipe.quant_storage != "uint8":
+            notes.append(
+                f"Storage as {self.recipe.quant_storage} is for FSDP training. The size is the "
+                "same, but vLLM loads only uint8 storage, so this output will not load there."
+            )
+        return notes
 
 
 def _codecs(recipe: Recipe, dtype: str) -> list[Codec]:

@@ -160,7 +160,9 @@ class Chooser:
         return self._goal.gpus if "gpus" in self._runtime.settings else None
 
     def _split(self, recipe: Recipe) -> Recipe:
-        """With a group size that splits over the GPUs."""
+        """As the runtime loads it, and with a group size that splits over the GPUs."""
+        if self._goal.runtime:
+            recipe = format_for(recipe, self._source).recipe_for(self._goal.runtime)
         if not self._sharing_gpus:
             return recipe
         candidates = Candidates(self._source, recipe, self._sharing_gpus)
@@ -249,9 +251,10 @@ class Chooser:
     def _check_loads(self, recipe: Recipe) -> None:
         runtime = self._goal.runtime or ""
         if problem := format_for(recipe, self._source).obstacle_in(runtime):
+            other = "llama.cpp" if TYPES[recipe.type].format == GGUF else "vllm"
             raise BitkilnError(
                 f"{self._runtime.label} does not load this model in {recipe.type}: {problem}. ",
-                Use("type", "auto") if runtime == "vllm" else Use("runtime", "vllm"),
+                Use("type", "auto") if runtime == "vllm" else Use("runtime", other),
                 ".",
             )
 
@@ -279,7 +282,7 @@ class Chooser:
         names = runtime.ladder if goal.fit else runtime.usual if goal.runtime else _ANYWHERE
         drafts = []
         for draft in self._drafts(names):
-            if goal.runtime == "sglang":
+            if goal.runtime not in (None, "vllm", "transformers"):
                 self._check_loads(draft.format.recipe)
             if self._fits(draft):
                 return draft

@@ -74,6 +74,9 @@ class Report:
     """Where it went, and the files that it replaced or deleted there. They are not stored."""
     projector: str | None = None
     """The file beside `file` that the model sees with."""
+    memory_bytes: int | None = None
+    """What llama.cpp takes to run `file`, at the job's context or else the usual one."""
+    prompt_format: str | None = None
     serving: Serving | None = None
     """The context and the devices that the job named, which its run lines carry."""
 
@@ -84,15 +87,9 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self) | {"others": [other.to_dict() for other in self.others] or None}
         optional = ("url", "path", "commit", "private", "file", "fingerprint", "others")
-        unset = (
-            *optional,
-            "run_line",
-            "mix",
-            "file_bytes",
-            "manifest",
-            "destinations",
-            "serving",
-            "projector",
-        )
+        unset = (*optional, "run_line", "mix", "file_bytes", "manifest", "destinations", "serving")
+        more = ("projector", "memory_bytes", "prompt_format")
         fields["destinations"] = fields["destinations"] or None
-        return {k: value for k, value in fields.items() if value is not None or k not in unset}
+        return {
+            k: value for k, value in fields.items() if value is not None or k not in unset + more
+        }

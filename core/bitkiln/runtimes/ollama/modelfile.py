@@ -10,12 +10,14 @@ from bitkiln.records.file_names import HUB_PARAMS, HUB_TEMPLATE
 from bitkiln.runtimes.base import Runnable
 from bitkiln.runtimes.ollama.chat import OllamaChat
 
-TEXT_ALONE = ("qwen35", "qwen35moe", "gemma4")
+TEXT_ALONE = ("qwen35", "qwen35moe", "gemma4", "lfm2")
 """Ollama 0.24 runs these only by its own engine, which takes no projector in a second file."""
-NEEDS_NEWER = Message(
-    "Ollama 0.24 cannot load this family with a projector or draft blocks. Use a later one, or ",
-    Use("text_only", True),
-    ".",
+NO_PICTURES = (
+    "Ollama 0.24 cannot load this family's projector, so the Modelfile leaves it out. llama.cpp "
+    "and LM Studio take pictures."
+)
+NO_DRAFTS = Message(
+    "Ollama 0.24 cannot load a file with draft blocks. For that, ", Use("runtime", "ollama"), "."
 )
 # Ollama has a penalty of its own, and transformers has none.
 _NEUTRAL = {"repeat_penalty": 1.0}

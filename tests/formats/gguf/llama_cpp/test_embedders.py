@@ -110,6 +110,8 @@ def test_the_figures_of_a_bert_reranker_include_its_lost_segments(tmp_path, make
     assert make.report.quality.loss[1] > 0.01
     assert "one segment" in " ".join(make.report.notes)
     model = tf.AutoModelForSequenceClassification.from_pretrained(folder).requires_grad_(False)
+    segments = model.bert.embeddings.token_type_embeddings.weight
+    segments.copy_(segments.mean(0))
     pairs = (_word_pieces()(TEXTS[2], own, return_tensors="pt").input_ids for own in TEXTS)
     expected = torch.cat([model(ids).logits[0] for ids in pairs])
     assert tiny.distance(_ranked(out, TEXTS[2], TEXTS), expected) < 0.01
@@ -143,3 +145,9 @@ def test_ollama_embeds_by_the_printed_line(tmp_path, make):
         name = ollama.create(make.report.run_line)
         found = ollama.ask("api/embed", model=name, input=TEXTS[0])["embeddings"]
     assert tiny.distance(torch.tensor(found), expected) < 5e-3
+
+
+def test_plans_lead_to_the_runtime_that_suits(tmp_path, refusal):
+    folder = _save(tmp_path / "bert", "bert", "ForSequenceClassification", num_labels=1)
+    assert "--for llama.cpp" in refusal(folder, runtime="ollama")
+    assert "For a CPU, " in " ".join(bitkiln.plan(folder, type="nf4").notes)

@@ -77,3 +77,23 @@ def test_llama_cpp_drafts_with_the_blocks_that_were_kept(options, tmp_path, make
             "completion", prompt="Twelve kilns", n_predict=8, grammar="root ::= [a-z]{9}"
         )
     assert reply["timings"]["draft_n"] > 0
+
+
+def test_a_ladders_card_links_its_files_and_makes_them_all_again(tmp_path, make):
+    towers.save_with_processor(folder := tmp_path / "seer")
+    card = (make(folder, type=["q4_0", "q8_0"]) / "README.md").read_text(encoding="utf-8")
+    assert "](seer-Q4_0.gguf) | " in card and "| Size | Memory |" in card
+    assert "```text\n{system}\n{prompt}\n" in card
+    assert "quantize seer --type q4_0,q8_0 " in card
+
+
+@pytest.mark.parametrize("name", ["drafts", "lfm2_vl", "idefics3"])
+def test_what_is_made_for_ollama_runs_there(name, tmp_path, make):
+    save_with_drafts(tmp_path / name) if name == "drafts" else towers.save(tmp_path / name, name)
+    make(tmp_path / name, runtime="ollama", type="q8_0")
+    with servers.Ollama(tmp_path).started() as ollama:
+        asked = {"prompt": "Hello", "stream": False, "options": {"num_predict": 2}}
+        model = ollama.create(make.report.run_line)
+        assert ollama.ask("api/generate", model=model, **asked)["done"]
+        sees = "vision" in ollama.ask("api/show", model=model)["capabilities"]
+    assert sees == (name == "idefics3")

@@ -15,7 +15,7 @@ from bitkiln.model.chat_template import Chat
 from bitkiln.records.results.report import Calibration
 from bitkiln.runtimes import Runnable
 from bitkiln.runtimes.ollama.chat import OllamaChat, ollama_chat
-from bitkiln.runtimes.ollama.modelfile import NEEDS_NEWER, TEXT_ALONE, OllamaFiles
+from bitkiln.runtimes.ollama.modelfile import NO_DRAFTS, NO_PICTURES, TEXT_ALONE, OllamaFiles
 
 
 class Contents:
@@ -61,9 +61,9 @@ class Contents:
         elif skeleton.language_model and not layout.projector:
             cause = f", since {layout.blind_because}" * bool(layout.blind_because)
             notes.append(f"The file holds the model's text side only{cause}. It takes no pictures.")
-        if (layout.projector or layout.drafts) and self._family.architecture in TEXT_ALONE:
-            notes.append(NEEDS_NEWER)
-        return notes
+        if layout.projector and self._family.architecture in TEXT_ALONE:
+            notes.append(NO_PICTURES)
+        return notes + [NO_DRAFTS] * bool(layout.drafts)
 
     def check(self, written: Mapping[str, Any]) -> None:
         """All types get the same tokenizer, so it is read back once."""

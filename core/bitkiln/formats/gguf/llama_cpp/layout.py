@@ -12,17 +12,18 @@ from bitkiln.formats.gguf.llama_cpp.projectors import projector_of
 from bitkiln.formats.gguf.llama_cpp.projectors.base import Projector
 from bitkiln.formats.reading.source import Model
 from bitkiln.records.plan import Weight
+from bitkiln.records.recipe import Recipe
 
 PATCHES = "v.patch_embd.weight"
 
 
 class Layout:
-    def __init__(self, source: Model, family: Family, pooled: Pooled, *, text_only: bool) -> None:
+    def __init__(self, source: Model, family: Family, pooled: Pooled, recipe: Recipe) -> None:
         self._source, self._family, self._pooled = source, family, pooled
-        found = None if text_only or pooled.task else projector_of(source)
+        found = None if recipe.text_only or pooled.task else projector_of(source)
         self.blind_because = found.obstacle() if found else None
         self.projector: Projector | None = None if self.blind_because else found
-        keys = () if text_only or pooled.task else source.tensors.infos.items()
+        keys = () if recipe.skip_drafts or pooled.task else source.tensors.infos.items()
         unused = ((key, info) for key, info in keys if key not in source.names.paths)
         drafts = {key: family.draft_targets(key, info.shape) for key, info in unused}
         self.drafts = {key: targets for key, targets in drafts.items() if targets}

@@ -54,7 +54,7 @@ def pooled(source: Model, family: Family) -> Pooled:
         return Pooled()
     note = (
         "llama.cpp reads a query and its document as one segment, and this model was trained on "
-        "two. Its scores differ from the original's for that alone, which the figures include."
+        "two. The file holds their mean, so its scores differ from the original's at any size."
     )
     segments = getattr(family.config, "type_vocab_size", 1) > 1
     return Pooled(task=tasks.RANKING, settings={"pooling_type": _RANK}, notes=(note,) * segments)

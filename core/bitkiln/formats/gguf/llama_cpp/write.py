@@ -32,6 +32,7 @@ from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.file_names import MODELFILE
 from bitkiln.records.plan import Plan, Shard, Weight
+from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import FROM_RECIPE, TensorInfo
 from bitkiln.runtimes import RUNTIMES, Runnable
@@ -82,8 +83,7 @@ class LlamaCpp(GgufFile[Model]):
 
     @cached_property
     def _layout(self) -> Layout:
-        pooled = self.contents.pooled
-        return Layout(self.source, self.family, pooled, text_only=self.recipe.text_only)
+        return Layout(self.source, self.family, self.contents.pooled, self.recipe)
 
     @property
     def architecture(self) -> str:
@@ -104,7 +104,13 @@ class LlamaCpp(GgufFile[Model]):
     def caution_in(self, runtime: str) -> str | None:
         return self.contents.ollama.problem or None if runtime == "ollama" else None
 
+    def recipe_for(self, runtime: str | None) -> Recipe:
+        unloadable = runtime == "ollama" and self._layout.drafts
+        return replace(self.recipe, skip_drafts=True) if unloadable else self.recipe
+
     def obstacle_in(self, runtime: str) -> str | None:
+        if runtime == "ollama" and self.architecture.startswith("qwen3vl"):
+            return "version 0.24 runs Qwen3-VL only from its own library"
         ranks = self.contents.pooled.task is tasks.RANKING and runtime != "llama.cpp"
         return "it has no way to rank" if ranks else None
 
@@ -371,7 +377,7 @@ class LlamaCpp(GgufFile[Model]):
 
     def snippet(self, plan: Plan, location: str) -> str:
         model = self.runnable(plan, location)
-        names = (name for name in ("llama.cpp", "ollama") if not self.obstacle_in(name))
+        names = ["llama.cpp", *["ollama"] * (not (model.drafts or self.obstacle_in("ollama")))]
         return "\n".join(RUNTIMES[name].run_line(model) or "" for name in names)
 
     def runnable(self, plan: Plan, location: str) -> Runnable:

@@ -80,6 +80,12 @@ class Bert(_Encoder):
         positions = {"position_embedding_type": ("absolute", None)}
         return positions | {"hidden_act": _GELU, "activation": _GELU, "is_decoder": (False,)}
 
+    def arrange(self, target: Target) -> list[Target]:
+        # llama.cpp gives a query and its document one segment. The mean of the two is nearest both.
+        if target.name == TOKEN_TYPES and self._ranks:
+            return [replace(target, store=lambda rows: rows.float().mean(0).expand_as(rows))]
+        return [target]
+
     @classmethod
     def read(cls, file: FileSettings) -> Config:
         shape = file.gguf.tensors[TOKEN_TYPES].shape
@@ -105,7 +111,7 @@ class Roberta(Bert):
 
     def arrange(self, target: Target) -> list[Target]:
         if target.kind != "position_embd":
-            return [target]
+            return super().arrange(target)
         count = self._positions
         return [replace(target, shape=(count, target.shape[1]), store=lambda rows: rows[-count:])]
 

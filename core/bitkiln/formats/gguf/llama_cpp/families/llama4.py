@@ -50,8 +50,11 @@ class Llama4(Family):
         }
 
     def settings(self) -> Settings:
-        return super().settings() | {"vocab_size": self.config.vocab_size}
+        # Ollama reads the size of a head under a name of its own.
+        own = {"vocab_size": self.config.vocab_size, "attention.head_dim": self.head_size}
+        return super().settings() | own
 
     @classmethod
     def read(cls, file: FileSettings) -> Config:
+        file.asked.add("attention.head_dim")
         return super().read(file) | {"use_qk_norm": file["expert_count"] != _EXPERTS_WITHOUT_NORM}
