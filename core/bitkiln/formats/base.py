@@ -37,6 +37,8 @@ class Codec(ABC):
     """If not zero, runs of this many weights are encoded independently, so tensors can stream."""
     casts: bool = True
     """Whether weights take the output's dtype before they are rounded."""
+    in_runs: bool = False
+    """Whether it rounds several weights together, by a search that is far slower."""
     effort: float = 1
     """The time of `nearest`, relative to rounding without a search."""
 

@@ -152,7 +152,8 @@ class Encoder:
 
         def encode(values: Tensor, weighs: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
             grid = self.grid(weight, values)
-            rounded = grid.round_on(values, search_scales(values, weighs.to(values), grid))
+            weighs = weighs.to(values)
+            rounded = grid.round_on(values, search_scales(values, weighs, grid), weighs)
             back = slice(None) if order is None else order.argsort()
             sample = self.is_adapted(weight) and self.sample(weight, grid.values(rounded)[:, back])
             return self.pack(weight, rounded), sample or {}

@@ -18,7 +18,7 @@ from bitkiln.job.visibility import card_notes, visibility_warnings
 from bitkiln.job.work_folder import interrupted_plans, settings_of, usable_disk
 from bitkiln.output.gate import check_measurable
 from bitkiln.planning.choose.chooser import Chooser
-from bitkiln.planning.choose.method import rounds_plainly
+from bitkiln.planning.choose.method import check_importance, rounds_plainly
 from bitkiln.planning.cost.devices import Gpu
 from bitkiln.planning.cost.measuring import STRIDES, sharing_original, with_stride
 from bitkiln.planning.cost.resources import memory_budget
@@ -96,6 +96,8 @@ def _chosen(chooser: Chooser, planned: Callable[[bool], Job], request: Request) 
             job = None
     job = job or planned(False)
     few_bits = chooser.few_bits(job.plans[0], job.warnings)
+    for plan in job.plans:
+        check_importance(plan, job.warnings)
     return replace(job, warnings=(*chooser.cautions(job.plans), *job.warnings, *few_bits, *no_mix))
 
 

@@ -63,6 +63,8 @@ class Grid:
     `signed` says that a scale may be negative.
     """
 
+    name = ""
+    """Tells apart grids that have the same `spec`."""
     ratios: tuple[float, float] = (0.82, 1.12)
     """The multiples of the plain scale that are worth searching."""
     quick_ratios: tuple[float, ...] = ()
@@ -151,7 +153,12 @@ class Grid:
         plain = self.plain_scales(weight)
         return self.round_on(weight, self.store(plain.values, plain.offsets))
 
-    def round_on(self, weight: Tensor, scales: Scales) -> Rounded:
+    def searched(self, weight: Tensor, importance: Tensor, final: bool) -> Scales | None:
+        """The result of a scale search, on a grid that has its own."""
+        return None
+
+    def round_on(self, weight: Tensor, scales: Scales, importance: Tensor | None = None) -> Rounded:
+        """The columns' `importance` matters only where they are rounded together."""
         offsets = None if scales.offsets is None else scales.offsets.reshape(-1)
         factors = reciprocal(scales.values).reshape(-1)
         codes = rounding.codes(weight.reshape(-1, self.group), factors, self.levels, offsets)

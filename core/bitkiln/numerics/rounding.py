@@ -65,7 +65,11 @@ def nearest_codes(values: Tensor, levels: tuple[float, ...]) -> Tensor:
 
 
 def nearest_steps(values: Tensor, unit: Tensor, steps: range) -> Tensor:
-    return (values * reciprocal(unit)).round_().clamp_(steps[0], steps[-1])
+    found = values * reciprocal(unit)
+    if steps.step == 1:
+        return found.round_().clamp_(steps[0], steps[-1])
+    counts = ((found - steps[0]) / steps.step).round_().clamp_(0, len(steps) - 1)
+    return counts * steps.step + steps[0]
 
 
 def reciprocal(scales: Tensor) -> Tensor:

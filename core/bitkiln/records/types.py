@@ -14,6 +14,8 @@ class QuantType:
     """Other names that a user may give for it."""
     group_sizes: tuple[int, ...] = ()
     """The values that `--group-size` may take."""
+    needs_importance: bool = False
+    """Whether rounding to nearest is refused, as by `llama-quantize` without a matrix."""
     pipeline_tag: str = ""
     """For the card, where an output serves only this task whatever its source did."""
     splits_experts: bool = False

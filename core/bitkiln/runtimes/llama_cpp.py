@@ -22,7 +22,8 @@ class LlamaCpp(Runtime):
     formats: tuple[str, ...] = (GGUF,)
     ladder = (
         *("q8_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "iq4_xs"),
-        *("q3_k_l", "q3_k_m", "q3_k_s", "q2_k"),
+        *("q3_k_l", "q3_k_m", "iq3_m", "q3_k_s", "iq3_xs", "iq3_xxs", "q2_k"),
+        *("iq2_m", "iq2_s", "iq2_xs", "iq2_xxs"),
     )
     usual = ("q4_k_m",)
     settings = ("context",)

@@ -43,7 +43,7 @@ class Fp8Grid(ScaledGrid):
         super().__init__(levels.tolist(), group, dtype)
         self.max_level = _E4M3_MAX
 
-    def round_on(self, weight: Tensor, scales: Scales) -> Rounded:
+    def round_on(self, weight: Tensor, scales: Scales, importance: Tensor | None = None) -> Rounded:
         factors = reciprocal(scales.values).reshape(-1)
         codes = rounding.e4m3_codes(weight.reshape(-1, self.group), factors)
         return Rounded(codes.view(weight.shape), scales)

@@ -35,7 +35,23 @@ TYPES = (
     _for_llama_cpp("q3_k_l", "3-bit GGUF, the largest mix"),
     _for_llama_cpp("q3_k_m", "3-bit GGUF, when 4 bits do not fit"),
     _for_llama_cpp("q3_k_s", "3-bit GGUF, the smallest mix"),
-    _for_llama_cpp("q2_k", "the smallest GGUF, at a clear loss"),
+    _for_llama_cpp("iq3_m", "3-bit GGUF in codebooks, the largest mix"),
+    _for_llama_cpp("iq3_s", "3.4-bit GGUF in codebooks, closer than q3_k_s"),
+    _for_llama_cpp("q2_k", "2.6-bit GGUF, at a clear loss"),
+    *(
+        replace(_for_llama_cpp(*row), needs_importance=True)
+        for row in (
+            ("iq3_xs", "3.3-bit GGUF in codebooks"),
+            ("iq3_xxs", "3.1-bit GGUF in codebooks"),
+            ("q2_k_s", "2.6-bit GGUF, the smallest K-quant"),
+            ("iq2_m", "2.7-bit GGUF in codebooks, for large models"),
+            ("iq2_s", "2.5-bit GGUF in codebooks, for large models"),
+            ("iq2_xs", "2.3-bit GGUF in codebooks, for large models"),
+            ("iq2_xxs", "2.1-bit GGUF in codebooks, for large models"),
+            ("iq1_m", "1.75-bit GGUF, only for very large models"),
+            ("iq1_s", "the smallest GGUF, only for very large models"),
+        )
+    ),
     *SHARED_TYPES,
     QuantType("gguf_f16", GGUF, "GGUF in fp16, not quantized", LLAMA_CPP),
     QuantType("gguf_bf16", GGUF, "GGUF in bf16, not quantized", LLAMA_CPP),

@@ -34,6 +34,8 @@ class Panel:
     """Filled."""
     live: Tensor
     """False where a weight must stay zero."""
+    columns: Tensor
+    """[layers, columns]: their numbers in the weights."""
     groups: Tensor
     """[layers, columns]: each column's row in `scales`."""
     scales: GroupScales

@@ -57,7 +57,8 @@ class KlEstimator:
             grid = grid_for(rows, lambda: rows.abs().max().item())
             if searched:
                 weighing = importance / importance.mean()
-                rounded = grid.round_on(rows, search_scales(rows, weighing, grid, quick=True))
+                scales = search_scales(rows, weighing, grid, quick=True)
+                rounded = grid.round_on(rows, scales, weighing)
             else:
                 rounded = grid.nearest(rows)
             errors = (grid.values(rounded) - rows).square() @ importance

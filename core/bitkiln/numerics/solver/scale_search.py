@@ -25,6 +25,8 @@ def search_scales(
     A `quick` search replaces plain rounding: it tries less, and has the grid's emphasis. Unless the
     scales are `final`, their `neighbours` are not tried.
     """
+    if own := grid.searched(weight, importance, final and not quick):
+        return own
     search = _Search(weight, importance, grid, grid.emphasis * quick)
     found = search.ideal(grid.candidates(quick))
     stored = grid.store(found.values, found.offsets)

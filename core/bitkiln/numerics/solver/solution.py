@@ -74,7 +74,7 @@ class Solution:
         """
         codes, groups = torch.empty_like(exact, dtype=torch.uint8), columns // self.grid.group
         live = ~self._pruned[columns]
-        panel = Panel(aims, coupling, exact, codes, live, groups, self.scales, importance)
+        panel = Panel(aims, coupling, exact, codes, live, columns, groups, self.scales, importance)
         self.grid.round_panel(panel)
         self.codes[columns] = codes
         return exact

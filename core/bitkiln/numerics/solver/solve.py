@@ -71,7 +71,8 @@ def _solve(
     results: list[list[Rounded]] = [[] for _ in layers]
     sizes = [len(weight) for weight in layers[0].weights]
     kinds = [
-        (grid.spec, grid.adjacent, g is None) for grid, g in zip_longest(layers[0].grids, gradients)
+        (grid.spec, grid.name, grid.adjacent, g is None)
+        for grid, g in zip_longest(layers[0].grids, gradients)
     ]
     for _, run in groupby(range(len(sizes)), kinds.__getitem__):
         numbers = list(run)

@@ -94,7 +94,9 @@ class Chooser:
                 f"{lead}, which without calibration is far from the original. ",
                 " ".join(causes) or Message(Use("method", "quick"), "."),
                 f" {advice}. To have it all the same, ",
-                Use("type", plan.recipe.type),
+                Use(
+                    "type", "q2_k" if TYPES[plan.recipe.type].needs_importance else plan.recipe.type
+                ),
                 ".",
                 about="fit",
             )
@@ -200,7 +202,8 @@ class Chooser:
                 )
             if format in _MIXED:
                 every, taken = Candidates(self._source, recipe), {own.name for own in named}
-                drafts = filter(None, map(every.draft, home_of(format, diffusion=False).ladder))
+                names = filter(self._has_method_for, home_of(format, diffusion=False).ladder)
+                drafts = filter(None, map(every.draft, names))
                 nearest = sorted(drafts, key=lambda draft: abs(draft.output_bytes - size))
                 renamed = (replace(recipe, type=draft.name) for draft in nearest)
                 free = (own for own in renamed if own.name not in taken and not self._in_use(own))
@@ -227,7 +230,11 @@ class Chooser:
             )
 
     def _drafts(self, names: Sequence[str]) -> Iterator[Draft]:
-        return filter(None, map(self._all.draft, names))
+        return filter(None, map(self._all.draft, filter(self._has_method_for, names)))
+
+    def _has_method_for(self, name: str) -> bool:
+        plain = self._request.recipe.method == "nearest" and not self._goal.open_method
+        return not (plain and TYPES[name].needs_importance)
 
     def _memory(self, draft: Draft) -> Memory | None:
         if not self._goal.fit:

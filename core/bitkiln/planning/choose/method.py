@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import DAILY_GPU_SECONDS, limits
 from bitkiln.records.plan import Plan, bits_of, stages_of
@@ -23,6 +24,20 @@ def needs_calibration(plan: Plan) -> bool:
 
 def rounds_plainly(plan: Plan) -> bool:
     return plan.recipe.method == "nearest" and needs_calibration(plan)
+
+
+def check_importance(plan: Plan, causes: Sequence[str]) -> None:
+    """`causes` say why `auto` could not calibrate."""
+    recipe = plan.recipe
+    if recipe.method == "nearest" and TYPES[recipe.type].needs_importance and not recipe.size:
+        raise BitkilnError(
+            f"{recipe.type} is unusable if it is rounded plainly. ",
+            " ".join(causes) or Message(Use("method", "quick"), "."),
+            " For a model that cannot be run, give ",
+            Option("imatrix"),
+            ".",
+            about="method",
+        )
 
 
 def check_time(plans: Sequence[Plan], method: str, hosted: bool, device: str | None = None) -> None:

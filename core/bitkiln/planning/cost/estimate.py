@@ -29,6 +29,7 @@ _WALK_PASSES = 4
 _FACTORING_SLOWNESS = 2
 # For each weight: multiply-adds, and how much faster than the calibrated method's its search is.
 _QUICK_PRODUCTS, _QUICK_SEARCH = 600, 3.5
+_CODEBOOK_PRODUCTS = 15_000
 EXPERT_BATCH_VALUES = 1 << 28
 """The most values in the Gram matrices of the experts that a GPU solves at once."""
 
@@ -55,6 +56,8 @@ class Size:
     """One model's multiply-adds when it is measured on inputs other than text windows."""
     reloaded: float = 0
     """Weights that this loads more than once."""
+    in_codebooks: int = 0
+    """Weights that are searched in a codebook, whatever the method."""
     more_text: bool = False
     experts: int = 0
     """Of one block."""
@@ -97,6 +100,7 @@ class Size:
             widest=max((weight.matrix[1] for weight in linear), default=0),
             rounded_at_once=min(largest, max(4 * CHUNK, largest // 16)) if in_chunks else largest,
             rounding=sum(w.numel * (format.codec(w).effort if w.codec else 1) for w in weights),
+            in_codebooks=sum(w.numel for w in linear if w.codec and format.codec(w).in_runs),
             task_products=task_products,
             reloaded=reloaded,
             more_text=format.more_text,
@@ -134,6 +138,7 @@ class Work:
     def calibrate_seconds(self) -> float:
         size, speed = self.size.by("calibrated"), self.speed
         passes = _PASSES * size.calibration_tokens * self.active / speed.calibration_products
+        passes += self._codebook_seconds()
         return passes + size.quantized / speed.solved + _statistics_products(size) / speed.products
 
     def quick_pass_seconds(self) -> float:
@@ -141,7 +146,10 @@ class Work:
 
     def quick_seconds(self) -> float:
         each = _QUICK_PRODUCTS / self.speed.products + 1 / (_QUICK_SEARCH * self.speed.solved)
-        return self.quick_pass_seconds() + self.size.quantized * each
+        return self.quick_pass_seconds() + self.size.quantized * each + self._codebook_seconds()
+
+    def _codebook_seconds(self) -> float:
+        return self.size.in_codebooks * _CODEBOOK_PRODUCTS / self.speed.products
 
     def text_pass_seconds(self) -> float:
         products = MEASURE_WINDOWS * WINDOW * (self.active + 1.5 * self.size.head)

@@ -13,6 +13,7 @@ from torch import Tensor
 from bitkiln.formats import mxfp4
 from bitkiln.formats.base import Add, Codec, Peak, expect, failed, kept
 from bitkiln.formats.gguf import LLAMA_CPP
+from bitkiln.formats.gguf.codebooks import CODEBOOKS
 from bitkiln.formats.gguf.codecs import CODECS
 from bitkiln.formats.gguf.llama_cpp import mixes
 from bitkiln.formats.gguf.llama_cpp.arrange import arranged, lazily, mxfp4_blocks
@@ -45,6 +46,7 @@ from bitkiln.storage.tensors.source import Chunked
 _MANY_FALL_BACK = 0.1
 _LONGEST_TEXT_NAME = 512
 # The smallest peak that Q8_0 holds. One limit for all types lets a size budget choose any.
+_CODECS: dict[str, Codec] = {**CODECS, **CODEBOOKS}
 _SMALLEST_PEAK = COARSE_SCALE * CODECS["Q8_0"].max_level
 
 
@@ -140,13 +142,18 @@ class LlamaCpp(GgufFile[Model]):
         return "MXFP4" if weight.key in self._in_mxfp4 else kind_of(weight)
 
     def codecs(self, weight: Weight) -> Sequence[Codec]:
-        return list(CODECS.values())
+        return list(_CODECS.values())
 
     def mix_codecs(self, weight: Weight) -> Sequence[Codec]:
         if weight.key in self._layout.drafts:
             return super().mix_codecs(weight)
         fine = not CODECS[mixes.IN_SUPER_BLOCKS[0]].misfit(*weight.matrix)
-        return [CODECS[name] for name in (mixes.IN_SUPER_BLOCKS if fine else mixes.IN_BLOCKS)]
+        # Only the weights that are solved have the statistics that a codebook needs.
+        solved = self.recipe.solves and weight.role in ("linear", "expert", "stack")
+        names = (
+            (*(CODEBOOKS if solved else ()), *mixes.IN_SUPER_BLOCKS) if fine else mixes.IN_BLOCKS
+        )
+        return [_CODECS[name] for name in names]
 
     def mix_unit(self, weight: Weight) -> str:
         return self._targets(weight)[0].name
@@ -221,7 +228,7 @@ class LlamaCpp(GgufFile[Model]):
         if target.dense or mixes.stays_dense(target.name, target.shape):
             return replace(kept(weight, target.dense or "llama.cpp keeps it dense"), dtype="F16")
         wanted = types[target.name]
-        for codec in (CODECS[name] for name in (wanted, mixes.FALLBACKS.get(wanted, wanted))):
+        for codec in (_CODECS[name] for name in (wanted, mixes.FALLBACKS.get(wanted, wanted))):
             if not (misfit := codec.misfit(*weight.matrix)):
                 return replace(weight, codec=codec.name, group=codec.group)
         return replace(kept(weight, misfit or ""), dtype="F16")

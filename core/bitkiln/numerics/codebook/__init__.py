@@ -1,0 +1,1 @@
+"""Grids whose weights are rounded in runs, each to one entry of a codebook."""
