@@ -61,12 +61,12 @@ def test_memory_as_people_type_it(typed, size):
 @pytest.mark.parametrize("runtime", ["ollama", "vllm", "transformers"])
 def test_the_best_type_that_fits_is_chosen_and_the_sum_adds_up(runtime, wide):
     ladder, context = RUNTIMES[runtime].ladder, 1024
-    middle = bitkiln.plan(wide, type=ladder[len(ladder) // 2])
+    middle = bitkiln.plan(wide, type=ladder[min(len(ladder) // 2, 4)])
     config = json.loads((wide / "config.json").read_text())
     cache = 2 * 2 * context * config["num_key_value_heads"] * config["head_dim"] * 2
     memory = 8 * GIB
     # A runtime may keep a share of the memory, so the least that fits is approached step by step.
-    for _ in range(8):
+    for _ in range(10):
         asked = {"type": middle.recipe.type, "fit": memory / 1e9, "context": context}
         memory = bitkiln.plan(wide, runtime=runtime, **asked).choice.memory.needed + 100
     plan = bitkiln.plan(wide, runtime=runtime, fit=memory / 1e9, context=context, method="nearest")
@@ -90,7 +90,7 @@ def test_a_choice_that_was_made_is_kept_or_refused_and_never_changed(
     assert bitkiln.plan(wide, runtime="ollama", fit=80, **own).recipe == bitkiln.Recipe(**own)
     assert "Ollama does not load nf4" in refusal(wide, runtime="ollama", type="nf4")
     assert "--for" in refusal(wide, fit="8GB")
-    assert "Not even q2_k fits" in refusal(wide, runtime="ollama", fit="1GB")
+    assert "Not even iq2_xxs fits" in refusal(wide, runtime="ollama", fit="1GB")
     tight = (GIB + 1.1 * bitkiln.plan(wide, type="nf4").output_bytes + 2000) / 1e9
     assert "Use --type nf4, which does" in refusal(wide, type="int8", fit=tight, context=1)
     assert "shorter --context" in refusal(
@@ -99,7 +99,7 @@ def test_a_choice_that_was_made_is_kept_or_refused_and_never_changed(
 
 
 def test_a_model_that_a_runtime_cannot_take_is_sent_to_one_that_can(tiny_folder, refusal):
-    assert "Use --for transformers." in refusal(tiny_folder("bert"), runtime="ollama").replace(
+    assert "Use --for transformers." in refusal(tiny_folder("t5"), runtime="ollama").replace(
         "vllm, sglang or ", ""
     )
     assert "diffusers does not run" in refusal(tiny_folder(), runtime="diffusers")

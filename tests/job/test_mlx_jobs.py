@@ -1,9 +1,7 @@
 """What every format gets from the engine, on MLX's stacked experts."""
 
-import pytest
 import yaml
 
-from bitkiln import BitkilnError
 from bitkiln.commands.quantize import preview
 from support import adapters, mlx, tiny
 from support.hub_jobs import TARGET, tensor_bytes
@@ -49,12 +47,13 @@ def test_the_cards_snippet_runs(make, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.strip() and names["model"].model.embed_tokens.bits == 4
 
 
-def test_a_head_that_only_starts_like_its_embedding_is_refused(tmp_path, make):
+def test_a_head_that_only_starts_like_its_embedding_is_kept(tmp_path, make):
     source = tiny.save(tmp_path / "source", "tied_llama")
     with adapters.editing_tensors(source, "model.safetensors") as tensors:
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-    assert "lm_head.weight" not in tensor_bytes(make(source, type="mlx").glob("*.safetensors"))
+    assert "lm_head.weight" not in dict(
+        tensor_bytes(make(source, type="mlx").glob("*.safetensors"))
+    )
     with adapters.editing_tensors(source, "model.safetensors") as tensors:
         tensors["lm_head.weight"][100] += 1
-    with pytest.raises(BitkilnError, match="Set tie_word_embeddings to false"):
-        make(source, type="mlx")
+    assert "lm_head.weight" in dict(tensor_bytes(make(source, type="mlx").glob("*.safetensors")))

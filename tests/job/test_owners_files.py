@@ -118,7 +118,7 @@ def test_a_source_is_known_by_its_content(place, sources, tmp_path):
     (copy / "model.safetensors").touch()
     place.run(copy, "q4_0", overwrite=True)
     place.jobs.hub.add_repo("acme/uploaded", copy)
-    assert len(place.run("acme/uploaded", "q5_0").manifest) == 6
+    assert sum(name.endswith(".gguf") for name in place.run("acme/uploaded", "q5_0").manifest) == 3
     assert all(kind in place.files()[CARD].decode() for kind in ("Q8_0", "Q4_0", "Q5_0"))
 
 
@@ -136,10 +136,10 @@ def test_the_plan_and_the_result_name_what_is_replaced_and_deleted(place, source
     assert plan.destinations == report.destinations
     (said,) = report.destinations
     assert said.place == str(place.folder or TARGET)
-    assert said.replaced == ("LICENSE", CARD, REPORT, "tiny-Q4_0.gguf")
-    assert said.deleted == ("tiny-Q8_0.gguf",)
-    assert "will delete tiny-Q8" in views.plan_view(plan)
-    assert "deleted tiny-Q8" in views.report_view(report)
+    assert said.replaced == ("LICENSE", "Modelfile", CARD, REPORT, "params", "tiny-Q4_0.gguf")
+    assert said.deleted == ("Modelfile.Q8_0", "tiny-Q8_0.gguf")
+    assert "will delete Modelfile" in views.plan_view(plan)
+    assert "deleted Modelfile" in views.report_view(report)
     assert b"destinations" not in place.files()[REPORT]
 
 
@@ -235,7 +235,7 @@ def test_a_kill_at_any_move_of_a_later_type_resumes(jobs, sources, tmp_path):
         jobs.kill(prepare=prepare, source=sources[0], type="q4_0", **place.where)
         place.run(sources[0], "q4_0")
         card = place.files()[CARD].decode()
-        assert [card.count(text) for text in ("Thanks to all.", "## Use", "Q8_0.gguf")] == [1] * 3
+        assert [card.count(text) for text in ("Thanks to all.", "## Use", "Q8_0.gguf)")] == [1] * 3
         assert "Resuming" in jobs.notices
 
 

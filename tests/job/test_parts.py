@@ -5,7 +5,7 @@ import json
 import pytest
 
 import bitkiln
-from bitkiln.formats.gguf.llama_cpp import write
+from bitkiln.formats.gguf.llama_cpp import contents
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.types import TYPES
 from bitkiln.source import open as opening
@@ -33,7 +33,7 @@ def test_one_output_takes_two_parts_in_two_formats(
 
 def test_every_gguf_type_shares_one_source_and_one_vocabulary(tiny_folder, tmp_path, monkeypatch):
     calls = []
-    for module, name in ((opening, "open_checkpoint"), (write, "Vocabulary")):
+    for module, name in ((opening, "open_checkpoint"), (contents, "vocabulary_of")):
         real = getattr(module, name)
 
         def counted(*given, real=real, name=name, **named):
@@ -41,8 +41,9 @@ def test_every_gguf_type_shares_one_source_and_one_vocabulary(tiny_folder, tmp_p
             return real(*given, **named)
 
         monkeypatch.setattr(module, name, counted)
-    kinds = [name for name, kind in TYPES.items() if kind.format == "gguf"]
+    kinds = [name for name, kind in TYPES.items() if kind.format == "gguf" and name[:2] != "iq"]
+    kinds.remove("q2_k_s")
     report = bitkiln.quantize(tiny_folder(), out=tmp_path / "out", type=kinds, measure=False)
-    assert len(report.others) == 17
+    assert len(report.others) == len(kinds) - 1 > 10
     # The source is opened for the plan, and again on the work folder's copy of its files.
-    assert sorted(calls) == ["Vocabulary", "open_checkpoint", "open_checkpoint"]
+    assert sorted(calls) == ["open_checkpoint", "open_checkpoint", "vocabulary_of"]

@@ -160,7 +160,7 @@ def test_a_model_without_gradients_gets_an_even_mix_and_says_so(tiny_folder, mak
 def test_a_format_with_a_memory_size_is_a_mix_of_what_is_left(tiny_folder):
     size = between(tiny_folder(), "gguf", 0.5)
     spare = bitkiln.plan(tiny_folder(), type="gguf", fit="2GB").choice.memory
-    fit = f"{spare.needed - 1.1 * (spare.weights - size):.0f}e-9"
+    fit = f"{spare.needed - 1.05 * (spare.weights - size):.0f}e-9"
     plan = bitkiln.plan(tiny_folder(), type="gguf", fit=f"{float(fit):.9f}")
     assert plan.recipe.size == pytest.approx(size, abs=5)
     assert plan.choice.memory.fits

@@ -8,6 +8,7 @@ from bitkiln.part import Part
 from bitkiln.planning.cost.kv_cache import load_of
 from bitkiln.records import tasks
 from bitkiln.records.command import command, shareable_recipe
+from bitkiln.records.errors import BitkilnError
 from bitkiln.records.files import missing_weights
 from bitkiln.records.plan import Plan
 from bitkiln.records.results.report import Calibration, Report
@@ -85,7 +86,12 @@ def _memory(part: Part, weights: int) -> int:
 
 def _prompt_format(part: Part) -> str | None:
     turns = [{"role": "system", "content": "{system}"}, {"role": "user", "content": "{prompt}"}]
-    template, no_date = part.model.beside.chat_template, {f"%{x}": f"{{{x}}}" for x in "YmdbB"}
+    try:
+        template = part.model.beside.chat_template
+    except BitkilnError:
+        # A GGUF source may have a vocabulary that only llama.cpp reads.
+        return None
+    no_date = {f"%{letter}": f"{{{letter}}}" for letter in "YmdbB"}
     prompt = template.render(turns, no_date) or template.render(turns[1:], no_date)
     return prompt if prompt and len(prompt) <= _LONGEST_PROMPT else None
 

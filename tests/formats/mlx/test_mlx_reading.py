@@ -79,7 +79,7 @@ def test_inspect_gives_each_layers_scheme_and_counts_experts_once(tmp_path):
 
 def test_compare_agrees_with_the_card_on_a_multimodal_models_text_side(tmp_path, make, few_windows):
     source, theirs = converted(tmp_path, "gemma3_vision", {})
-    ours = make(source, type="mlx", measure=True)
+    ours = make(source, type="mlx", measure=True, text_only=True)
     mine, other = bitkiln.compare(source, [ours, theirs]).results
     assert mine.kl == pytest.approx(make.report.quality.kl) and 0 < mine.kl < 2 * other.kl
     assert (other.format, other.bits_per_weight) == ("mlx", mine.bits_per_weight)
@@ -103,6 +103,6 @@ def test_old_configs_are_read_and_wrong_ones_refused(tmp_path, make, refusal):
 
 
 def test_another_family_is_inspected_and_not_restored(tmp_path, refusal):
-    _, theirs = converted(tmp_path, "olmo2", {})
+    _, theirs = converted(tmp_path, "starcoder2", {})
     assert bitkiln.inspect(theirs).bits_per_weight == 4.5
-    assert "how mlx-lm rearranged this olmo2 model" in refusal(theirs, type="none")
+    assert "how mlx-lm rearranged this starcoder2 model" in refusal(theirs, type="none")

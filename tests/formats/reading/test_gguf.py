@@ -133,9 +133,9 @@ def zeros(*shape):
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        ({"architecture": "olmo2"}, "architecture is olmo2"),
+        ({"architecture": "rwkv7"}, "architecture is rwkv7"),
         ({"metadata": {"llama.residual_scale": 0.2}}, "sets llama.residual_scale"),
-        ({"metadata": {"llama.expert_count": 8}}, "Mixtral"),
+        ({"metadata": {"llama.expert_count": 8}}, "no expert_used_count"),
         ({"metadata": {"llama.rope.freq_base": 1e4}}, "not those of Llama 3"),
         ({"metadata": {"llama.feed_forward_length": 24}}, r"blk.0.ffn_\w+.weight has the shape"),
         ({"change": lambda t: t.pop("blk.0.ffn_up.weight")}, "no tensor for .*up_proj"),

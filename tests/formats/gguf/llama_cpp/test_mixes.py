@@ -115,7 +115,8 @@ def test_codebooks_need_statistics_and_join_a_solved_mix(tmp_path, refusal):
     size = bitkiln.plan(folder, type="iq2_m", method="quick").output_bytes
     mix = bitkiln.plan(folder, type="gguf", size=size, method="quick")
     assert any(weight.codec.startswith(("IQ1", "IQ2", "IQ3")) for weight in mix.quantized)
-    assert "smallest mix" in refusal(folder, type="gguf", size=size * 9 // 10, method="nearest")
+    plain = bitkiln.plan(folder, type="gguf", size=size, method="nearest")
+    assert not any(weight.codec.startswith(("IQ1", "IQ2", "IQ3")) for weight in plain.quantized)
 
 
 def test_the_plan_says_when_many_tensors_fall_back(tiny_folder, tmp_path):

@@ -91,9 +91,9 @@ class Mix:
         return int(first and heads // first)
 
     def _head(self) -> str:
-        if self.label == "Q8_0" or self.settings["embedding_length"] % 256:
-            return "Q8_0"
-        return "Q5_K" if self.label in (*_RAISED, "IQ3_XXS") else "Q6_K"
+        if self.label in (*_RAISED, "IQ3_XXS") and not self.settings["embedding_length"] % 256:
+            return "Q5_K"
+        return "Q8_0" if self.label == "Q8_0" else "Q6_K"
 
     def _in_smallest(self, name: str, values: bool, early: bool) -> str | None:
         if values and (self._heads_per_key >= 4 or self.settings.get("expert_count", 0) >= 4):
