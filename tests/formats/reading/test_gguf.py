@@ -133,7 +133,7 @@ def zeros(*shape):
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        ({"architecture": "rwkv7"}, "architecture is rwkv7"),
+        ({"architecture": "exaone"}, "architecture is exaone"),
         ({"metadata": {"llama.residual_scale": 0.2}}, "sets llama.residual_scale"),
         ({"metadata": {"llama.expert_count": 8}}, "no expert_used_count"),
         ({"metadata": {"llama.rope.freq_base": 1e4}}, "not those of Llama 3"),
