@@ -86,7 +86,9 @@ class CodebookGrid(TwoLevelGrid):
         def target(rows: slice, through: Tensor) -> Tensor:
             """The values that would leave these columns no error."""
             missing = aims[rows] - exact[rows]
-            solved = torch.linalg.solve_triangular(through[rows, rows], missing, upper=False)
+            solved: Tensor = torch.linalg.solve_triangular(
+                through[rows, rows], missing, upper=False
+            )
             return exact[rows] + solved
 
         tried = panel.scales.values[row][None]
@@ -138,7 +140,7 @@ class CodebookGrid(TwoLevelGrid):
         signs, books = self._signs(x, w), self.books.to(x)
         found = [self._search(x * signs, w, scales[:, None], own) for own in books]
         pairs = zip(books, found, strict=True)
-        levels = [own[picks[:, 0]].mT.reshape(x.shape) for own, (_, picks) in pairs]
+        levels: list[Tensor] = [own[picks[:, 0]].mT.reshape(x.shape) for own, (_, picks) in pairs]
         if len(books) == 1:
             return levels[0] * signs
         book = torch.cat([errors for errors, _ in found], 1).argmin(1) if book is None else book
