@@ -119,6 +119,16 @@ def test_codebooks_need_statistics_and_join_a_solved_mix(tmp_path, refusal):
     assert not any(weight.codec.startswith(("IQ1", "IQ2", "IQ3")) for weight in plain.quantized)
 
 
+def test_a_calibrated_mix_in_codebooks_is_made_and_runs(tmp_path, make, few_windows):
+    sizes = WIDE | {"num_hidden_layers": 1, "num_experts": 4, "moe_intermediate_size": 256}
+    families.save(folder := tmp_path / "moe", "qwen3_moe", **sizes, initializer_range=0.03)
+    size = llama_cpp.file_in(make(folder, type="iq2_m", method="calibrated")).stat().st_size
+    out = make(folder, type="gguf", size=size, method="calibrated")
+    assert make.report.calibration.fallback_layers == ()
+    assert any(kind.startswith("IQ2") for kind, _ in llama_cpp.tensors(out).values())
+    assert llama_cpp.distance(out, bitkiln.load(out, dtype="fp32", device="cpu")[0]) < 0.05
+
+
 def test_the_plan_says_when_many_tensors_fall_back(tiny_folder, tmp_path):
     families.save(wide := tmp_path / "wide", "llama", **WIDE)
     notes = " ".join(bitkiln.plan(tiny_folder(), type="gguf").notes)
