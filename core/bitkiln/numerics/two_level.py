@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from itertools import product
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,9 @@ from bitkiln.numerics.feedback.groups import round_groups
 from bitkiln.numerics.feedback.panel import Fit, Panel
 from bitkiln.numerics.grid import Grid, Scales, cast_scales
 from bitkiln.numerics.rounding import nearest_steps
+
+_CANDIDATES = 64
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class TwoLevelGrid(Grid):
@@ -65,7 +69,19 @@ class TwoLevelGrid(Grid):
         if panel.importance is None:
             super().round_panel(panel)
         else:
-            round_groups(self.spec, panel.aims.new_tensor(self.candidates(quick=False)), panel)
+            round_groups(self.spec, panel.aims.new_tensor(self._under_feedback()), panel)
+
+    def _under_feedback(self) -> np.ndarray:
+        """With offsets: ratios that crowd toward the middle, and moves spread over one level.
+
+        Nothing is refitted after these, so unlike the search's they must cover the plane evenly.
+        """
+        if not self.has_offsets:
+            return self.candidates(quick=False)
+        places = np.arcsin(np.linspace(-0.97, 0.97, _CANDIDATES))
+        ratios = np.interp(places, places[[0, -1]], self.ratios)
+        moves = np.arange(_CANDIDATES) * _GOLDEN % 1 - 0.5 + (1 - ratios) * self.levels[-1] / 2
+        return np.stack([ratios, moves], 1).astype(np.float32)
 
     def storable_move(
         self, fit: Fit, group: int, step: Tensor, shift: Tensor

@@ -16,7 +16,7 @@ from bitkiln.numerics.matmul import linear
 from bitkiln.numerics.solver.problem import UnusableStatistics, rounding_order
 
 PANEL = 128
-_RANK = 256
+_RANK = 512
 _TOKENS_PER_RANK = 8
 _POWER_STEPS = 2
 # A first token's input can be a thousand times the others', and would decide alone.

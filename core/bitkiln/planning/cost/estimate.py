@@ -28,7 +28,7 @@ _PASSES = 3.5
 _WALK_PASSES = 4
 _FACTORING_SLOWNESS = 2
 # For each weight: multiply-adds, and how much faster than the calibrated method's its search is.
-_QUICK_PRODUCTS, _QUICK_SEARCH = 600, 3.5
+_QUICK_PRODUCTS, _QUICK_SEARCH = 1200, 3.5
 _CODEBOOK_PRODUCTS = 15_000
 EXPERT_BATCH_VALUES = 1 << 28
 """The most values in the Gram matrices of the experts that a GPU solves at once."""
