@@ -22,6 +22,8 @@ class Family:
     """Settings of the text model that differ from the defaults."""
     published: dict = field(default_factory=dict)
     """What the maker's config.json has and vLLM reads, though transformers does not."""
+    restored: dict = field(default_factory=dict)
+    """Settings that shrinking changes, and that a runtime needs as they were."""
     towers: dict = field(default_factory=dict)
     task: str | None = None
     renamed: dict = field(default_factory=dict)
@@ -30,6 +32,7 @@ class Family:
 
 NO_AUX = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 MAMBA = {"layer_types": ["mamba", "attention"] * 16}
+CHUNKS = {"attention_chunk_size": 8192, "floor_scale": 8192}
 SEES = {"vision_config": {}}
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8}
 GEMMA_EXPERTS |= {"moe_intermediate_size": 704, "hidden_size_per_layer_input": 0}
@@ -39,8 +42,8 @@ ROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]
 
 FAMILIES = [
     Family("Llama 2, 3", "llama"),
-    Family("Llama 4", "llama4"),
-    Family("Llama 4 (text)", "llama4_text"),
+    Family("Llama 4", "llama4", restored=CHUNKS),
+    Family("Llama 4 (text)", "llama4_text", restored=CHUNKS),
     Family("Mistral", "mistral"),
     Family("Mistral Small 3", "mistral3"),
     Family("Ministral 3", "ministral3"),
@@ -129,6 +132,7 @@ def save(family, folder, fused=False):
     model.save_pretrained(folder, save_original_format=not fused)
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     text = config.get("text_config", config)
+    text |= family.restored
     text |= {key: text.get(value, value) for key, value in family.published.items()}
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     letters = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]

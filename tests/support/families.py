@@ -237,14 +237,15 @@ def multimodal(name, wrapper=None):
         text_config=text.config, vision_config=tower, tie_word_embeddings=tied
     )
     model = model_class(config).eval().requires_grad_(False)
-    model.get_decoder().load_state_dict(text.model.state_dict())
-    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    decoder = model.get_decoder()
+    getattr(decoder, "model", decoder).load_state_dict(text.model.state_dict())
+    model.get_output_embeddings().load_state_dict(text.lm_head.state_dict())
     return model
 
 
-def save_in_mxfp4(folder):
+def save_in_mxfp4(folder, **changes):
     """gpt-oss as it is published. The model holds what transformers decodes of that."""
-    model = save(folder, "gpt_oss")
+    model = save(folder, "gpt_oss", **changes)
     with adapters.editing_tensors(folder, "model.safetensors") as tensors:
         for key in [key for key, tensor in tensors.items() if tensor.ndim == 3]:
             experts, inputs, outputs = tensors.pop(key).shape

@@ -59,8 +59,17 @@ MODELS = {
         },
     ),
 }
+UNIFIED = {
+    "gemma4_unified": (
+        "Gemma4Unified",
+        "gemma4_unified",
+        {"vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 8}},
+    )
+}
+"""llama.cpp has no projector for it."""
 SIDES = {"idefics3": 64, "smolvlm": 64, "gemma3": 64, "lfm2_vl": 256, "mistral3": 112}
 SIDES |= {"qwen2_5_vl": 168, "qwen3_vl": 128, "qwen3_vl_moe": 128, "qwen3_5": 128, "gemma4": 768}
+SIDES |= {"gemma4_unified": 96}
 """A size of picture that llama.cpp does not resize."""
 
 
@@ -77,7 +86,7 @@ def marks(name):
 
 
 def save(folder, name, **changes):
-    stem, text, settings = MODELS[name]
+    stem, text, settings = (MODELS | UNIFIED)[name]
     if isinstance(text, str):
         text = families.build(text).config.to_dict()
     model_class = getattr(tf, f"{stem}ForConditionalGeneration")
@@ -112,7 +121,8 @@ def picture(name):
 def tower_inputs(model, name, mean, deviation):
     values = torch.tensor(np.array(picture(name))) / 255
     pixels = ((values - torch.tensor(mean)) / torch.tensor(deviation)).permute(2, 0, 1)
-    side, patch = SIDES[name], model.config.vision_config.patch_size
+    vision = model.config.vision_config
+    side, patch = SIDES[name], vision.model_patch_size if name in UNIFIED else vision.patch_size
     count = side // patch
     patches = pixels.view(3, count, patch, count, patch).permute(1, 3, 2, 4, 0).flatten(2)
     if name.startswith("qwen"):
@@ -126,7 +136,7 @@ def tower_inputs(model, name, mean, deviation):
             "spatial_shapes": torch.tensor([[count, count]]),
             "pixel_attention_mask": torch.ones(1, count * count, dtype=torch.long),
         }
-    if name == "gemma4":
+    if name.startswith("gemma4"):
         places = torch.cartesian_prod(*[torch.arange(count)] * 2).flip(1)[None]
         return {"pixel_values": patches.view(1, count * count, -1), "image_position_ids": places}
     if name == "mistral3":

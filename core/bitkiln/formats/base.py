@@ -91,7 +91,8 @@ class Format(ABC, Generic[S]):
     """Whether its weight file holds the config and the tokenizer too."""
     snippet_language = "python"
     calibration: Calibration | None = None
-    """Set before anything is written."""
+    planned: Sequence[Weight] = ()
+    """All weights of the part. It and `calibration` are set before anything is written."""
     more_text = False
     """Whether a large model is calibrated on as much text as a small one."""
     always_measures = False

@@ -7,10 +7,12 @@ import torch
 
 from bitkiln.formats.reading.bits import look_up_fp4
 from bitkiln.formats.reading.layer import Layer
-from bitkiln.formats.reading.packed import Packed, Reader
+from bitkiln.formats.reading.packed import Packed, Reader, Unpacked
+from bitkiln.formats.reading.source import Model
 from bitkiln.storage.tensors.source import TensorSource
 
 SCHEME = "mxfp4"
+COPIED = "already in MXFP4, and copied exactly"
 
 
 def find(config: Mapping[str, Any], stored: TensorSource) -> list[Packed]:
@@ -31,6 +33,19 @@ def _stack(layer: Layer, name: str) -> Packed:
 
     shape = (experts, 32 * blocks, outputs)
     return Packed.stack(f"{layer.name}.{name}", shape, layer.keys(*parts), SCHEME, decode)
+
+
+def published(source: Model) -> dict[str, tuple[str, ...]]:
+    """The stored codes and scales of each stack that a format with MXFP4 can copy."""
+    tensors, merged = source.checkpoint.tensors, source.tensors
+    if source.checkpoint.format != SCHEME or not isinstance(tensors, Unpacked):
+        return {}
+    return {key: w.parts for key, w in tensors.packed.items() if not merged.is_edited(key)}
+
+
+def is_all_published(source: Model) -> bool:
+    tensors = source.checkpoint.tensors
+    return isinstance(tensors, Unpacked) and tensors.packed.keys() == published(source).keys()
 
 
 READER = Reader(SCHEME, find)

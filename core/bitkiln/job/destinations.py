@@ -13,6 +13,7 @@ from bitkiln.records.advice import Option
 from bitkiln.records.destination import Destination
 from bitkiln.records.errors import BitkilnError, Interrupted, PastLimit
 from bitkiln.records.events import Emit, Event
+from bitkiln.records.file_names import unsplit_name
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.results.quality import Quality
@@ -102,11 +103,13 @@ class Destinations:
         ending = f"-{mix.type}.gguf"
         for contents in self._found if self._fingerprint else ():
             repeats = [
-                report.file
+                name
                 for report in contents.stored.reports
                 if report.recipe.size == mix.size and self._is_same_source(report)
+                for name in report.own_files
             ]
-            if any(n.lower().endswith(ending) and n not in repeats for n in contents.names_in("")):
+            names = (n for n in contents.names_in("") if n not in repeats)
+            if any(unsplit_name(name).lower().endswith(ending) for name in names):
                 return True
         return False
 

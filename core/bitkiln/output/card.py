@@ -14,25 +14,22 @@ from bitkiln.records.file_names import BITS_PLOT, ERROR_PLOT, SIZES_PLOT
 from bitkiln.records.mix import Sensitivity
 from bitkiln.records.plan import Origin
 from bitkiln.records.results.report import Report
-from bitkiln.records.serving import Serving
 from bitkiln.records.version import REPORT_FILE
-from bitkiln.runtimes import RUNTIMES, Runnable
 from bitkiln.source.card import SourceCard
 from bitkiln.wording.markdown import code, fenced, plain, table
 from bitkiln.wording.tables import kept_table, quality_table, recommended, types_table
 from bitkiln.wording.units import size_change
 
 
-def card_body(report: Report, source: SourceCard, location: str, files: Collection[str]) -> str:
+def card_body(
+    report: Report, source: SourceCard, location: str, files: Collection[str], shell_line: str = ""
+) -> str:
     """`location` is a repo's id or `./folder`. Of the plots, it shows those among `files`."""
 
     def plot(name: str, text: str) -> str:
         return f"![{text}]({name})" if name in files else ""
 
     local, kind = location.startswith("./"), types.TYPES[report.recipe.type]
-    sees = "mlx_vlm" in report.snippet
-    runnable = Runnable(location=location, serving=report.serving or Serving(), sees=sees)
-    shell_line = kind.format == types.MLX and RUNTIMES["mlx"].run_line(runnable)
     title = f"{report.source.name.rpartition('/')[2]}-{'GGUF' if report.file else kind.name}"
     sections = [
         f"# {plain(title if local else location.rpartition('/')[2])}",

@@ -14,7 +14,7 @@ def gathered(reports: Sequence[Report]) -> Report:
     """The recommended type's report, with the rest as its `others`."""
     best = recommended(reports)[0]
     rest = sorted((r for r in reports if r is not best), key=lambda r: r.recipe.type)
-    return replace(best, others=tuple(replace(own, files=(own.file or "",)) for own in rest))
+    return replace(best, others=tuple(replace(own, files=tuple(own.own_files)) for own in rest))
 
 
 def draw_plots(report: Report, folder: Path) -> None:

@@ -20,6 +20,7 @@ from bitkiln.records import tasks
 from bitkiln.records.file_names import CARD_FILE, PLOTS
 from bitkiln.records.plan import Plan
 from bitkiln.records.results.report import Report
+from bitkiln.records.types import MLX, TYPES
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.source.licence import merged_card
 from bitkiln.storage.digests import file_sha256
@@ -144,7 +145,7 @@ def _model_files(
 def _as_sibling(earlier: Report, new: Report, plan: Plan, changes: Changes) -> Report:
     """An earlier type's report, with the fields that older releases lack filled in."""
     quality = earlier.quality and summarized(earlier.quality, plan.baseline)
-    size = changes.contents.size_of(earlier.file or "")
+    size = sum(changes.contents.size_of(name) or 0 for name in earlier.own_files)
     return replace(
         earlier, fingerprint=new.fingerprint, file_bytes=size, quality=quality, manifest=None
     )
@@ -166,7 +167,9 @@ def _card(
     metadata, notes = check.repair(metadata) if check else (metadata, [])
     header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
     existing = contents.read(changes.places[CARD_FILE]) or b""
-    body = card_body(report, source, location, files)
+    in_mlx = TYPES[report.recipe.type].format == MLX
+    line = in_mlx and TypesInPlace(part, report).run_line(report, location, "mlx")
+    body = card_body(report, source, location, files, line or "")
     card = card_edits.merged(header, body, existing, _outdated(contents.stored))
     if keys := card_edits.overridden(header, card):
         notes.append(f"The card keeps its own {', '.join(keys)}, and not the source's. Check them.")

@@ -35,6 +35,7 @@ class ShardWriter:
     def __init__(self, part: Part, device: torch.device) -> None:
         self._part, self._format = part, part.format
         self._format.calibration = part.load_mark("text", Calibration)
+        self._format.planned = part.plan.weights
         self._tensors, self._threads = part.source.tensors, torch.get_num_threads()
         self._encoder = Encoder(self._format, part.plan.quantized, device)
         # Dense layers keep the adapter's whole change, and would hide what quantized ones lose.

@@ -4,6 +4,7 @@ import json
 import shlex
 
 from bitkiln.records import tasks
+from bitkiln.records.file_names import gguf_parts
 from bitkiln.records.types import GGUF, MLX
 from bitkiln.runtimes.base import Load, Runnable, Runtime
 
@@ -88,9 +89,9 @@ class LmStudio(LlamaCpp):
             if not model.on_hub:
                 copy = f"mkdir -p {folder} && cp -Rn {target}/. {folder}"
             return f"# LM Studio loads MLX on a Mac only.\n{copy}"
-        files = [shlex.quote(file) for file in (model.file, model.projector) if file]
-        # It finds a projector only in the model's own folder.
-        place = f" --user-repo bitkiln/{files[0].removesuffix('.gguf')}" * bool(model.projector)
+        files = [shlex.quote(file) for file in (*gguf_parts(model.file), model.projector) if file]
+        # It finds a projector or further parts only in the model's own folder.
+        place = f" --user-repo bitkiln/{files[0].removesuffix('.gguf')}" * bool(files[1:])
         if not model.on_hub:
             return "\n".join(f"lms import --copy{place} {target}/{file}" for file in files)
         download = (

@@ -50,12 +50,16 @@ MODELS = {
     "qwen3_5": {},
     "qwen3_5_moe": {},
 }
+# mlx-lm rounds the ends of YaRN's ramp, and the plan says so.
+GPT_OSS = rope(rope_type="yarn", factor=32.0, original_max_position_embeddings=4096)
 AS_FOR_LLAMA_CPP = (
     *("olmo2", "olmo3", "cohere", "cohere2", "glm4", "glm4_moe", "glm4_moe_lite", "deepseek_v3"),
     *("minimax_m2", "qwen3_next", "lfm2", "granite_hybrid_moe", "gemma4", "gemma4_moe"),
+    *("granite_hybrid", "gemma4_unified", "llama4", "nemotron_h", "nemotron_h_moe"),
 )
-SEEING = [f"{name} sees" for name in towers.MODELS if name not in ("gemma3", "mistral3", "qwen3_5")]
-NAMES = [*MODELS, *AS_FOR_LLAMA_CPP, *SEEING]
+WITH_TOWERS = towers.MODELS | towers.UNIFIED
+SEEING = [f"{name} sees" for name in WITH_TOWERS if name not in ("gemma3", "mistral3", "qwen3_5")]
+NAMES = [*MODELS, "gpt_oss", *AS_FOR_LLAMA_CPP, *SEEING]
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +72,9 @@ def model(tmp_path_factory):
             return root / name
         if name in MODELS:
             return mlx.save(root / name, name, **MODELS[name])
+        if name == "gpt_oss":
+            families.save(root / name, name, **GPT_OSS)
+            return root / name
         (towers if name in SEEING else families).save(root / name, name.removesuffix(" sees"))
         return root / name
 
@@ -108,6 +115,27 @@ def test_mlx_lm_computes_the_original_and_what_bitkiln_decodes(name, model, make
     only_in_mlx_vlm = name.startswith(("idefics3", "smolvlm", "lfm2_vl"))
     out = make(model(name), type="mlx8", group_size=32, text_only=only_in_mlx_vlm)
     assert typical_distance(assert_agrees(out), original_logits(model(name))) < 0.03
+
+
+def test_gpt_oss_keeps_its_published_experts(tmp_path, make):
+    mlx.libraries()
+    original = families.save_in_mxfp4(tmp_path / "source", **GPT_OSS)
+    out = make(tmp_path / "source", type="mlx8", group_size=32)
+    assert not make.report.warnings
+    assert typical_distance(assert_agrees(out), mlx.torch_logits(original)) < 0.03
+    restored = bitkiln.load(out, dtype="fp32", device="cpu")[0].state_dict()
+    stacks = {key: tensor for key, tensor in original.state_dict().items() if tensor.ndim == 3}
+    assert stacks and all(torch.equal(restored[key], stacks[key]) for key in stacks)
+
+
+@pytest.mark.parametrize(("name", "wrapper"), [("llama4", None), ("deepseek_v3", "Kimi_K25")])
+def test_a_model_whose_tower_is_not_written_gives_its_text_side(name, wrapper, tmp_path, make):
+    mlx.libraries()
+    families.multimodal(name, wrapper).save_pretrained(tmp_path / "source")
+    tiny.tokenizer().save_pretrained(tmp_path / "source")
+    out = make(tmp_path / "source", type="mlx8", group_size=32)
+    assert any("text side" in note for note in make.report.notes)
+    assert typical_distance(assert_agrees(out), mlx.torch_logits(families.build(name))) < 0.03
 
 
 @pytest.mark.parametrize("kind", BITS)
@@ -196,7 +224,7 @@ def test_layers_that_the_group_size_does_not_divide_take_a_smaller_one(model, ma
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", towers.MODELS)
+@pytest.mark.parametrize("name", WITH_TOWERS)
 def test_mlx_vlm_gives_the_originals_logits_for_a_picture(name, tmp_path, make):
     utils, (mx, _) = pytest.importorskip("mlx_vlm.utils"), mlx.libraries()
     original = towers.save(tmp_path / name, name, **towers.marks(name))

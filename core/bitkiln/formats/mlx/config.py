@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from bitkiln.formats.mlx.families import AS_PLAIN, FAMILIES
+from bitkiln.formats.mlx.families import AS_PLAIN, FAMILIES, TEXT_SIDES, family_of
 from bitkiln.formats.mlx.towers import TOWERS, Tower
 from bitkiln.model.attention import even_head_size, full_period, head_size, sliding_window
 from bitkiln.model.config import without_redirects
@@ -26,8 +26,8 @@ class Settings:
         self._skeleton = skeleton
         self._text = skeleton.config.get_text_config(decoder=True)
         self._type = AS_PLAIN.get(self._text.model_type, self._text.model_type)
-        self.family = FAMILIES[self._type]
-        ropes = self._text.rope_parameters
+        self.family = family_of(self._type, getattr(self._text, "num_local_experts", None))
+        ropes = getattr(self._text, "rope_parameters", None) or {"rope_type": "default"}
         self._rope: dict[str, Any] = ropes.get("full_attention", ropes)
         self._local_rope: dict[str, Any] = ropes.get("sliding_attention", {})
 
@@ -42,12 +42,13 @@ class Settings:
             return f"rope_type = {self._rope['rope_type']}"
         if self._local_rope.get("rope_type", "default") != "default":
             return "scaled positions in its sliding layers"
-        if self._rope.get("attention_factor") is not None or self._rope.get("truncate") is False:
+        exact_ramp = self._rope.get("truncate") is False and self._type != "gpt_oss"
+        if self._rope.get("attention_factor") is not None or exact_ramp:
             return "attention_factor or truncate among its rope settings"
         if not family.reads_head_dim and head_size(text) != even_head_size(text):
             return f"head_dim = {head_size(text)}"
-        if getattr(text, "num_local_experts", None) == 0:
-            return "a fused MLP in the place of experts"
+        if self._type == "llama4_text" and not _every_fourth_is_global(text):
+            return "no_rope_layers or moe_layers of its own"
         if family.period and not full_period(text):
             return "layer_types that follow no regular pattern"
         if text.model_type == "gemma2" and not (
@@ -68,6 +69,11 @@ class Settings:
                 "mlx-lm uses this model's long-context positions at every length, so it departs a "
                 "little from the original on short text."
             )
+        if self._rope.get("truncate") is False:
+            notes.append(
+                "mlx-lm rounds the ends of YaRN's ramp, which this model does not, so its "
+                "positions depart a little from the original's."
+            )
         return notes
 
     def config(self, tied: bool) -> dict[str, Any]:
@@ -86,8 +92,8 @@ class Settings:
         }
         if eos := getattr(self._skeleton.config, "eos_token_id", None):
             config["eos_token_id"] = eos
-        # For this family alone, mlx-lm reads transformers' own rope settings.
-        if self._type == "gemma4_text":
+        # For Gemma 4 alone, mlx-lm reads transformers' own rope settings.
+        if self._type.startswith("gemma4") or "rope_theta" not in rope:
             return config
         config |= {"head_dim": head_size(text), "rope_theta": rope["rope_theta"]}
         if rope["rope_type"] != "default":
@@ -123,6 +129,8 @@ class Settings:
             rope = {"mrope_section": _USUAL_AXES, **self._rope, "type": self._rope["rope_type"]}
             text |= {"rope_scaling": rope, "rope_parameters": rope}
             whole["vision_config"] |= {"model_type": kind}
+        if kind == "gemma4_unified" and (vision := self._skeleton.config.vision_config):
+            whole["vision_config"]["model_patch_size"] = vision.model_patch_size
         if kind == "gemma3":
             text["mm_tokens_per_image"] = whole["mm_tokens_per_image"]
             text["rope_global_base_freq"] = text["rope_theta"]
@@ -131,9 +139,15 @@ class Settings:
         return top | whole | {name: text[name] for name in shared} | {"text_config": text}
 
 
+def _every_fourth_is_global(text: Any) -> bool:
+    count, step = text.num_hidden_layers, text.interleave_moe_layer_step
+    turns = [int(number % 4 != 3) for number in range(count)]
+    return bool(text.no_rope_layers == turns and text.moe_layers == [*range(step - 1, count, step)])
+
+
 def is_known(skeleton: Skeleton) -> bool:
     text = skeleton.config.get_text_config(decoder=True)
-    kind = VISION_LANGUAGE if skeleton.model_type in TOWERS else CAUSAL
+    kind = VISION_LANGUAGE if skeleton.model_type in (*TOWERS, *TEXT_SIDES) else CAUSAL
     alone = kind == VISION_LANGUAGE or text.model_type == skeleton.model_type
     known = text.model_type in FAMILIES or text.model_type in AS_PLAIN
     return skeleton.kind == kind and alone and known and not skeleton.remote

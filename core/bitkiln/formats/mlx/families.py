@@ -1,7 +1,8 @@
 """The models that mlx-lm has, and where each departs from transformers."""
 
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 _ROPES = ("default", "linear", "llama3", "yarn")
@@ -9,6 +10,8 @@ _SILU = {"hidden_act": ("silu", "swish")}
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu")
 _UNBIASED = {"attention_bias": (False,)}
 _TIED = {"tie_word_embeddings": (True,)}
+# JSON has no infinity.
+_UNLIMITED = [0.0, 1e30]
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,20 @@ class Family:
     """Whether it stores its norms plus one, once its convolutions are in MLX's layout."""
     dense: tuple[str, ...] = ()
     """The ends of the layers that it does not load quantized as they are."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Parts of transformers' paths, with what mlx-lm calls them."""
+    fused: str = ""
+    """The end of the key that holds both gate and up, where mlx-lm has two."""
+    alternates: bool = False
+    """Whether gate and up rows take turns in that tensor."""
     further: Callable[[Any], dict[str, Any]] = lambda config: {}
     """Settings that mlx-lm needs and transformers does not state, from the config."""
+
+    def renamed(self, name: str, back: bool = False) -> str:
+        for pair in self.renames.items():
+            old, new = pair[::-1] if back else pair
+            name = re.sub(rf"\b{re.escape(old)}\b", new, name)
+        return name
 
 
 def _gemma4(config: Any) -> dict[str, Any]:
@@ -44,6 +59,7 @@ def _gemma4(config: Any) -> dict[str, Any]:
         for kind in ("full", "sliding")
     )
     return {
+        "hidden_size_per_layer_input": getattr(config, "hidden_size_per_layer_input", 0),
         "head_dim": local.head_dim,
         "global_head_dim": full.head_dim,
         "num_key_value_heads": local.num_key_value_heads,
@@ -61,8 +77,13 @@ def _granite_hybrid(config: Any) -> dict[str, Any]:
     return {
         "layer_types": kinds,
         "position_embedding_type": config.position_embedding_type or "nope",
-        "time_step_limit": [0.0, 1e30],
-    }
+        "time_step_limit": _UNLIMITED,
+    } | ({} if config.num_local_experts else {"intermediate_size": config.shared_intermediate_size})
+
+
+def _nemotron(config: Any) -> dict[str, Any]:
+    low, high = config.time_step_limit
+    return {"time_step_limit": [low, min(high, _UNLIMITED[1])]}
 
 
 _QWEN3_5 = ("default", "yarn")
@@ -75,6 +96,21 @@ _LATENT = Family(
     _QWEN3_5,
     experts="mlp",
     dense=("kv_b_proj", "mlp.gate"),
+)
+_GRANITE_EXPERTS: dict[str, Any] = {
+    "experts": "block_sparse_moe",
+    "fused": "block_sparse_moe.input_linear.weight",
+}
+_GRANITE_HYBRID = Family(
+    _SILU | {"mamba_n_groups": (1,)}, _PLAIN, reads_head_dim=False, further=_granite_hybrid
+)
+_GEMMA4 = Family(
+    {"hidden_activation": _GELU} | _UNBIASED,
+    ("proportional",),
+    slides=True,
+    experts="experts",
+    stack="switch_glu",
+    further=_gemma4,
 )
 
 FAMILIES = {
@@ -116,7 +152,7 @@ FAMILIES = {
         experts="block_sparse_moe",
         projections=_NUMBERED,
     ),
-    "granitemoe": Family(reads_head_dim=False, experts="block_sparse_moe"),
+    "granitemoe": Family(reads_head_dim=False, **_GRANITE_EXPERTS),
     "qwen3_5_text": Family(**_LINEAR, wrapper="qwen3_5"),
     "qwen3_5_moe_text": Family(**_LINEAR, experts="mlp", wrapper="qwen3_5_moe"),
     "qwen3_next": Family(**_LINEAR, experts="mlp"),
@@ -143,22 +179,46 @@ FAMILIES = {
         reads_head_dim=False,
         further=lambda config: {"block_dim": config.hidden_size},
     ),
-    "granitemoehybrid": Family(
-        _SILU | {"mamba_n_groups": (1,)},
-        _PLAIN,
-        reads_head_dim=False,
-        experts="block_sparse_moe",
-        further=_granite_hybrid,
-    ),
-    "gemma4_text": Family(
-        {"hidden_activation": _GELU} | _UNBIASED,
-        ("proportional",),
+    "granitemoehybrid": replace(_GRANITE_HYBRID, **_GRANITE_EXPERTS),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": replace(_GEMMA4, wrapper="gemma4_unified"),
+    "gpt_oss": Family(
+        _UNTIED | {"attention_bias": (True,), "swiglu_limit": (7.0,)},
+        _QWEN3_5,
         slides=True,
-        experts="experts",
-        stack="switch_glu",
-        further=_gemma4,
+        experts="mlp",
+        stack="experts",
+        renames={"down_proj_bias": "down_proj.bias"},
+        fused="gate_up_proj.weight",
+        alternates=True,
+    ),
+    "llama4_text": Family(
+        _SILU | _UNTIED | {"num_experts_per_tok": (1,)},
+        slides=True,
+        experts="feed_forward",
+        stack="experts",
+        wrapper="llama4",
+        further=lambda config: {"rope_scaling": None},
+    ),
+    "nemotron_h": Family(
+        _UNTIED | {"mlp_hidden_act": ("relu2",), "mamba_hidden_act": ("silu", "swish")},
+        experts="mixer",
+        dense=("mixer.gate",),
+        renames={
+            "model": "backbone",
+            "switch_mlp.up_proj": "switch_mlp.fc1",
+            "switch_mlp.down_proj": "switch_mlp.fc2",
+        },
+        further=_nemotron,
     ),
 }
+_DENSE_GRANITE = replace(
+    _GRANITE_HYBRID,
+    renames={"shared_mlp.output_linear": "mlp.down_proj"},
+    fused="shared_mlp.input_linear.weight",
+)
+TEXT_SIDES = {"llama4": "llama4_text", "kimi_k25": "deepseek_v3"}
+"""Multimodal models whose towers are not written, with their text models."""
 AS_PLAIN = {
     "qwen2_5_vl_text": "qwen2",
     "qwen3_vl_text": "qwen3",
@@ -171,3 +231,9 @@ WRAPPED = "language_model."
 """What mlx-lm puts before the names of a multimodal model's text side."""
 CONVOLUTION = "linear_attn.conv1d.weight"
 PLUS_ONE = ("layernorm.weight", "model.norm.weight", "q_norm.weight", "k_norm.weight")
+
+
+def family_of(model_type: str, experts: object) -> Family:
+    """`experts` is the config's `num_local_experts`."""
+    dense = model_type == "granitemoehybrid" and experts == 0
+    return _DENSE_GRANITE if dense else FAMILIES[model_type]

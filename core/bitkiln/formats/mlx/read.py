@@ -17,8 +17,10 @@ from bitkiln.formats.mlx.families import (
     FAMILIES,
     PLUS_ONE,
     PROJECTIONS,
+    TEXT_SIDES,
     WRAPPED,
     Family,
+    family_of,
 )
 from bitkiln.formats.mlx.towers import TOWERS
 from bitkiln.formats.reading.bits import look_up_fp4, unpack_stream
@@ -37,8 +39,9 @@ _CHUNK = 1 << 22
 # Bits and group size.
 _FLOAT_MODES = {"mxfp4": (4, 32), "nvfp4": (4, 16), "mxfp8": (8, 32)}
 _STACK = re.compile(
-    r"(.*?)\.(?:switch_mlp|experts\.switch_glu)\.(gate_proj|up_proj|down_proj)\.(weight|scales|biases)"
+    r"(.*?)\.(?:switch_mlp|experts\.switch_glu|experts)\.(gate_proj|up_proj|down_proj)\.(weight|scales|biases)"
 )
+_GATE = re.compile(r"(.*)\.gate_proj\.(weight|bias)")
 _TEXT = re.compile(r"^language_model\.(?!model\.|lm_head\.)")
 _PARTS = ("weight", "scales", "biases")
 
@@ -68,7 +71,7 @@ def view(config: Mapping[str, Any], quantization: Mapping[str, Any], stored: Ten
         name = str(config.get("model_type"))[:80]
         problem = f"It is not known how mlx-lm rearranged this {name} model"
         return View(dict(config), stored, find(quantization, stored), problem)
-    family, fused = FAMILIES[text["model_type"]], text["model_type"].startswith("granitemoe")
+    family = family_of(text["model_type"], text.get("num_local_experts"))
     schemes = {layer.name: _scheme(layer, quantization) for layer in layers_with(stored, "scales")}
     entries: dict[str, Entry] = {}
     layers: dict[str, _Scheme] = {}
@@ -77,7 +80,7 @@ def view(config: Mapping[str, Any], quantization: Mapping[str, Any], stored: Ten
     for key, entry in stored.entries.items():
         # A tower keeps its names, and so is no part of the text model.
         own = _TEXT.sub("model.", key).removeprefix(WRAPPED) if wrapped else key
-        for name, piece in _renamed(own, entry, family, fused):
+        for name, piece in _renamed(own, entry, family):
             entries[name] = piece
             if key.endswith(".scales"):
                 layers[name.removesuffix(".scales")] = schemes[key.removesuffix(".scales")]
@@ -85,13 +88,13 @@ def view(config: Mapping[str, Any], quantization: Mapping[str, Any], stored: Ten
     stored = stored.with_entries(entries)
     packed = [_packed(Layer(stored, name), scheme) for name, scheme in layers.items()]
     packed += _unconverted(stored, family)
-    return View(text, stored, _fuse_gate_and_up(stored, packed) if fused else packed)
+    return View(text, stored, _fuse_gate_and_up(stored, packed, family) if family.fused else packed)
 
 
 def is_rearranged(config: Mapping[str, Any], stored: TensorSource) -> bool:
     """Whether mlx-lm saved these dense weights in a layout that is not transformers'."""
     infos = stored.infos
-    wrapped = config.get("model_type") in (*TOWERS,)
+    wrapped = config.get("model_type") in (*TOWERS, *TEXT_SIDES)
     turned = (i.shape[2:] == (1,) for key, i in infos.items() if key.endswith(CONVOLUTION))
     stacked = any(_STACK.fullmatch(key) for key in infos)
     moved = wrapped and all(key.startswith(WRAPPED) for key in infos)
@@ -111,13 +114,14 @@ def dense_infos(
 def _text_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any] | None:
     """The text model's config. mlx-lm leaves the rest of a multimodal model out."""
     text, kind = dict(config), str(config.get("model_type"))
-    if kind in TOWERS:
+    if kind in (*TOWERS, *TEXT_SIDES):
         # Inspecting any other checkpoint is spared the import of transformers.
         from bitkiln.model.classes import class_for
 
         inner = section(config, "text_config") or config
         own = inner.get("model_type")
-        kind = TOWERS[kind].text_type if own in (None, kind) else AS_PLAIN.get(own, str(own))
+        usual = TEXT_SIDES.get(kind) or TOWERS[kind].text_type
+        kind = usual if own in (None, kind) else AS_PLAIN.get(own, str(own))
         shared = ("dtype", "torch_dtype", "eos_token_id")
         text = {name: config[name] for name in shared if name in config}
         text |= {**inner, "tie_word_embeddings": tied}
@@ -125,12 +129,13 @@ def _text_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any] | None
     return text if kind in FAMILIES else None
 
 
-def _renamed(key: str, entry: Entry, family: Family, fused: bool) -> Iterator[tuple[str, Entry]]:
+def _renamed(key: str, entry: Entry, family: Family) -> Iterator[tuple[str, Entry]]:
     """A stack comes apart into its experts, unless transformers' checkpoints keep it whole."""
+    key = family.renamed(key, back=True)
     stack, info = _STACK.fullmatch(key), entry.info
     if not stack or len(info.shape) != 3 or not info.numel:
         yield key, entry
-    elif fused:
+    elif "input_linear" in family.fused:
         yield key.replace("switch_mlp.down_proj", "output_linear"), entry
     else:
         limits().check("max_tensors", info.shape[0], f"{key} holds {info.shape[0]:,} experts")
@@ -222,24 +227,29 @@ def _unconverted(stored: TensorSource, family: Family) -> list[Packed]:
     return turned + [restored(key, shapes[key], 1) for key in norms]
 
 
-def _fuse_gate_and_up(stored: TensorSource, packed: list[Packed]) -> list[Packed]:
-    """Granite keeps the two stacks in one tensor. Either may be dense."""
+def _fuse_gate_and_up(stored: TensorSource, packed: list[Packed], family: Family) -> list[Packed]:
+    """Into the one tensor that transformers has. Either half may be dense."""
     weights = {weight.key: weight for weight in packed}
 
     def take(key: str) -> Packed:
         dense = Packed(key, stored.infos[key].shape, (key,), "", partial(stored.read, key))
         return weights.pop(key, dense)
 
-    def join(*halves: Packed) -> Tensor:
-        return torch.cat([half.decode().float() for half in halves], 1)
+    def join(axis: int, shape: tuple[int, ...], *halves: Packed) -> Tensor:
+        values = [half.decode().float() for half in halves]
+        return torch.stack(values, axis + family.alternates).view(shape)
 
-    for block in layers_with(stored, "switch_mlp.gate_proj.weight"):
-        block.info("switch_mlp.up_proj.weight")
-        gate, up = (take(f"{block.name}.switch_mlp.{name}.weight") for name in PROJECTIONS[:2])
-        block.require(gate.shape == up.shape and len(up.shape) == 3, "has unlike stacks")
-        key, (count, rows, columns) = f"{block.name}.input_linear.weight", gate.shape
+    for found in filter(None, map(_GATE.fullmatch, stored.infos)):
+        layer, is_bias = Layer(stored, found[1]), found[2] == "bias"
+        layer.info(f"up_proj.{found[2]}")
+        gate, up = (take(f"{layer.name}.{name}.{found[2]}") for name in PROJECTIONS[:2])
+        layer.require(gate.shape == up.shape and len(up.shape) > 1, "has unlike halves")
+        block = layer.name.rsplit(".", family.fused.count(".") - 1 + ("switch_mlp" in layer.name))
+        key = f"{block[0]}.{family.fused.replace('.weight', '_bias') if is_bias else family.fused}"
+        axis = len(up.shape) - 2 + is_bias
+        shape = tuple(size * (1 + (n == axis)) for n, size in enumerate(up.shape))
         scheme = " and ".join(dict.fromkeys(filter(None, (gate.scheme, up.scheme))))
-        shape, decode = (count, 2 * rows, columns), partial(join, gate, up)
+        decode = partial(join, axis, shape, gate, up)
         weights[key] = Packed(key, shape, gate.parts + up.parts, scheme, decode)
     return list(weights.values())
 

@@ -36,6 +36,13 @@ class Tower:
 TOWERS = {
     "gemma3": Tower("gemma3_text", _NESTED, needs_head=True),
     "gemma4": Tower("gemma4_text"),
+    "gemma4_unified": Tower(
+        "gemma4_unified_text",
+        {
+            r"embed_vision\.(?!multimodal_embedder)": "vision_embedder.",
+            r"embed_vision\.multimodal_embedder\.": "embed_vision.",
+        },
+    ),
     "idefics3": Tower("llama", in_mlx_lm=False, plain=True),
     "smolvlm": Tower("llama", in_mlx_lm=False, plain=True),
     "lfm2_vl": Tower("lfm2", {r"vision_tower\.vision_model\.": "vision_tower."}, in_mlx_lm=False),

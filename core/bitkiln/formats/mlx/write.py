@@ -1,19 +1,18 @@
 """Writing a model as mlx-lm saves one."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from bitkiln.formats.base import Codec, expect, failed, joined, kept
-from bitkiln.formats.mlx import BITS, DEFAULT_GROUP_SIZE, GROUP_SIZES, PROMPT
+from bitkiln.formats import mxfp4
+from bitkiln.formats.base import Codec, expect, failed, kept
+from bitkiln.formats.mlx import BITS, DEFAULT_GROUP_SIZE, GROUP_SIZES, PROMPT, arrange
 from bitkiln.formats.mlx.codecs import Affine
 from bitkiln.formats.mlx.config import Settings, is_known
-from bitkiln.formats.mlx.families import CONVOLUTION, FAMILIES, PLUS_ONE, PROJECTIONS, WRAPPED
+from bitkiln.formats.mlx.families import FAMILIES, WRAPPED
 from bitkiln.formats.mlx.read import dense_infos
 from bitkiln.formats.reading.source import Model
 from bitkiln.formats.shards import Shards
@@ -31,8 +30,16 @@ from bitkiln.storage.tensors.source import Chunked
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _ROUTER_BITS = 8
+_MXFP4 = {"group_size": 32, "bits": 4, "mode": "mxfp4"}
 _TEMPLATE = "chat_template.jinja"
-_SHARED = ("architectures", "dtype", "torch_dtype", "tie_word_embeddings", "eos_token_id")
+_SHARED = (
+    "architectures",
+    "dtype",
+    "torch_dtype",
+    "tie_word_embeddings",
+    "eos_token_id",
+    "vocab_size",
+)
 _SNIPPET = """\
 from mlx_lm import generate, load
 
@@ -64,6 +71,7 @@ class Mlx(Shards[Model]):
         self._family = self._settings.family
         self._tower = None if recipe.text_only else self._settings.tower()
         self._bits, self._group = BITS[recipe.type], recipe.group_size or DEFAULT_GROUP_SIZE
+        self._in_mxfp4 = mxfp4.published(source)
 
     @classmethod
     def obstacle(cls, source: Model) -> str | None:
@@ -93,7 +101,7 @@ class Mlx(Shards[Model]):
         return self._name(weight)
 
     def assign(self, weights: Sequence[Weight]) -> list[Weight]:
-        weights = super().assign([self._drop_unplaced(weight) for weight in weights])
+        weights = super().assign([self._placed(weight) for weight in weights])
         if setting := self._settings.obstacle(self._tied(weights)):
             raise BitkilnError(
                 f"This model's head differs from its embedding, and mlx-lm cannot run a "
@@ -106,6 +114,10 @@ class Mlx(Shards[Model]):
             else weight
             for weight in weights
         ]
+
+    @property
+    def rounds_again(self) -> bool:
+        return super().rounds_again and not mxfp4.is_all_published(self.source)
 
     @property
     def keeps_tower(self) -> bool:
@@ -152,18 +164,21 @@ class Mlx(Shards[Model]):
     def outputs(self, weight: Weight, tensors: Mapping[str, Chunked]) -> Mapping[str, Chunked]:
         name = self._name(weight)
         if not self._is_text(weight):
-            return {name: _channels_last(tensors[weight.key])}
+            return {name: arrange.channels_last(tensors[weight.key])}
+        # A codec's suffix replaces a key's `weight`, or follows a key that has none.
+        stem = weight.key.removesuffix("weight")
+        by_suffix = {key.removeprefix(stem) or "weight": tensor for key, tensor in tensors.items()}
+        if parts := self._in_mxfp4.get(weight.key):
+            by_suffix = arrange.mxfp4_tensors(self.source.checkpoint.stored, *parts)
         found: dict[str, Chunked] = {}
-        for key, tensor in tensors.items():
-            # A codec's suffix replaces a key's `weight`, or follows a key that has none.
-            suffix = key.removeprefix(weight.key.removesuffix("weight")) or "weight"
+        for suffix, tensor in by_suffix.items():
             target = name.removesuffix("weight") + suffix if suffix != "weight" else name
-            if weight.role == "stack":
-                found |= _unfused(weight, target, tensor)
-            elif expert := self.source.names.expert_of(weight.key):
+            if expert := self.source.names.expert_of(weight.key):
                 found[target] = replace(tensor, slot=(expert[0], self._expert_count))
+            elif weight.role == "stack" or (arrange.GATE_UP in name and self._family.fused):
+                found |= arrange.unfused(weight, target, tensor, self._family.alternates)
             else:
-                found[target] = _converted(name, tensor) if self._family.plus_one else tensor
+                found[target] = arrange.converted(name, tensor) if self._family.plus_one else tensor
         twice = self._tower and self._tower.needs_head and self.source.skeleton.ties
         if twice and weight.codec and name.endswith(_EMBEDDING):
             for key, tensor in list(found.items()):
@@ -183,6 +198,8 @@ class Mlx(Shards[Model]):
         for weight in plan.quantized:
             if (own := {"group_size": weight.group, "bits": BITS[weight.codec]}) != usual:
                 quantization |= {name.rpartition(".")[0]: own for name in self.layout(weight)}
+        for weight in (w for w in plan.weights if w.key in self._in_mxfp4):
+            quantization |= {name.rpartition(".")[0]: _MXFP4 for name in self.layout(weight)}
         return config | {"quantization": quantization, "quantization_config": quantization}
 
     def check(self, plan: Plan, folder: Path, written: Mapping[str, TensorInfo]) -> list[str]:
@@ -221,7 +238,7 @@ class Mlx(Shards[Model]):
         path = self.source.names.paths[weight.key]
         return within(path, self.source.skeleton.language_model) or path == _HEAD
 
-    def _drop_unplaced(self, weight: Weight) -> Weight:
+    def _placed(self, weight: Weight) -> Weight:
         """Drop a weight that mlx-lm's model has no place for, since it would refuse the file."""
         if not (path := self.source.names.paths.get(weight.key)):
             reason = weight.reason if weight.action == "drop" else "not used by the model class"
@@ -231,6 +248,8 @@ class Mlx(Shards[Model]):
             if not self._tower or ".head." in path:
                 return replace(weight, action="drop", reason="not a part of the text side")
             weight = kept(weight, "the vision tower, which mlx-vlm loads dense")
+        elif weight.key in self._in_mxfp4:
+            weight = kept(weight, mxfp4.COPIED)
         elif weight.action == "quantize" and (
             len(weight.shape) < 2 or weight.module.endswith(self._family.dense)
         ):
@@ -251,8 +270,9 @@ class Mlx(Shards[Model]):
         if self._tower and not self._is_text(weight):
             return self._tower.name(name)
         if text := names.skeleton.language_model:
-            name = re.sub(rf"^{re.escape(text)}\.", "model.", name)
-        if name == _HEAD and f"{text or 'model'}.embed_tokens.weight" not in names.keys:
+            name = name.removeprefix(f"{text}.")
+            name = name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
+        if name == _HEAD and not self._stores_embedding:
             name = _EMBEDDING
         if weight.expert:
             holder, _, matrix = name.rpartition(".experts.")
@@ -264,54 +284,20 @@ class Mlx(Shards[Model]):
         elif family.experts == "block_sparse_moe":
             name = name.replace(".mlp.", f".{family.experts}.")
             name = name.replace(".router.weight", ".router.layer.weight")
+        elif family.fused:
+            name = name.replace(family.fused, f"mlp.{arrange.GATE_UP}.weight")
+            name = name.replace(f"{arrange.GATE_UP}_bias", f"{arrange.GATE_UP}.bias")
+        name = family.renamed(name)
         if self._tower:
             return self._tower.text_name(name)
         return WRAPPED + name if family.wrapper else name
 
     @cached_property
+    def _stores_embedding(self) -> bool:
+        endings = ("embed_tokens.weight", "model.embeddings.weight")
+        return any(path.endswith(endings) for path in self.source.names.keys)
+
+    @cached_property
     def _expert_count(self) -> int:
         tensors = self.source.skeleton.tensors
         return next(len(t) for path, t in tensors.items() if experts.holds_experts(path, t))
-
-
-def _unfused(weight: Weight, name: str, tensor: Chunked) -> dict[str, Chunked]:
-    """A stack's tensor as [experts, outputs, ...], with gate and up apart where they are fused."""
-    info, count = tensor.info, weight.shape[0]
-    turned = weight.transposed and len(info.shape) == 3
-    names = [name]
-    if "gate_up_proj" in name:
-        names = [name.replace("gate_up_proj", half) for half in PROJECTIONS[:2]]
-    width = info.shape[-2 if turned else -1]
-    half = TensorInfo((count, info.numel // (count * len(names) * width), width), info.dtype)
-    if len(names) == 1 and not turned:
-        return {name: Chunked(half, tensor.chunks)}
-
-    @cache
-    def whole() -> Tensor:
-        values = joined(tensor).view(info.shape)
-        return (values.mT if turned else values).reshape(count, len(names), -1)
-
-    def chunks(side: int) -> Iterator[Tensor]:
-        yield from whole()[:, side]
-
-    return {name: Chunked(half, chunks(side)) for side, name in enumerate(names)}
-
-
-def _converted(name: str, tensor: Chunked) -> Chunked:
-    """To MLX's layout. mlx-lm infers from the convolutions whether norms are stored plus one."""
-    info, chunks = tensor.info, tensor.chunks
-    if name.endswith(CONVOLUTION):
-        return Chunked(TensorInfo((info.shape[0], info.shape[2], 1), info.dtype), chunks)
-    return Chunked(info, (chunk + 1 for chunk in chunks)) if name.endswith(PLUS_ONE) else tensor
-
-
-def _channels_last(tensor: Chunked) -> Chunked:
-    """A tower's convolution, in MLX's layout. Any other tensor stays as it is."""
-    shape = tensor.info.shape
-
-    def chunks() -> Iterator[Tensor]:
-        yield joined(tensor).view(shape).movedim(1, -1).flatten()
-
-    if len(shape) < 4:
-        return tensor
-    return Chunked(TensorInfo((shape[0], *shape[2:], shape[1]), tensor.info.dtype), chunks())

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from bitkiln.records.destination import Destination
+from bitkiln.records.file_names import gguf_parts
 from bitkiln.records.mix import Sensitivity
 from bitkiln.records.plan import Kept, Origin
 from bitkiln.records.recipe import Recipe
@@ -83,6 +84,11 @@ class Report:
     @property
     def size(self) -> int:
         return self.file_bytes or self.output_bytes
+
+    @property
+    def own_files(self) -> list[str]:
+        """`file`, with its further parts if it is split."""
+        return gguf_parts(self.file) if self.file else []
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self) | {"others": [other.to_dict() for other in self.others] or None}

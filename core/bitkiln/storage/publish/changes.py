@@ -55,7 +55,7 @@ class Changes:
         """By its name in the output, each file's name here. Some for readers are left out."""
         written = set(self.places.values())
         rest = [name for name in stored.files if name not in written and contents.has(name)]
-        stale = {*PLOTS, *(report.file for report in redone)} if same else rest
+        stale = {*PLOTS, *(n for report in redone for n in report.own_files)} if same else rest
         ours = {name for name in rest if name in stale and contents.is_ours(name)}
         rivals = self._rivals(written, ours)
         self.deleted = sorted((ours | rivals) - written - {CARD_FILE})

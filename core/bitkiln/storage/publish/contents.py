@@ -72,6 +72,6 @@ class Contents(ABC):
         if not report.file or (size := self.size_of(report.file)) is None:
             return False
         if report.file in (self.stored.digests or ()):
-            return self.is_ours(report.file)
+            return all(map(self.is_ours, report.own_files))
         header = size - report.output_bytes
         return size == report.file_bytes if report.file_bytes else 0 < header < LARGEST_TEXT

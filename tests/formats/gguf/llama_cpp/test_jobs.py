@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import bitkiln
-from bitkiln.formats.gguf.llama_cpp import naming
+from bitkiln.formats.gguf.llama_cpp import naming, parts
 from bitkiln.formats.gguf.llama_cpp.families.llama import Llama
 from bitkiln.job import progress
 from bitkiln.job.stages import advance
@@ -219,3 +219,23 @@ def test_smollm2_answers_a_chat_in_llama_cli_and_stops(make):
     answer = said.partition("capital of France?")[2].partition("[ Prompt")[0]
     assert "Paris" in answer
     assert len(answer.split()) < 40
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3_moe"])
+def test_a_file_past_the_hubs_limit_is_split_into_parts(name, tmp_path, make, monkeypatch):
+    families.save(source := tmp_path / "big", name)
+    whole, out = make(source, type="q8_0") / "big-Q8_0.gguf", tmp_path / "split"
+    monkeypatch.setattr(parts, "LARGEST_FILE", whole.stat().st_size // 2)
+    monkeypatch.setattr(parts, "LARGEST_PART", whole.stat().st_size // 3)
+    report = bitkiln.quantize(source, out=out, type="q8_0", measure=False)
+    assert len(report.own_files) > 2 and parts.NOTE in report.notes
+    assert "ollama" not in report.snippet and report.file in report.snippet
+    found, expected = (llama_cpp.last_logits(f, "Some text")[1] for f in (out / report.file, whole))
+    assert torch.equal(found, expected)
+    assert bitkiln.inspect(out).parameters == report.parameters
+
+    bitkiln.quantize(source, out=out, type="gguf_f16", measure=False)
+    monkeypatch.setattr(parts, "LARGEST_FILE", whole.stat().st_size)
+    bitkiln.quantize(source, out=out, type="q8_0", measure=False, overwrite=True)
+    assert [path.name for path in out.glob("*Q8_0*.gguf")] == [whole.name]
+    assert "big-F16-00001-of-" in (out / "README.md").read_text()

@@ -9,12 +9,10 @@ from bitkiln.formats.gguf.llama_cpp.arrange import outputs_first
 from bitkiln.formats.gguf.llama_cpp.families.base import EMBEDDING, HEAD, Family, Shape, Target
 from bitkiln.formats.gguf.llama_cpp.pooling import Pooled, Table
 from bitkiln.formats.gguf.llama_cpp.projectors import projector_of
-from bitkiln.formats.gguf.llama_cpp.projectors.base import Projector
+from bitkiln.formats.gguf.llama_cpp.projectors.base import PATCHES, Projector
 from bitkiln.formats.reading.source import Model
 from bitkiln.records.plan import Weight
 from bitkiln.records.recipe import Recipe
-
-PATCHES = "v.patch_embd.weight"
 
 
 class Layout:
@@ -48,6 +46,11 @@ class Layout:
             serves = (HEAD, EMBEDDING) if self._family.needs_head else (EMBEDDING,)
             return [replace(targets[0], name=name) for name in serves]
         return targets
+
+    def apart(self, weights: Iterable[Weight]) -> tuple[list[Weight], list[Weight]]:
+        """Those of the model's file, and those of the projector's."""
+        written = [(weight, self.sees_with(weight)) for weight in filter(is_written, weights)]
+        return [w for w, sees in written if not sees], [w for w, sees in written if sees]
 
     def tables_after(self, name: str) -> dict[str, Table]:
         """The tensors that are no parameter, and are written after the one of this name."""

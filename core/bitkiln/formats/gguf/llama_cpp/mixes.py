@@ -8,6 +8,7 @@ from typing import Any
 from bitkiln.formats.gguf.codebooks import CODEBOOKS
 from bitkiln.formats.gguf.llama_cpp.families.base import EMBEDDING, HEAD
 
+DENSE = ("F16", "BF16")
 FALLBACKS = {
     **{"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0"},
     **{"Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"},

@@ -7,31 +7,28 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from bitkiln.formats import mxfp4
-from bitkiln.formats.base import Add, Codec, Peak, expect, failed, kept
+from bitkiln.formats.base import Add, Codec, Peak, expect, failed
 from bitkiln.formats.gguf import LLAMA_CPP
 from bitkiln.formats.gguf.codebooks import CODEBOOKS
 from bitkiln.formats.gguf.codecs import CODECS
-from bitkiln.formats.gguf.llama_cpp import mixes
+from bitkiln.formats.gguf.llama_cpp import mixes, parts
 from bitkiln.formats.gguf.llama_cpp.arrange import arranged, lazily, mxfp4_blocks
 from bitkiln.formats.gguf.llama_cpp.contents import Contents
 from bitkiln.formats.gguf.llama_cpp.families import family_of
-from bitkiln.formats.gguf.llama_cpp.families.base import HEAD, Family, Shape, Target
-from bitkiln.formats.gguf.llama_cpp.layout import Layout, is_written
-from bitkiln.formats.gguf.llama_cpp.projectors.base import dtype_of
+from bitkiln.formats.gguf.llama_cpp.families.base import Family, Shape, Target
+from bitkiln.formats.gguf.llama_cpp.layout import Layout
+from bitkiln.formats.gguf.llama_cpp.tensor_types import ALL_CODECS, TensorTypes
 from bitkiln.formats.gguf.read import dense_view
-from bitkiln.formats.gguf.write import GgufFile, kind_of, widened_note
-from bitkiln.formats.reading.packed import Unpacked
+from bitkiln.formats.gguf.write import GgufFile, widened_note
 from bitkiln.formats.reading.source import Model
 from bitkiln.model.attention import sliding_window
-from bitkiln.numerics.grid import COARSE_SCALE
 from bitkiln.records import tasks
 from bitkiln.records.advice import Option, Use
 from bitkiln.records.errors import BitkilnError
-from bitkiln.records.file_names import MODELFILE
+from bitkiln.records.file_names import MODELFILE, gguf_parts
 from bitkiln.records.plan import Plan, Shard, Weight
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.report import Calibration
@@ -39,15 +36,11 @@ from bitkiln.records.tensors import FROM_RECIPE, TensorInfo
 from bitkiln.runtimes import RUNTIMES, Runnable
 from bitkiln.storage.file_kinds import is_projector
 from bitkiln.storage.repo import FolderRepo
-from bitkiln.storage.tensors.gguf.read import read_file
+from bitkiln.storage.tensors.gguf.find import read_gguf
 from bitkiln.storage.tensors.gguf.write import header_size, padded, write_gguf
 from bitkiln.storage.tensors.source import Chunked
 
-_MANY_FALL_BACK = 0.1
 _LONGEST_TEXT_NAME = 512
-# The smallest peak that Q8_0 holds. One limit for all types lets a size budget choose any.
-_CODECS: dict[str, Codec] = {**CODECS, **CODEBOOKS}
-_SMALLEST_PEAK = COARSE_SCALE * CODECS["Q8_0"].max_level
 
 
 class LlamaCpp(GgufFile[Model]):
@@ -87,6 +80,13 @@ class LlamaCpp(GgufFile[Model]):
     def _layout(self) -> Layout:
         return Layout(self.source, self.family, self.contents.pooled, self.recipe)
 
+    @cached_property
+    def _types(self) -> TensorTypes:
+        mix = mixes.Mix(
+            self.label, self.architecture, self._settings, self.recipe.method != "nearest"
+        )
+        return TensorTypes(self.source, self.family, self._layout, self.recipe, mix, self.label)
+
     @property
     def architecture(self) -> str:
         return self.family.architecture
@@ -97,7 +97,7 @@ class LlamaCpp(GgufFile[Model]):
 
     @property
     def rounds(self) -> bool:
-        return self.label not in ("F16", "BF16")
+        return self.label not in mixes.DENSE
 
     @property
     def loads_in(self) -> str:
@@ -124,25 +124,12 @@ class LlamaCpp(GgufFile[Model]):
     def slides(self) -> bool:
         return self.family.slides
 
-    @cached_property
-    def _in_mxfp4(self) -> dict[str, tuple[str, ...]]:
-        """The stored parts of each stack that llama.cpp can take as it is published."""
-        tensors, merged = self.source.checkpoint.tensors, self.source.tensors
-        if self.source.checkpoint.format != mxfp4.SCHEME or not isinstance(tensors, Unpacked):
-            return {}
-        return {key: w.parts for key, w in tensors.packed.items() if not merged.is_edited(key)}
-
     @property
     def rounds_again(self) -> bool:
-        tensors = self.source.checkpoint.tensors
-        copied = isinstance(tensors, Unpacked) and tensors.packed.keys() == self._in_mxfp4.keys()
-        return super().rounds_again and not copied
-
-    def _kind(self, weight: Weight) -> str:
-        return "MXFP4" if weight.key in self._in_mxfp4 else kind_of(weight)
+        return super().rounds_again and not mxfp4.is_all_published(self.source)
 
     def codecs(self, weight: Weight) -> Sequence[Codec]:
-        return list(_CODECS.values())
+        return list(ALL_CODECS.values())
 
     def mix_codecs(self, weight: Weight) -> Sequence[Codec]:
         if weight.key in self._layout.drafts:
@@ -153,7 +140,7 @@ class LlamaCpp(GgufFile[Model]):
         names = (
             (*(CODEBOOKS if solved else ()), *mixes.IN_SUPER_BLOCKS) if fine else mixes.IN_BLOCKS
         )
-        return [_CODECS[name] for name in names]
+        return [ALL_CODECS[name] for name in names]
 
     def mix_unit(self, weight: Weight) -> str:
         return self._targets(weight)[0].name
@@ -167,7 +154,9 @@ class LlamaCpp(GgufFile[Model]):
     def header_bytes(self, weights: Sequence[Weight]) -> int:
         # The plan does not yet know what the calibration text will be called.
         unknown = Calibration(text="?" * _LONGEST_TEXT_NAME, tokens=0)
-        return sum(header_size(*self._header(own, unknown)) for own in self._apart(weights) if own)
+        return sum(
+            header_size(*self._header(own, unknown)) for own in self._layout.apart(weights) if own
+        )
 
     def assign(self, weights: Sequence[Weight]) -> list[Weight]:
         if not self.recipe.keep and FROM_RECIPE.get(self.recipe.dtype) not in (None, self.label):
@@ -180,58 +169,7 @@ class LlamaCpp(GgufFile[Model]):
                 Use("type", ("gguf_f16", "gguf_bf16")),
                 ".",
             )
-        weights = [self._placed(weight) for weight in weights]
-        types = self._wanted_types(weights)
-        # All experts of a stack are one tensor, so keeping one keeps them all.
-        reasons = {self._targets(w)[0].name: w.reason for w in weights if w.action == "keep"}
-        return [self._with_type(w, types, reasons) if is_written(w) else w for w in weights]
-
-    def _placed(self, weight: Weight) -> Weight:
-        """Leave out what the files have no place for."""
-        if weight.action == "drop":
-            return weight
-        if weight.key in self._layout.drafts:
-            return replace(weight, action="quantize", reason="", linear=False, dtype="F32")
-        if weight.role == "unused":
-            return replace(kept(weight, "not used by the model class"), action="drop")
-        if self._layout.sees_with(weight) and self._targets(weight):
-            return replace(kept(weight, "the vision tower, in its own file"), linear=False)
-        if not self.family.is_text(self.source.names.paths[weight.key]):
-            return replace(kept(weight, "no part of the text model, so left out"), action="drop")
-        rearranged = weight.key in self.source.names.converted and not weight.expert
-        targets = [t for t in self._targets(weight) if t.name != HEAD or self.family.takes_head]
-        if rearranged or not targets:
-            raise BitkilnError(
-                f"llama.cpp's {self.architecture} has no place for {weight.key}. "
-                "Use a type that keeps the model's own layout, such as w4a16 or nf4."
-            )
-        return weight
-
-    def _wanted_types(self, weights: Sequence[Weight]) -> dict[str, str]:
-        calibrated = self.recipe.method != "nearest"
-        mix = mixes.Mix(self.label, self.architecture, self._settings, calibrated)
-        return mix.types(list(self._layout.shapes(self._apart(weights)[0])))
-
-    def _with_type(self, weight: Weight, types: dict[str, str], reasons: dict[str, str]) -> Weight:
-        target = self._targets(weight)[0]
-        if self._layout.sees_with(weight):
-            return replace(weight, dtype=dtype_of(target))
-        if mixes.stays_fp32(target.name, target.shape):
-            reason = weight.reason if weight.action == "keep" else "llama.cpp needs it in fp32"
-            return replace(kept(weight, reason), dtype="F32")
-        if weight.key in self._in_mxfp4:
-            return replace(kept(weight, "already in MXFP4, and copied exactly"), dtype="U8")
-        if target.name in reasons and (self.rounds or reasons[target.name].startswith("--keep")):
-            return replace(kept(weight, reasons[target.name]), dtype=self.source.dtype)
-        if not self.rounds:
-            return replace(kept(weight, f"the type is {self.recipe.type}"), dtype=self.label)
-        if target.dense or mixes.stays_dense(target.name, target.shape):
-            return replace(kept(weight, target.dense or "llama.cpp keeps it dense"), dtype="F16")
-        wanted = types[target.name]
-        for codec in (_CODECS[name] for name in (wanted, mixes.FALLBACKS.get(wanted, wanted))):
-            if not (misfit := codec.misfit(*weight.matrix)):
-                return replace(weight, codec=codec.name, group=codec.group)
-        return replace(kept(weight, misfit or ""), dtype="F16")
+        return self._types.assign(weights)
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         notes = self.contents.notes(self._layout)
@@ -240,48 +178,11 @@ class LlamaCpp(GgufFile[Model]):
                 f"llama.cpp does not apply this model's sliding window, so past {window:,} tokens "
                 "its answers differ from the original's."
             )
-        types, quantized = self._wanted_types(weights), [w for w in weights if w.codec]
-        fallen = [w for w in quantized if w.codec != types[self._targets(w)[0].name]]
-        share = sum(w.numel for w in fallen) / max(sum(w.numel for w in quantized), 1)
-        if share > _MANY_FALL_BACK and not self.recipe.size:
-            kinds = " and ".join(sorted({weight.codec for weight in fallen}))
-            notes.append(
-                f"{share:.0%} of the quantized weights lie in rows whose length is no multiple of "
-                f"256. As in llama.cpp they fall back to {kinds}, so the file is larger than "
-                f"{self.recipe.type} usually is."
-            )
-        return notes
+        notes += [parts.NOTE] * parts.is_split(weights)
+        return notes + self._types.fallback_notes(weights)
 
     def revised(self, weight: Weight, peak: Peak) -> Weight:
-        in_fp16 = weight.codec or weight.dtype == "F16"
-        if not (is_written(weight) and in_fp16) or self._layout.sees_with(weight):
-            return weight
-        if (own := peak(weight.key)) > torch.finfo(torch.float16).max:
-            raise BitkilnError(
-                f"{weight.key} holds {own:.3g}, which is too large for the fp16 numbers of "
-                f"{kind_of(weight)}. ",
-                Use("type", "gguf_bf16"),
-                ".",
-            )
-        if (
-            own >= _SMALLEST_PEAK
-            or not 0 < max(map(peak, self._stack_keys(weight))) < _SMALLEST_PEAK
-        ):
-            return weight
-        return replace(kept(weight, "too small for fp16 scales"), dtype=self._wide_type(weight))
-
-    def _wide_type(self, weight: Weight) -> str:
-        """The dense type for a tensor that is too small for fp16 scales."""
-        stored = {self.source.tensors.infos[key].dtype for key in self._stack_keys(weight)}
-        return "F16" if stored == {"F16"} else "BF16"
-
-    def _stack_keys(self, weight: Weight) -> list[str]:
-        """The keys of the weights that share this one's tensor in the file, and so its type."""
-        names = self.source.names
-        if not (expert := names.expert_of(weight.key)):
-            return [weight.key]
-        fused = names.keys[names.paths[weight.key]]
-        return [key for key in fused if (names.expert_of(key) or expert)[1] == expert[1]]
+        return self._types.revised(weight, peak)
 
     def column_order(self, weight: Weight) -> Tensor | None:
         return self._targets(weight)[0].columns
@@ -297,8 +198,8 @@ class LlamaCpp(GgufFile[Model]):
                 "Set tie_word_embeddings to false in it."
             )
         (tensor,), targets = tensors.values(), self._targets(weight)
-        if parts := self._in_mxfp4.get(weight.key):
-            tensor = mxfp4_blocks(self.source.checkpoint.stored, *parts)
+        if stored := self._types.in_mxfp4.get(weight.key):
+            tensor = mxfp4_blocks(self.source.checkpoint.stored, *stored)
         outputs = arranged(weight, tensor, targets)
         tables = (table for name in outputs for table in self._layout.tables_after(name).items())
         return outputs | {name: lazily(*table) for name, table in tables}
@@ -306,32 +207,30 @@ class LlamaCpp(GgufFile[Model]):
     def _targets(self, weight: Weight) -> list[Target]:
         return self._layout.targets(weight)
 
-    def _apart(self, weights: Sequence[Weight]) -> tuple[list[Weight], list[Weight]]:
-        """Those of the model's file, and those of the projector's."""
-        written = [
-            (weight, self._layout.sees_with(weight)) for weight in filter(is_written, weights)
-        ]
-        return [w for w, sees in written if not sees], [w for w, sees in written if sees]
-
     def shards(self, groups: Sequence[Sequence[Weight]]) -> tuple[Shard, ...]:
-        name, files = self.contents.name, dict[str, list[str]]()
-        own = f"{name}-{self.label}.gguf"
-        for weight in groups[0]:
-            file = f"mmproj-{name}-F16.gguf" if self._layout.sees_with(weight) else own
-            files.setdefault(file, []).append(weight.key)
-        ordered = sorted(files, key=lambda file: file != own)
-        return tuple(Shard(file=file, keys=tuple(files[file])) for file in ordered)
+        name, layout = self.contents.name, self._layout
+        tower = tuple(weight.key for weight in groups[0] if layout.sees_with(weight))
+        text = [weight for weight in groups[0] if not layout.sees_with(weight)]
+        files = [Shard(file=f"{name}-{self.label}.gguf", keys=tuple(w.key for w in text))]
+        if parts.is_split(text):
+            tensors: dict[str, list[Weight]] = {}
+            for weight in text:
+                tensors.setdefault(self.mix_unit(weight), []).append(weight)
+            files = parts.split(f"{name}-{self.label}", list(tensors.values()))
+        return (*files, *[Shard(file=f"mmproj-{name}-F16.gguf", keys=tower)] * bool(tower))
 
     def _header(
-        self, weights: Sequence[Weight], calibration: Calibration | None
+        self, weights: Sequence[Weight], calibration: Calibration | None, file: str = ""
     ) -> tuple[str, str, dict[str, Shape], dict[str, Any]]:
         """The architecture, type, shapes and metadata of the file with these weights."""
         layout, shapes = self._layout, self._layout.shapes(weights)
         if layout.projector and layout.sees_with(weights[0]):
             return "clip", "F16", shapes, layout.projector.metadata()
-        parameters = sum(weight.numel for weight in weights if is_written(weight))
+        whole = layout.apart(self.planned or weights)[0]
+        parameters = sum(weight.numel for weight in whole)
         method = self.recipe.method if self.rounds else "none"
         metadata = self.contents.metadata(self._settings, parameters, method, calibration)
+        metadata = parts.metadata_of(file, metadata, len(layout.shapes(whole)))
         return self.architecture, self.label, shapes, metadata
 
     @cached_property
@@ -343,12 +242,12 @@ class LlamaCpp(GgufFile[Model]):
 
     @contextmanager
     def writer(self, path: Path, weights: Sequence[Weight]) -> Iterator[Add]:
-        with write_gguf(path, *self._header(weights, self.calibration)) as file:
+        with write_gguf(path, *self._header(weights, self.calibration, path.name)) as file:
 
             def add(weight: Weight, tensors: Mapping[str, Chunked]) -> None:
                 slots = {target.name: target.slot for target in self._targets(weight)}
                 for name, tensor in tensors.items():
-                    kind = self._kind(weight) if name in slots else "F32"
+                    kind = self._types.stored(weight) if name in slots else "F32"
                     file.add(name, kind, tensor.chunks, slots.get(name))
 
             yield add
@@ -356,7 +255,7 @@ class LlamaCpp(GgufFile[Model]):
     def check(self, plan: Plan, folder: Path, written: Mapping[str, TensorInfo]) -> list[str]:
         """The file's own settings must describe a whole model, with exactly its tensors."""
         repo = FolderRepo(folder)
-        file = read_file(repo, plan.shards[0].file)
+        file = read_gguf(repo, plan.shards[0].file)
         try:
             size = dense_view(repo, file, "").config["vocab_size"]
         except BitkilnError as error:
@@ -364,16 +263,16 @@ class LlamaCpp(GgufFile[Model]):
         if len(file.metadata.get("tokenizer.ggml.tokens", ())) != size:
             raise failed("the tokens are not as many as the embedding's rows")
         self.contents.check(file.metadata)
-        text, tower = self._apart(plan.weights)
+        text, tower = self._layout.apart(plan.weights)
         for name, shape in self._layout.shapes(tower).items():
             found_info = written.get(name)
             expect(name, found_info, TensorInfo(shape, found_info.dtype if found_info else "F16"))
         shapes, widened = self._layout.shapes(text), {}
         for weight in text:
             for target in self._targets(weight):
-                found, kind = file.tensors.get(target.name), self._kind(weight)
+                found, kind = file.tensors.get(target.name), self._types.stored(weight)
                 in_fp16 = weight.codec or kind == "F16"
-                if in_fp16 and found and kind != found.kind == self._wide_type(weight):
+                if in_fp16 and found and kind != found.kind == self._types.wide(weight):
                     kind = widened[target.name] = found.kind
                 wanted = TensorInfo(shapes[target.name], kind)
                 expect(target.name, TensorInfo(found.shape, found.kind) if found else None, wanted)
@@ -384,7 +283,8 @@ class LlamaCpp(GgufFile[Model]):
 
     def snippet(self, plan: Plan, location: str) -> str:
         model = self.runnable(plan, location)
-        names = ["llama.cpp", *["ollama"] * (not (model.drafts or self.obstacle_in("ollama")))]
+        unloadable = model.drafts or gguf_parts(model.file)[1:] or self.obstacle_in("ollama")
+        names = ["llama.cpp", *["ollama"] * (not unloadable)]
         return "\n".join(RUNTIMES[name].run_line(model) or "" for name in names)
 
     def runnable(self, plan: Plan, location: str) -> Runnable:
@@ -405,4 +305,5 @@ class LlamaCpp(GgufFile[Model]):
         )
 
     def run_files(self, models: Sequence[Runnable]) -> dict[str, str]:
-        return self.contents.run_files(models)
+        whole = [model for model in models if not gguf_parts(model.file)[1:]]
+        return self.contents.run_files(whole) if whole else {}

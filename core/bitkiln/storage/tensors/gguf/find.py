@@ -4,11 +4,11 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from bitkiln.records.errors import BitkilnError
+from bitkiln.records.file_names import gguf_parts
 from bitkiln.records.limits import limits
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.gguf.read import Gguf, read_file
 
-_PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _OTHER_WEIGHTS = re.compile(r".*\.safetensors|.*(pytorch_model[^/]*)\.bin")
 # Image projectors and importance matrices come as GGUF too, beside the model.
 _COMPANION = re.compile(
@@ -22,12 +22,12 @@ def find_gguf(repo: Repo) -> str | None:
     if repo.focus.lower().endswith(".gguf"):
         if repo.focus not in repo.files:
             raise BitkilnError(f"{repo.name} has no file {repo.focus}. Check its name.")
-        return _parts(repo.focus)[0]
+        return gguf_parts(repo.focus)[0]
     prefix = f"{repo.focus.strip('/')}/".lstrip("/")
     names = [name for name in repo.files if name.startswith(prefix)]
     if any(_OTHER_WEIGHTS.fullmatch(name) for name in names):
         return None
-    found = sorted({_part(name, 1) for name in names if name.lower().endswith(".gguf")})
+    found = sorted({gguf_parts(name)[0] for name in names if name.lower().endswith(".gguf")})
     found = [name for name in found if not _COMPANION.fullmatch(name)] or found
     if len(found) > 1:
         more = f" and {len(found) - _LISTED} more" if len(found) > _LISTED else ""
@@ -40,7 +40,7 @@ def find_gguf(repo: Repo) -> str | None:
 
 def read_gguf(repo: Repo, file: str) -> Gguf:
     """The tensors of all parts, with the metadata that the first one holds."""
-    names = _parts(file)
+    names = gguf_parts(file)
     if missing := [name for name in names if name not in repo.files]:
         raise BitkilnError(f"{missing[0]} is missing. Download all {len(names)} parts.")
     with ThreadPoolExecutor(4) as pool:
@@ -56,12 +56,3 @@ def read_gguf(repo: Repo, file: str) -> Gguf:
     if not tensors:
         raise BitkilnError(f"{file} holds no tensors. Give a model with weights.")
     return Gguf(repo, metadata, tensors)
-
-
-def _parts(file: str) -> list[str]:
-    split = _PART.search(file)
-    return [_part(file, number + 1) for number in range(max(int(split[1]), 1) if split else 1)]
-
-
-def _part(file: str, number: int) -> str:
-    return _PART.sub(rf"-{number:05}-of-\1\2", file)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,7 @@ _VERSION, _ALIGNMENT = 3, 32
 # llama.cpp insists on each entry's type: counts are unsigned alone, and signed in arrays.
 _SCALARS = {bool: (7, "?"), int: (4, "I"), float: (6, "f"), str: (8, "")}
 _ITEMS = _SCALARS | {int: (5, "i")}
+_EXACT = {"uint16": 2, "int32": 5}
 _WIDE = (11, "q")
 _BYTE, _ARRAY = 0, 9
 
@@ -119,6 +121,8 @@ def _value(value: Any) -> bytes:
     """The `gguf` package's writer refuses empty arrays, and takes seconds for a vocabulary."""
     if isinstance(value, bytes):
         return struct.pack("<IIQ", _ARRAY, _BYTE, len(value)) + value
+    if isinstance(value, np.integer):
+        return struct.pack("<I", _EXACT[value.dtype.name]) + value.tobytes()
     if isinstance(value, list):
         items, (kind, code) = value, _ITEMS[type(value[0]) if value else str]
         kind, code = _WIDE if code == "i" and max(map(abs, items)) >= 2**31 else (kind, code)

@@ -9,6 +9,7 @@ from bitkiln.formats.gguf.llama_cpp.families.base import Settings, Shape, Target
 from bitkiln.formats.gguf.llama_cpp.pooling import Table
 from bitkiln.formats.reading.source import Model
 
+PATCHES = "v.patch_embd.weight"
 _BLOCK = re.compile(r"\.(?:layers|blocks)\.(\d+)\.(.+)")
 _IN_FP32 = re.compile(r"_embd|ln\d?\.|norm")
 

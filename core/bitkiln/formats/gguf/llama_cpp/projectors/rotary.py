@@ -10,11 +10,10 @@ from torch import Tensor
 
 from bitkiln.formats.gguf.llama_cpp.families.base import Settings, Shape, Target, indices
 from bitkiln.formats.gguf.llama_cpp.pooling import Table
-from bitkiln.formats.gguf.llama_cpp.projectors.base import Projector
+from bitkiln.formats.gguf.llama_cpp.projectors.base import PATCHES, Projector
 
 _CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
 _CLIP_DEVIATION = [0.26862954, 0.26130258, 0.27577711]
-_PATCHES = "v.patch_embd.weight"
 _DEEPSTACK = re.compile(r"\.deepstack_merger_list\.(\d+)\.(?:linear_)?(.+)")
 
 
@@ -94,11 +93,11 @@ class Qwen25(Projector):
         return super().settings() | own
 
     def arrange(self, target: Target) -> list[Target]:
-        if target.name == _PATCHES:
+        if target.name == PATCHES:
             shape = (*target.shape[:2], *target.shape[3:])
             return [
                 Target(name, shape, store=partial(torch.select, dim=2, index=frame))
-                for frame, name in enumerate((_PATCHES, f"{_PATCHES}.1"))
+                for frame, name in enumerate((PATCHES, f"{PATCHES}.1"))
             ]
         if not target.kind.endswith("attn_qkv") or isinstance(self, Qwen3):
             return [target]
@@ -169,4 +168,4 @@ class Gemma4(Projector):
         }
 
     def arrange(self, target: Target) -> list[Target]:
-        return [self.as_kernel(target) if target.name == _PATCHES else target]
+        return [self.as_kernel(target) if target.name == PATCHES else target]
