@@ -1,4 +1,4 @@
-"""GGUF rounding beside the gguf package's, and the memory that a Flux-shaped model takes.
+"""GGUF rounding beside the gguf package's, and the memory that a Flux-shaped pipeline takes.
 
 python benchmarks/diffusion.py [--blocks 4] [--skip-model]
 """
@@ -41,7 +41,7 @@ def compare_rounding():
     threads, millions = torch.get_num_threads(), values.numel() / 1e6
     print(f"| Type | gguf, M weights/s | bitkiln, 1 thread | bitkiln, {threads} | Same bytes |")
     print("|---|---|---|---|---|")
-    for name in CODECS:
+    for name in ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0"):
         theirs = partial(gguf.quantize, values.numpy(), gguf.GGMLQuantizationType[name])
         ours = partial(encode, values, name)
         same = np.array_equal(ours().numpy().ravel(), theirs().ravel())
@@ -54,16 +54,37 @@ def compare_rounding():
 
 
 def write_flux(folder, blocks):
-    """FLUX.1's width, with `blocks` double blocks and a quarter more single ones."""
-    from diffusers import FluxTransformer2DModel
+    """FLUX.1's widths, with `blocks` double blocks, a quarter more single ones, and as many of T5."""
+    from diffusers import AutoencoderKL, FluxTransformer2DModel
+    from transformers import T5Config, T5EncoderModel
 
+    sizes = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
     with torch.device("meta"):
-        model = FluxTransformer2DModel(num_layers=blocks, num_single_layers=blocks * 5 // 4)
-    model.save_config(folder)
-    infos = {key: TensorInfo(tuple(t.shape), "BF16") for key, t in model.state_dict().items()}
+        parts = {
+            "transformer": FluxTransformer2DModel(
+                num_layers=blocks, num_single_layers=blocks * 5 // 4
+            ),
+            "text_encoder_2": T5EncoderModel(T5Config(num_layers=blocks, **sizes)),
+            "vae": AutoencoderKL(),
+        }
+    index = {"_class_name": "FluxPipeline"}
+    for name, model in parts.items():
+        index[name] = [type(model).__module__.partition(".")[0], type(model).__name__]
+        if name.startswith("text"):
+            model.config.architectures = index[name][1:]
+            model.config.save_pretrained(folder / name)
+        else:
+            model.save_config(folder / name)
+        stem = "model" if name.startswith("text") else "diffusion_pytorch_model"
+        write_noise(folder / name / f"{stem}.safetensors", model)
+    (folder / "model_index.json").write_text(json.dumps(index), encoding="utf-8")
+
+
+def write_noise(file, model):
+    infos = {key: TensorInfo(tuple(t.shape), "BF16") for key, t in model.named_parameters()}
     seeded = torch.Generator().manual_seed(0)
     noise = (0.02 * torch.randn(1 << 24, generator=seeded)).bfloat16()
-    with write_shard(folder / "diffusion_pytorch_model.safetensors", infos.items()) as shard:
+    with write_shard(file, infos.items()) as shard:
         for key, info in infos.items():
             shard.add_chunks(key, info, noise_chunks(noise, info.numel, seeded))
 
@@ -73,11 +94,11 @@ def convert_flux(blocks):
         source, out = Path(scratch, "flux"), Path(scratch, "out")
         write_flux(source, blocks)
         command = [*BITKILN, "quantize", source, "--out", out, "--overwrite", "--json"]
-        for type_name, flag in (("q4_0", "--no-measure"), ("q8_0", "--measure")):
-            result = run([*command, "--type", type_name, flag])
+        for flags in (["--type", "nf4"], ["--type", "q4_k_m"], ["--for", "comfyui"]):
+            result = run([*command, *flags])
             report = json.loads(result.stdout)
-            assert bool(report["quality"]) == (flag == "--measure"), report["notes"]
-            print(f"{report['parameters'] / 1e9:.2f} B parameters, {type_name} {flag}: {result}")
+            assert report["quality"], report["notes"]
+            print(f"{report['parameters'] / 1e9:.2f} B parameters, {' '.join(flags)}: {result}")
 
 
 if __name__ == "__main__":

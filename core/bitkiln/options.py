@@ -86,7 +86,7 @@ class RecipeOptions:
     )
     keep: tuple[str, ...] = _row(
         (),
-        "Layers to keep dense: a path, a part of one or a glob.",
+        "Layers to keep dense: a path, a part of one or a glob. In a pipeline, a part too.",
         read=values.words,
         repeats=True,
         taken_by=lambda kind: kind.name != "none",
@@ -145,6 +145,12 @@ class RecipeOptions:
     skip_drafts: bool = _row(
         False,
         "Leave out the blocks that draft tokens, as a job for Ollama does.",
+        taken_by=lambda kind: kind.format == GGUF,
+        in_app=False,
+    )
+    original_keys: bool = _row(
+        False,
+        "Write a denoiser alone, under its maker's names, as a job for ComfyUI does.",
         taken_by=lambda kind: kind.format == GGUF,
         in_app=False,
     )

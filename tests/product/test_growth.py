@@ -15,7 +15,7 @@ from bitkiln import BitkilnError
 from bitkiln.parsing.values import clean_text
 from bitkiln.planning.assign import patterns
 from bitkiln.storage.repo import FolderRepo
-from bitkiln.storage.tensors.diffusers import denoiser_prefix, with_its_pipeline
+from bitkiln.storage.tensors.diffusers import listed_parts, with_its_pipeline
 from bitkiln.storage.tensors.find import open_weights
 
 BIN = "pytorch_model.bin"
@@ -129,7 +129,7 @@ def test_a_huge_pipeline_index_is_refused_unread(tmp_path):
     (tmp_path / "model_index.json").write_text(json.dumps({"unet": []}))
     os.truncate(tmp_path / "model_index.json", 9 * 10**6)
     with pytest.raises(BitkilnError, match=r"model_index\.json is 9 MB"):
-        denoiser_prefix(FolderRepo(tmp_path))
+        listed_parts(FolderRepo(tmp_path), "")
     with pytest.raises(BitkilnError, match=r"model_index\.json is 9 MB"):
         with_its_pipeline(FolderRepo(tmp_path / "unet"), "")
 

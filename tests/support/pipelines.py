@@ -1,85 +1,141 @@
-"""Tiny diffusers pipelines with random weights, which run on embeddings and need no text."""
+"""Tiny pipelines of the real classes, with random weights. K-quants fit their denoisers."""
+
+import inspect
 
 import diffusers
 import torch
+import transformers as tf
 
-NAMES = ("flux", "sd3", "unet")
+from support import tiny
+
+NAMES = ("flux", "sd3", "qwen_image", "wan", "sdxl")
+_TEXT = {"vocab_size": tiny.VOCABULARY}
+_T5 = _TEXT | {"d_model": 256, "d_ff": 512, "d_kv": 32, "num_heads": 4, "num_layers": 2}
+_T5 |= {"feed_forward_proj": "gated-gelu"}
+_HEADS = {"attention_head_dim": 64, "num_attention_heads": 4}
+_VIDEO = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 1], "num_res_blocks": 1}
+_VIDEO |= {"temperal_downsample": [False], "latents_mean": [0.0] * 4, "latents_std": [1.0] * 4}
 
 
 def _vae(channels):
     return diffusers.AutoencoderKL(
-        block_out_channels=(4,),
-        latent_channels=channels,
-        norm_num_groups=1,
-        sample_size=16,
-        shift_factor=0.1,
+        block_out_channels=(4,), latent_channels=channels, norm_num_groups=1, shift_factor=0.1
     )
 
 
-def _without_text(count):
-    suffixes = ("", "_2", "_3")[:count]
-    return {name + suffix: None for name in ("text_encoder", "tokenizer") for suffix in suffixes}
+def _clip(kind=tf.CLIPTextModelWithProjection):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "projection_dim": 32}
+    sizes |= {
+        "num_hidden_layers": 2,
+        "num_attention_heads": 1,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    return kind(tf.CLIPTextConfig(**_TEXT, **sizes))
+
+
+def _with_tokenizers(*encoders):
+    tokenizer = tiny.tokenizer()
+    tokenizer.model_max_length = 77 if encoders[1:] else 1024
+    parts = {}
+    for suffix, encoder in zip(("", "_2", "_3"), encoders, strict=False):
+        parts |= {f"text_encoder{suffix}": encoder, f"tokenizer{suffix}": tokenizer}
+    return parts
+
+
+def _flowing(kind, vae, encoders, **denoisers):
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    return kind(scheduler=scheduler, vae=vae, **_with_tokenizers(*encoders), **denoisers)
 
 
 def _flux():
     transformer = diffusers.FluxTransformer2DModel(
-        in_channels=4,
-        num_layers=2,
+        **_HEADS,
+        in_channels=32,
+        num_layers=1,
         num_single_layers=1,
-        attention_head_dim=32,
-        num_attention_heads=2,
-        joint_attention_dim=32,
+        joint_attention_dim=256,
         pooled_projection_dim=32,
-        axes_dims_rope=(8, 12, 12),
+        axes_dims_rope=(8, 28, 28),
+        guidance_embeds=True,
     )
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
-    return diffusers.FluxPipeline(
-        scheduler=scheduler, vae=_vae(1), transformer=transformer, **_without_text(2)
-    )
+    encoders = _clip(tf.CLIPTextModel), tf.T5EncoderModel(tf.T5Config(**_T5))
+    return _flowing(diffusers.FluxPipeline, _vae(8), encoders, transformer=transformer)
 
 
 def _sd3():
     transformer = diffusers.SD3Transformer2DModel(
+        **_HEADS,
         sample_size=16,
         in_channels=4,
         out_channels=4,
         num_layers=2,
-        attention_head_dim=16,
-        num_attention_heads=4,
-        joint_attention_dim=32,
-        caption_projection_dim=64,
-        pooled_projection_dim=32,
+        joint_attention_dim=256,
+        caption_projection_dim=256,
+        pooled_projection_dim=64,
         pos_embed_max_size=16,
+        dual_attention_layers=(0,),
+        qk_norm="rms_norm",
     )
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
-    return diffusers.StableDiffusion3Pipeline(
-        scheduler=scheduler, vae=_vae(4), transformer=transformer, **_without_text(3)
-    )
+    encoders = _clip(), _clip(), tf.T5EncoderModel(tf.T5Config(**_T5))
+    return _flowing(diffusers.StableDiffusion3Pipeline, _vae(4), encoders, transformer=transformer)
 
 
-def _unet():
+def _qwen_image():
+    transformer = diffusers.QwenImageTransformer2DModel(
+        **_HEADS,
+        in_channels=16,
+        out_channels=4,
+        num_layers=1,
+        joint_attention_dim=256,
+        axes_dims_rope=(8, 28, 28),
+    )
+    rope = {"rope_theta": 1e6, "rope_type": "default", "mrope_section": [8, 12, 12]}
+    text = _TEXT | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_parameters": rope}
+    tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = tf.Qwen2_5_VLConfig(text_config=text, vision_config=tower | {"out_hidden_size": 256})
+    encoder = tf.Qwen2_5_VLForConditionalGeneration(config)
+    vae = diffusers.AutoencoderKLQwenImage(**_VIDEO)
+    return _flowing(diffusers.QwenImagePipeline, vae, [encoder], transformer=transformer)
+
+
+def _wan():
+    """With the two denoisers of Wan 2.2."""
+    sizes = _HEADS | {"in_channels": 4, "out_channels": 4, "text_dim": 256, "ffn_dim": 256}
+    first, second = (diffusers.WanTransformer3DModel(**sizes, num_layers=1) for _ in range(2))
+    vae = diffusers.AutoencoderKLWan(**_VIDEO, scale_factor_spatial=2, scale_factor_temporal=1)
+    encoders = [tf.UMT5EncoderModel(tf.UMT5Config(**_T5))]
+    denoisers = {"transformer": first, "transformer_2": second, "boundary_ratio": 0.6}
+    return _flowing(diffusers.WanPipeline, vae, encoders, **denoisers)
+
+
+def _sdxl():
     unet = diffusers.UNet2DConditionModel(
-        sample_size=16,
-        block_out_channels=(32, 64),
+        block_out_channels=(32, 256),
         layers_per_block=1,
-        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
-        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
-        cross_attention_dim=32,
+        down_block_types=("DownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "UpBlock2D"),
+        cross_attention_dim=64,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=16,
+        projection_class_embeddings_input_dim=128,
+        sample_size=16,
     )
-    return diffusers.StableDiffusionPipeline(
-        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
-        vae=_vae(4),
-        unet=unet,
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-        **_without_text(1),
-    )
+    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    parts = _with_tokenizers(_clip(tf.CLIPTextModel), _clip())
+    return diffusers.StableDiffusionXLPipeline(scheduler=scheduler, vae=_vae(4), unet=unet, **parts)
 
 
 def build(name="flux"):
     torch.manual_seed(0)
-    return {"flux": _flux, "sd3": _sd3, "unet": _unet}[name]()
+    makers = (_flux, _sd3, _qwen_image, _wan, _sdxl)
+    pipeline = dict(zip(NAMES, makers, strict=True))[name]()
+    # Fresh norms and biases are all ones or zeros, which would hide a lost one.
+    for vector in (own for own in denoiser(pipeline).parameters() if own.ndim == 1):
+        vector.data += 0.05 * torch.randn_like(vector)
+    return pipeline
 
 
 def denoiser(pipeline):
@@ -87,38 +143,45 @@ def denoiser(pipeline):
 
 
 def save(folder, name="flux", dtype=torch.float32, **options):
-    """With a text encoder and tokenizer in each empty place, which the stock loader demands."""
-    pipeline = build(name)
-    for component in pipeline.components:
-        if component.startswith(("text_encoder", "tokenizer")):
-            pipeline.register_modules(**{component: _text_part(component)})
-    pipeline.to(dtype).save_pretrained(folder, **options)
+    build(name).to(dtype).save_pretrained(folder, **options)
     (folder / "LICENSE.md").write_text("Terms of the tiny pipeline.")
     return folder
 
 
-def _text_part(component):
-    import transformers
-
-    if component.startswith("tokenizer"):
-        return transformers.CLIPTokenizer()
-    config = transformers.CLIPTextConfig(
-        vocab_size=8,
-        hidden_size=8,
-        intermediate_size=8,
-        num_hidden_layers=1,
-        num_attention_heads=1,
-        bos_token_id=0,
-        eos_token_id=2,
-    )
-    return transformers.CLIPTextModel(config)
+def load(folder, dtype=torch.float32, **options):
+    return diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, **options)
 
 
 def image(pipeline):
-    seeded, dtype = torch.Generator().manual_seed(1), pipeline.vae.dtype
-    inputs = {"prompt_embeds": torch.randn(1, 6, 32, generator=seeded).to(dtype)}
-    if "transformer" in pipeline.components:
-        inputs["pooled_prompt_embeds"] = torch.randn(1, 32, generator=seeded).to(dtype)
+    """A picture, or a clip of three frames, at one seed."""
     pipeline.set_progress_bar_config(disable=True)
-    options = {"height": 16, "width": 16, "num_inference_steps": 2, "guidance_scale": 1.0}
-    return pipeline(**inputs, **options, generator=seeded, output_type="pt").images.float()
+    taken = inspect.signature(pipeline.__call__).parameters
+    options = {"height": 16, "width": 16, "num_inference_steps": 2}
+    options |= {k: v for k, v in {"num_frames": 3, "max_sequence_length": 32}.items() if k in taken}
+    seeded = torch.Generator().manual_seed(1)
+    return pipeline("A kiln", **options, generator=seeded, output_type="pt")[0].float()
+
+
+def distance(found, expected):
+    """Relative to how much the expected picture varies."""
+    return ((found - expected).norm() / (expected - expected.mean()).norm()).item()
+
+
+def small_flux():
+    torch.manual_seed(0)
+    sizes = {"attention_head_dim": 32, "num_attention_heads": 2, "axes_dims_rope": (8, 12, 12)}
+    sizes |= {"joint_attention_dim": 32, "pooled_projection_dim": 32}
+    return diffusers.FluxTransformer2DModel(
+        in_channels=4, num_layers=2, num_single_layers=1, **sizes
+    )
+
+
+def small_unet():
+    torch.manual_seed(0)
+    return diffusers.UNet2DConditionModel(
+        block_out_channels=(32, 64),
+        layers_per_block=1,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        cross_attention_dim=32,
+    )

@@ -8,11 +8,13 @@ import torch
 
 from bitkiln.evaluation.as_run import with_tower
 from bitkiln.evaluation.bookmark import Bookmark, OutOfTime, drop_bookmark
+from bitkiln.evaluation.denoising import score_denoising
 from bitkiln.evaluation.pictures import score_pictures
 from bitkiln.evaluation.score import score_text, score_weights
 from bitkiln.evaluation.summary import summarized
 from bitkiln.evaluation.task import score_task
-from bitkiln.formats.reading.source import Model, Source
+from bitkiln.formats.reading.checkpoint import open_checkpoint
+from bitkiln.formats.reading.source import Model, Source, Whole
 from bitkiln.inputs.saved import measuring_samples, measuring_windows
 from bitkiln.part import Deadline, Part
 from bitkiln.records import tasks
@@ -20,9 +22,11 @@ from bitkiln.records.errors import OUT_OF_GPU_MEMORY, GpuFailed
 from bitkiln.records.events import Event
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.quality import Quality
-from bitkiln.source.open import open_source
+from bitkiln.source.open import open_model, open_source
 from bitkiln.source.repos import Repos
+from bitkiln.source.side_files import write_side_files
 from bitkiln.storage.repo import FolderRepo
+from bitkiln.storage.tensors.prefixed import Prefixed
 
 
 @dataclass(frozen=True)
@@ -110,11 +114,36 @@ def open_written(part: Part) -> Source:
 
 def _measure_alone(part: Part, device: torch.device) -> Iterator[Event]:
     try:
-        quality = yield from _best_measure(part, open_written(part), device)
+        if isinstance(part.source, Whole):
+            quality = yield from _measure_pipeline(part, part.source)
+        else:
+            quality = yield from _best_measure(part, open_written(part), device)
         measured = Measured(summarized(quality, part.plan.baseline))
     except Exception as error:
         measured = Measured(None, f"Quality could not be measured: {_cause(error, part)}")
     part.mark_done("measure", measured)
+
+
+def _measure_pipeline(part: Part, source: Whole) -> Generator[Event, None, Quality]:
+    repo, written = FolderRepo(part.output), {}
+    for name in (name for name in source.large if f"{name}/config.json" in repo.files):
+        checkpoint = open_checkpoint(repo, pickles=False, folder=f"{name}/")
+        written[name] = open_model(Repos(repo), checkpoint, Recipe(), pickles=False)
+    tensors = Prefixed({name: model.tensors for name, model in written.items()})
+    quality = yield from score_weights(source.tensors, tensors, _changed(part))
+    if not (part.plan.pipeline and part.plan.pipeline.denoises):
+        return quality
+    try:
+        write_side_files(part.repos, source, folder := part.folder / "side-files")
+        error = yield from score_denoising(source, written, folder)
+    except Exception as failure:
+        return replace(quality, notes=(f"The pipeline could not be run: {_cause(failure, part)}",))
+    return replace(quality, prediction_error=error)
+
+
+def _changed(part: Part) -> list[str]:
+    dense = [weight for weight in part.plan.weights if weight.linear and weight.output_bytes]
+    return [weight.key for weight in part.plan.quantized or dense]
 
 
 def _best_measure(
@@ -128,10 +157,7 @@ def _best_measure(
         except Exception as error:
             reads = tasks.TASKS.get(part.plan.task, tasks.TEXT).reads
             notes = (f"The model could not be run on {reads}: {_cause(error, part)}",)
-    changed = part.plan.quantized or [w for w in part.plan.weights if w.linear and w.output_bytes]
-    quality = yield from score_weights(
-        part.source.tensors, written.tensors, [w.key for w in changed]
-    )
+    quality = yield from score_weights(part.source.tensors, written.tensors, _changed(part))
     return replace(quality, notes=notes)
 
 

@@ -8,7 +8,12 @@ from bitkiln.records.tasks import TASKS
 
 def summarized(quality: Quality, baseline: str = ORIGINAL) -> Quality:
     """With its baseline, and one plain sentence that names it."""
-    if not quality.ran:
+    if quality.prediction_error is not None:
+        summary = (
+            f"Over a few denoising steps, the predictions differ from {baseline}'s by "
+            f"{quality.prediction_error:.1%}. No picture was made or judged."
+        )
+    elif not quality.ran:
         summary = (
             f"The weights differ from {baseline}'s by {quality.weight_error:.1%}. This is weight "
             "error: the model's outputs were not measured."

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from bitkiln.formats.reading.source import Component, Model
+from bitkiln.formats.reading.source import Component, Model, Whole
 from bitkiln.numerics.dtypes import TORCH_DTYPES
 from bitkiln.numerics.grid import Grid, Rounded
 from bitkiln.records.errors import BitkilnError
@@ -21,7 +21,7 @@ from bitkiln.records.types import TYPES
 from bitkiln.runtimes import Runnable
 from bitkiln.storage.tensors.source import Chunked
 
-S = TypeVar("S", Model, Component)
+S = TypeVar("S", Model, Component, Whole)
 Add = Callable[[Weight, Mapping[str, Chunked]], None]
 Peak = Callable[[str], float]
 """Reads the source's tensor of a key, and gives its largest magnitude."""
@@ -124,6 +124,11 @@ class Format(ABC, Generic[S]):
         return self.recipe
 
     @property
+    def shares_output(self) -> bool:
+        """Whether its types of one source lie in one repo or folder."""
+        return self.standalone
+
+    @property
     def keeps_tower(self) -> bool:
         """Whether the output of a model that takes pictures does too."""
         return True
@@ -150,6 +155,9 @@ class Format(ABC, Generic[S]):
     def side_files(self, names: Collection[str]) -> tuple[set[str], dict[str, str]]:
         """Of these side files, those that would stop its runtime, and the texts that it lacks."""
         return set(), {}
+
+    def wants(self, side_file: str) -> bool:
+        return True
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
         """What the user should know before choosing this."""
@@ -235,6 +243,13 @@ class Format(ABC, Generic[S]):
     @abstractmethod
     def config(self, plan: Plan) -> dict[str, Any]:
         """The output's config.json."""
+
+    def configs(self, plan: Plan) -> dict[str, dict[str, Any]]:
+        """The JSON files that describe the weights, by name."""
+        return {} if self.standalone else {"config.json": self.config(plan)}
+
+    def config_names(self, plan: Plan) -> tuple[str, ...]:
+        return () if self.standalone else ("config.json",)
 
     def index_file(self, shards: Sequence[Shard]) -> str | None:
         """The file that says which shard holds each tensor."""

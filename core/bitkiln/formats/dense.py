@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from bitkiln.formats.base import expect
-from bitkiln.formats.diffusers import Diffusers
-from bitkiln.formats.gguf.diffusers import DiffusersGguf
+from bitkiln.formats.diffusion.base import Diffusers
+from bitkiln.formats.diffusion.gguf import DiffusersGguf
 from bitkiln.formats.hf_checkpoint import HfCheckpoint
 from bitkiln.formats.reading.source import Component
 from bitkiln.formats.shards import Shards

@@ -43,7 +43,8 @@ register(
 )
 register(fp8.TYPES, "fp8.write:Fp8Block", "fp8.read:READER")
 register(gguf.TYPES, "gguf.llama_cpp.write:LlamaCpp")
-register(gguf.SHARED_TYPES, "gguf.diffusers:DiffusersGguf")
+register(gguf.FOR_IMAGES, "diffusion.gguf:DiffusersGguf")
+register(bitsandbytes.TYPES, "diffusion.bitsandbytes:DiffusersBitsandbytes")
 register(mlx.TYPES, "mlx.write:Mlx", "mlx.read:READER")
 register([_NONE], "dense:Dense")
 register([_NONE], "dense:DiffusersDense")
@@ -53,14 +54,23 @@ for _name in ("mxfp4", "awq", "gptq", "aqlm", "vptq"):
 
 def types_for(source: "Source") -> tuple[str, ...]:
     """The types of every format that can hold this source."""
+    from bitkiln.formats.reading.source import Whole
+
+    if isinstance(source, Whole):
+        first, *others = map(types_for, source.denoisers.values())
+        return tuple(name for name in first if all(name in own for own in others))
     fitting = (names for names, writer in _writers(source) if not writer.obstacle(source))
     return tuple(name for names in fitting for name in names)
 
 
 def format_for(recipe: Recipe, source: "Source") -> "Format[Any]":
     """The source decides between formats that share a type. It may have been opened for any."""
-    from bitkiln.formats.reading.source import Model
+    from bitkiln.formats.reading.source import Model, Whole
 
+    if isinstance(source, Whole):
+        from bitkiln.formats.diffusion.pipeline import WholePipeline
+
+        return WholePipeline(recipe, source, format_for)
     if isinstance(source, Model):
         source = source.with_experts(split=TYPES[recipe.type].splits_experts)
     writer = next((writer for names, writer in _writers(source) if recipe.type in names), None)
@@ -69,6 +79,10 @@ def format_for(recipe: Recipe, source: "Source") -> "Format[Any]":
     )
     if problem or not writer:
         raise BitkilnError(f"{problem}. For this model ", Use("type", types_for(source)), ".")
+    if recipe.original_keys:
+        from bitkiln.formats.diffusion.comfyui import ComfyGguf
+
+        return ComfyGguf.of(recipe, source)
     return writer(recipe, source)
 
 

@@ -108,14 +108,14 @@ def outputs_of(request: Request, repos: Repos) -> list[Output]:
     formats = {recipe: format_for(recipe, source) for recipe in request.recipes}
     groups: dict[str, list[Recipe]] = {}
     for recipe, format in formats.items():
-        groups.setdefault("GGUF" if format.standalone else recipe.name, []).append(recipe)
+        groups.setdefault("GGUF" if format.shares_output else recipe.name, []).append(recipe)
     outputs = []
     for label, recipes in sorted(groups.items()):
         own = replace(request, recipes=tuple(recipes))
         if len(groups) > 1:
             out = str(request.output_path / label) if request.output_path else None
             own = replace(own, out=out, push=request.push and f"{request.push.rstrip('/')}-{label}")
-        shared = formats[recipes[0]].standalone
+        shared = formats[recipes[0]].shares_output
         companions = (other for recipe in recipes for other in formats[recipe].companions())
         outputs.append(
             Output(

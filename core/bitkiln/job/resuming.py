@@ -91,14 +91,14 @@ def _copy(part: Part, old: Shard, new: Shard) -> None:
 
 def _remove_strays(part: Part, plan: Plan) -> None:
     """Half-written files, and shards of another layout, which would otherwise be published."""
-    for path in part.output.glob("*.partial"):
+    for path in part.output.rglob("*.partial"):
         path.unlink()
     planned = {shard.file for shard in plan.shards}
     for name in part.marks.names():
         if name.endswith(".safetensors") and name.removeprefix("uploaded-") not in planned:
             part.marks.forget(name)
-    for path in part.output.glob("*model*.safetensors"):
-        if path.name not in planned:
+    for path in part.output.glob(f"{'**/' * bool(plan.pipeline)}*model*.safetensors"):
+        if path.relative_to(part.output).as_posix() not in planned:
             path.unlink()
 
 

@@ -96,8 +96,7 @@ def _prepare(run: Run, parts: Parts) -> None:
             (part.output / name).write_bytes(text.encode())
         if part.plan.standalone:
             part.model.beside.fetch()
-        else:
-            _write_config(part)
+        _write_config(part)
         part.marks.watch("prepare", [part.output / name for name in part.plan.side_files])
         if part.plan.recipe.imatrix and (imatrix := _job(run).imatrix):
             imatrix.save(part)
@@ -105,8 +104,11 @@ def _prepare(run: Run, parts: Parts) -> None:
 
 
 def _write_config(part: Part) -> None:
-    write_json(path := part.output / "config.json", part.format.config(part.plan))
-    part.marks.watch("config", [path])
+    configs = {part.output / name: own for name, own in part.format.configs(part.plan).items()}
+    for path, config in configs.items():
+        path.parent.mkdir(exist_ok=True)
+        write_json(path, config)
+    part.marks.watch("config", configs)
 
 
 def _fetch(run: Run, parts: Parts) -> None:
@@ -132,8 +134,7 @@ def _sensitivity(run: Run, parts: Parts) -> Iterator[Event]:
 def _mix(run: Run, parts: Parts) -> None:
     for part in parts:
         settle_mix(part)
-        if not part.plan.standalone:
-            _write_config(part)
+        _write_config(part)
 
 
 def _calibrate(run: Run, parts: Parts) -> Iterator[Event]:

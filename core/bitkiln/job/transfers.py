@@ -54,8 +54,8 @@ def fetch_whole(repo: Repo, spans: Sequence[Span], emit: Emit) -> None:
 
 def fetch(part: Part, emit: Emit, *, everything: bool) -> None:
     """The adapter, and with `everything` the model too. Otherwise `Transfers` fetches that."""
-    if adapter := part.source.adapter:
-        fetch_whole(adapter.repo, adapter.spans(), emit)
+    if adapter := part.repos.adapter:
+        fetch_whole(adapter, part.source.adapter_spans, emit)
     if everything:
         fetch_whole(part.repos.model, _spans(part, part.plan.shards), emit)
 

@@ -110,6 +110,20 @@ def _direct_reads(owner: type) -> frozenset[tuple[str, bool]]:
     )
 
 
+def is_in_a_block(key: str) -> bool:
+    """Other layers take the input or the time, or give the output. They are few and sensitive."""
+    return bool(re.search(r"\.\d+\.", key)) and "embed" not in key
+
+
+def pipeline_class(name: object) -> Any:
+    """None if diffusers has no pipeline of that name."""
+    import diffusers
+
+    found = getattr(diffusers, name, None) if isinstance(name, str) else None
+    is_one = isinstance(found, type) and issubclass(found, diffusers.DiffusionPipeline)
+    return found if is_one else None
+
+
 def _stock_class(name: object) -> Any:
     extras.require("diffusers", "A diffusion model")
     import diffusers

@@ -6,8 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
+from bitkiln.model.diffusion import DIFFUSION
 from bitkiln.options import CONTEXT
 from bitkiln.output.card_edits import without_marks
+from bitkiln.planning.cost.denoising import LATENT_SIDE, PROMPTS, STEPS
 from bitkiln.records import types
 from bitkiln.records.command import command_words
 from bitkiln.records.file_names import BITS_PLOT, ERROR_PLOT, SIZES_PLOT
@@ -19,6 +21,11 @@ from bitkiln.source.card import SourceCard
 from bitkiln.wording.markdown import code, fenced, plain, table
 from bitkiln.wording.tables import kept_table, quality_table, recommended, types_table
 from bitkiln.wording.units import size_change
+
+_DENOISED = (
+    f"Both pipelines ran {STEPS} steps on {len(PROMPTS)} model-written prompts, in fp32, each step "
+    f"from the original's latents of {LATENT_SIDE} by {LATENT_SIDE}."
+)
 
 
 def card_body(
@@ -87,8 +94,8 @@ def _files(report: Report, folder: str) -> list[str]:
         "## Files",
         types_table(reports, report, folder),
         f"**Take {code(report.file)}**: {recommended(reports)[1]}. The rest of this card describes "
-        "that file. For another, put its type or its name in the same lines, and for Ollama "
-        "its own Modelfile.",
+        "that file. For another, put its type or its name in the same lines"
+        + (", and for Ollama its own Modelfile." if report.kind != DIFFUSION else "."),
         f"Memory is what llama.cpp takes with a context of {contexts} tokens."
         * all(own.memory_bytes for own in reports),
     ]
@@ -142,7 +149,7 @@ def _quality(report: Report, plot: str) -> list[str]:
         "saw. Lower KL is closer; \u00b1 is one standard error."
     )
     if quality.kind == "weights":
-        method = ""
+        method = _DENOISED * (quality.prediction_error is not None)
     elif quality.kind != "text":
         method = f"{ran} {plain(quality.inputs)}."
     elif quality.inputs:

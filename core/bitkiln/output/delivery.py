@@ -53,7 +53,7 @@ def planned_files(plans: Sequence[Plan], *, joins_measured: bool = False) -> lis
     names = {CARD_FILE, REPORT_FILE}
     for plan in plans:
         names |= {*plan.side_files, *plan.run_files, *(shard.file for shard in plan.shards)}
-        names |= set(filter(None, [plan.index_file, None if plan.standalone else "config.json"]))
+        names |= set(filter(None, [plan.index_file, *plan.configs]))
     measured = sum(plan.measure for plan in plans) + joins_measured
     drawn = (measured, any(plan.recipe.size for plan in plans), measured > 1)
     plots = {name for name, wanted in zip(PLOTS, drawn, strict=True) if wanted}
@@ -145,7 +145,9 @@ def _model_files(
 def _as_sibling(earlier: Report, new: Report, plan: Plan, changes: Changes) -> Report:
     """An earlier type's report, with the fields that older releases lack filled in."""
     quality = earlier.quality and summarized(earlier.quality, plan.baseline)
-    size = sum(changes.contents.size_of(name) or 0 for name in earlier.own_files)
+    size = earlier.file_bytes or sum(
+        changes.contents.size_of(name) or 0 for name in earlier.own_files
+    )
     return replace(
         earlier, fingerprint=new.fingerprint, file_bytes=size, quality=quality, manifest=None
     )

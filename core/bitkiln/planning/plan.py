@@ -4,9 +4,9 @@ import os
 from dataclasses import replace
 from functools import partial
 
-from bitkiln.formats.diffusers import pipeline_of
+from bitkiln.formats.diffusion.base import pipeline_of
 from bitkiln.formats.gguf.llama_cpp.tokenizers.read import check_restorable
-from bitkiln.formats.reading.source import Component, Model, Source
+from bitkiln.formats.reading.source import Component, Model, Source, Whole
 from bitkiln.formats.registry import format_for, types_for
 from bitkiln.inputs.imatrix import Imatrix
 from bitkiln.inputs.text.corpus import Corpus
@@ -15,6 +15,7 @@ from bitkiln.planning.assign.dense_share import dense_note
 from bitkiln.planning.assign.mix import Mixer
 from bitkiln.planning.assign.weights import decide
 from bitkiln.planning.cost import resources
+from bitkiln.planning.cost.denoising import with_denoising
 from bitkiln.planning.cost.devices import Gpu, with_device
 from bitkiln.planning.cost.estimate import Estimator, Size
 from bitkiln.planning.cost.hf_jobs import jobs_command
@@ -54,9 +55,8 @@ def make_plan(
     recipe, hosted = request.recipe, request.access.hosted
     source = open_source(repos, recipe, pickles=not hosted)
     checkpoint = source.checkpoint
-    sides = side_files(repos, source)
-    files = tuple(sorted(sides.names))
-    format = format_for(recipe, source)
+    sides, format = side_files(repos, source), format_for(recipe, source)
+    files = tuple(sorted(filter(format.wants, sides.names)))
     _check_source(source, recipe, format.rounds_again)
     if checkpoint.metadata and not format.standalone:
         check_restorable(checkpoint.metadata)
@@ -83,7 +83,7 @@ def make_plan(
         measures_text=runs.on_text,
         task=runs.task.name if runs.task else "",
         needs_recordings=runs.needs_recordings,
-        pipeline=pipeline_of(source) if isinstance(source, Component) else None,
+        pipeline=pipeline_of(source) if isinstance(source, Component | Whole) else None,
         side_files=sides.standalone_names if format.standalone else files,
         standalone=format.standalone,
         baseline=baseline_of(checkpoint),
@@ -109,6 +109,7 @@ def make_plan(
         on_a_space = hosted or "SPACE_ID" in os.environ
         advice = f" {jobs_command(error, request)}" if on_a_space else ""
         raise BitkilnError(error.message, advice) from None
+    plan = with_denoising(plan, source, asked=bool(request.measure))
     plan = with_device(rehearsed(plan, format), size)
     notes = (*_notes(plan, repos, source, format.rounds_again), *plan.notes)
     notes += (NO_RECORDINGS,) * (runs.needs_recordings and plan.measure)
@@ -125,9 +126,8 @@ def make_plan(
     if imatrix and recipe.imatrix:
         notes += (*imatrix.check(format, weights),)
     run_files = tuple(format.run_files([format.runnable(plan, ".")]))
-    return replace(
-        plan, notes=notes, run_files=run_files, index_file=format.index_file(plan.shards)
-    )
+    index, configs = format.index_file(plan.shards), format.config_names(plan)
+    return replace(plan, notes=notes, run_files=run_files, index_file=index, configs=configs)
 
 
 def _decide_again(repos: Repos, pickles: bool, recipe: Recipe) -> tuple[Weight, ...]:
@@ -159,7 +159,7 @@ def _bytes_beside(repos: Repos, source: Source, side_bytes: int) -> int:
     """Disk for all but the weights. Side files count twice: fetched, and in the output."""
     shards = {span.file for key in source.tensors.infos for span in source.tensors.spans(key)}
     headers = 0 if repos.model.folder else FIRST_READ * len(shards)
-    adapter = bytes_to_fetch(source.adapter.repo, source.adapter.spans()) if source.adapter else 0
+    adapter = bytes_to_fetch(repos.adapter, source.adapter_spans) if repos.adapter else 0
     return 2 * side_bytes + headers + adapter
 
 

@@ -151,10 +151,14 @@ class Pipeline:
     """Where a diffusion model belongs. It has no `name` if the source is the component alone."""
 
     component: str
+    loader: str = "DiffusionPipeline"
+    """The base class ignores an optional component that it is given, such as Wan's denoisers."""
     name: str | None = None
     folder: str | None = None
     variant: str | None = None
     """What the other components have to be loaded as, such as `fp16`."""
+    denoises: bool = False
+    """Whether measuring runs the whole pipeline for a few steps."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,6 +196,8 @@ class Plan:
     notes: tuple[str, ...] = ()
     index_file: str | None = None
     """Says which shard holds each tensor."""
+    configs: tuple[str, ...] = ()
+    """The JSON files that describe the weights."""
     standalone: bool = False
     """Whether the weight file holds the config and the tokenizer too."""
     files: tuple[SourceFile, ...] = ()

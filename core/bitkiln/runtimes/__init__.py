@@ -2,7 +2,7 @@
 
 from bitkiln.records.types import COMPRESSED, FP8, GGUF, MLX
 from bitkiln.runtimes.base import Load, Runnable, Runtime
-from bitkiln.runtimes.libraries import Diffusers, Transformers
+from bitkiln.runtimes.libraries import ComfyUi, Diffusers, Transformers
 from bitkiln.runtimes.llama_cpp import LlamaCpp, LmStudio
 from bitkiln.runtimes.mlx import Mlx
 from bitkiln.runtimes.ollama import Ollama
@@ -12,7 +12,7 @@ __all__ = ["RUNTIMES", "Load", "Runnable", "Runtime", "home_of"]
 
 RUNTIMES: dict[str, Runtime] = {
     kind.name: kind()
-    for kind in (Ollama, LmStudio, LlamaCpp, Mlx, Vllm, Sglang, Transformers, Diffusers)
+    for kind in (Ollama, LmStudio, LlamaCpp, Mlx, Vllm, Sglang, Transformers, Diffusers, ComfyUi)
 }
 _HOMES = {GGUF: "llama.cpp", MLX: "mlx", COMPRESSED: "vllm", FP8: "vllm"}
 

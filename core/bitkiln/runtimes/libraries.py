@@ -1,4 +1,4 @@
-"""transformers and diffusers, which load a model from Python."""
+"""transformers and diffusers, which load a model from Python, and ComfyUI."""
 
 from bitkiln.records.types import BITSANDBYTES, COMPRESSED, DENSE, FP8, GGUF
 from bitkiln.runtimes.base import Runtime
@@ -14,7 +14,12 @@ class Transformers(Runtime):
 
 class Diffusers(Runtime):
     name = label = "diffusers"
-    formats = (GGUF, DENSE)
-    ladder = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
+    formats: tuple[str, ...] = (GGUF, BITSANDBYTES, DENSE)
+    ladder = ("q8_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "iq4_xs")
     usual = ("q8_0",)
     diffusion = True
+
+
+class ComfyUi(Diffusers):
+    name, label = "comfyui", "ComfyUI"
+    formats = (GGUF,)

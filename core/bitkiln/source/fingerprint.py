@@ -36,8 +36,9 @@ class Fingerprint:
         files = [(checkpoint.repo, name) for name in weights]
         if checkpoint.format != GGUF:
             files += _settings(checkpoint.repo, checkpoint.prefix)
+        if repo := self._repos.adapter:
+            files += [(repo, name) for name in {span.file for span in self._source.adapter_spans}]
         if adapter:
-            files += [(adapter.repo, name) for name in {span.file for span in adapter.spans()}]
             files += _settings(adapter.repo, adapter.prefix)
         with ThreadPoolExecutor(4) as pool:
             digests = sorted(pool.map(lambda file: _sha256(*file), files))

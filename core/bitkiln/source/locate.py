@@ -1,6 +1,7 @@
 """Opening the repos of a model and its adapter, by the names that the user gave."""
 
 from dataclasses import replace
+from urllib.parse import unquote
 
 from bitkiln.model.adapter.adapter import read_settings
 from bitkiln.model.adapter.folder import has_built_in_adapter, is_adapter
@@ -10,7 +11,8 @@ from bitkiln.records.advice import Message, Option, Use
 from bitkiln.records.errors import BitkilnError, Interrupted, concerning
 from bitkiln.source.repos import Repos, same_place
 from bitkiln.storage.locate import open_repo
-from bitkiln.storage.repo import Repo
+from bitkiln.storage.repo import FolderRepo, Repo
+from bitkiln.storage.tensors.diffusers import pipeline_root
 
 
 @concerning("source")
@@ -19,7 +21,7 @@ def open_repos(source: str, access: Access, revision: str | None, adapter: str |
     if has_built_in_adapter(repo):
         return _with_built_in(repo, _adapter(adapter, access), access)
     if not is_adapter(repo):
-        return Repos(repo, _adapter(adapter, access))
+        return Repos(repo, _adapter(adapter, access, one_file=pipeline_root(repo) is not None))
     if adapter:
         raise BitkilnError(
             f"{repo.name} is itself an adapter. Give the base model as the source, or merge one "
@@ -33,8 +35,16 @@ def open_repos(source: str, access: Access, revision: str | None, adapter: str |
 
 
 @concerning("adapter")
-def _adapter(name: str | None, access: Access) -> Repo | None:
-    return open_repo(name, access) if name else None
+def _adapter(name: str | None, access: Access, one_file: bool = False) -> Repo | None:
+    """A pipeline's LoRA is `one_file`, which may lie among others."""
+    repo = open_repo(name, access) if name else None
+    file = unquote(str(name)).partition("?")[0].replace("\\", "/").rpartition("/")[2]
+    if not (repo and one_file and file.endswith(".safetensors")):
+        return repo
+    if repo.folder:
+        return FolderRepo(repo.folder, file)
+    repo.focus = f"{repo.focus}/{file}".lstrip("/")
+    return repo
 
 
 def _with_built_in(repo: Repo, given: Repo | None, access: Access) -> Repos:

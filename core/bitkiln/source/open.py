@@ -3,9 +3,11 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from bitkiln.compat.transformers import method_sources
+from bitkiln.formats.diffusion.originals import as_in_diffusers
 from bitkiln.formats.reading.checkpoint import Checkpoint, open_checkpoint
 from bitkiln.formats.reading.packed import Unpacked
 from bitkiln.formats.reading.source import Component, Model, Source
@@ -24,7 +26,9 @@ from bitkiln.records.tensors import FROM_RECIPE, commonest_dtype
 from bitkiln.records.types import TYPES
 from bitkiln.source.beside import RepoSideFiles
 from bitkiln.source.headless import headless
+from bitkiln.source.pipeline import open_pipeline
 from bitkiln.source.repos import Repos, same_place
+from bitkiln.storage.tensors.diffusers import pipeline_root
 from bitkiln.storage.tensors.source import TensorSource
 
 
@@ -37,20 +41,23 @@ def open_source(repos: Repos, recipe: Recipe, *, pickles: bool) -> Source:
 
 
 def _open(repos: Repos, recipe: Recipe, pickles: bool) -> Source:
+    if (root := pipeline_root(repos.model)) is not None:
+        opened = partial(open_model, Repos(repos.model), recipe=recipe, pickles=pickles)
+        return open_pipeline(repos, root, recipe, pickles, opened)
     checkpoint = open_checkpoint(repos.model, pickles=pickles, include=recipe.include)
-    if checkpoint.problem:
-        raise BitkilnError(
-            f"{checkpoint.problem.rstrip('.')}, so bitkiln cannot read its weights. "
-            "Use the unquantized original."
-        )
+    return open_model(repos, checkpoint, recipe, pickles)
+
+
+def open_model(repos: Repos, checkpoint: Checkpoint, recipe: Recipe, pickles: bool) -> Source:
+    checkpoint.require_readable()
     if not is_diffusers_config(checkpoint.config):
         return _transformers_source(checkpoint, repos, recipe, pickles)
     if repos.adapter:
         raise BitkilnError(
-            "bitkiln merges no adapters into diffusion models. Leave ",
+            "A LoRA is merged into a whole pipeline, and this is one component. Give the "
+            "pipeline as the source, or leave ",
             Option("adapter"),
-            " out, and call the "
-            "pipeline's load_lora_weights, or save the pipeline after its fuse_lora.",
+            " out.",
         )
     config, tensors = checkpoint.config, checkpoint.tensors
     dtype = _dtype(recipe, tensors)
@@ -58,6 +65,7 @@ def _open(repos: Repos, recipe: Recipe, pickles: bool) -> Source:
     if isinstance(tensors, Unpacked):
         for key in tensors.packed.keys() & skeleton.tensors.keys():
             tensors.reshape(key, tuple(skeleton.tensors[key].shape), transposed=False)
+    tensors = as_in_diffusers(tensors, skeleton)
     return Component(
         checkpoint=checkpoint, config=config, tensors=tensors, skeleton=skeleton, dtype=dtype
     )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from bitkiln.formats.reading.source import Component, Model, Source
+from bitkiln.formats.reading.source import Component, Model, Source, Whole
 from bitkiln.model.adapter.adapter import Adapter
 from bitkiln.model.adapter.settings import CONFIG
 from bitkiln.records.advice import Option
@@ -27,11 +27,12 @@ from bitkiln.storage.file_kinds import (
     holds_weights,
     is_gguf,
     is_legal,
+    is_loader_file,
     is_projector,
 )
 from bitkiln.storage.local_paths import without_paths
 from bitkiln.storage.repo import Repo
-from bitkiln.storage.tensors.diffusers import index_name, with_its_pipeline
+from bitkiln.storage.tensors.diffusers import PIPELINE_FILE, index_name, with_its_pipeline
 from bitkiln.storage.tensors.gguf.read import read_file
 from bitkiln.storage.tensors.source import TensorSource
 from bitkiln.storage.text_files import (
@@ -126,9 +127,14 @@ def side_files(repos: Repos, source: Source) -> SideFilePlan:
         used[f"{prefix}config.json"] = "the config"
     if adapter and adapter.built_in:
         used |= _adapter_files(adapter)
+    if isinstance(source, Whole):
+        used |= {f"{own.prefix}config.json": "the config" for own in source.parts.values()}
+        used[prefix + PIPELINE_FILE] = "the config"
     folder = Folder(model, prefix, used, config, size)
     files = list(folder.files())
-    if checkpoint.format == GGUF:
+    if isinstance(source, Whole):
+        files = [file.copied("") if _in_a_part(file, source) else file for file in files]
+    elif checkpoint.format == GGUF:
         files = list(_beside_gguf(files, source))
     unmatched = dict.fromkeys(checkpoint.include)
     files = _included(files, prefix, checkpoint.include, unmatched)
@@ -141,6 +147,12 @@ def side_files(repos: Repos, source: Source) -> SideFilePlan:
         theirs = _included(theirs, adapter.prefix, checkpoint.include, unmatched)
         copied, made = combine(copied, _copies(adapter.repo, adapter.prefix, theirs), source)
         files, owners = files + theirs, owners + [adapter.repo] * len(theirs)
+    if isinstance(source, Whole) and source.lora and (repo := repos.adapter):
+        name, size = source.lora.file, repo.files[source.lora.file]
+        files.append(
+            SourceFile(name=name, bytes=size, action="use", reason="merged", of_adapter=True)
+        )
+        owners.append(repo)
     for pattern in unmatched:
         raise BitkilnError(
             Option("include", readable(pattern)[:200]),
@@ -155,6 +167,13 @@ def side_files(repos: Repos, source: Source) -> SideFilePlan:
     limits().check("max_side_files_mb", total, f"The files beside the weights take {total:,.0f} MB")
     limits().check("max_side_files", count, f"There are {count:,} files beside the weights")
     return found
+
+
+def _in_a_part(file: SourceFile, source: Whole) -> bool:
+    """Whether a pipeline's tokenizer, scheduler or processor loads it."""
+    part, _, name = file.name.removeprefix(source.root).partition("/")
+    listed = isinstance(source.index.get(part), list) and file.name.startswith(source.root)
+    return listed and (is_loader_file(name) or name == "scheduler_config.json")
 
 
 def _copies(repo: Repo, prefix: str, files: Iterable[SourceFile]) -> dict[str, SideFile]:

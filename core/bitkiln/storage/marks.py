@@ -70,7 +70,7 @@ class Marks:
         return fields
 
     def names(self) -> list[str]:
-        return sorted(path.stem for path in self._folder.glob("*.json"))
+        return sorted(path.stem.replace("+", "/") for path in self._folder.glob("*.json"))
 
     def forget(self, *names: str) -> None:
         self.settle(*names)
@@ -154,7 +154,7 @@ class Marks:
             self._watched[name] = {**stamps, self._path(name): stamp(self._path(name))}
 
     def _path(self, name: str) -> Path:
-        return self._folder / f"{name}.json"
+        return self._folder / f"{name.replace('/', '+')}.json"
 
     def _damaged(self, path: Path) -> Interrupted:
         return Interrupted(

@@ -25,7 +25,7 @@ class Repo(ABC):
     files: dict[str, int]
     """Sizes by relative name, with forward slashes."""
     focus: str = ""
-    """The `.gguf` file or the subfolder that the user pointed at, if any."""
+    """The `.gguf` file, the LoRA file or the subfolder that the user pointed at, if any."""
     folder: Path | None = None
     """Where the user keeps the files; None for a Hub repo and its mirrors."""
     restricted: bool = False
@@ -66,8 +66,13 @@ class FolderRepo(Repo):
     def __init__(self, folder: Path, focus: str = "") -> None:
         self.folder = self._root = folder.absolute()
         self.focus = focus
-        self.name = readable(gguf_name(focus) if is_gguf(focus) else _folder_name(folder.resolve()))
-        found = _list_gguf(self._root, focus) if is_gguf(focus) else _list_files(self._root)
+        if is_gguf(focus):
+            name, found = gguf_name(focus), _list_gguf(self._root, focus)
+        elif focus.endswith(".safetensors"):
+            name, found = Path(focus).stem, {focus: (self._root / focus).stat()}
+        else:
+            name, found = _folder_name(folder.resolve()), _list_files(self._root)
+        self.name = readable(name)
         self.files = {name: status.st_size for name, status in found.items()}
         self.times = {name: status.st_mtime_ns for name, status in found.items()}
         stamps = [(name, status.st_size, status.st_mtime_ns) for name, status in found.items()]

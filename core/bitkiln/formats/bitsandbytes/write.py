@@ -34,7 +34,7 @@ class Bitsandbytes(Served):
         return super().loads_in
 
     def codecs(self, weight: Weight) -> Sequence[Codec]:
-        return _codecs(self.recipe, weight.dtype)
+        return codecs_of(self.recipe, weight.dtype)
 
     def assign(self, weights: Sequence[Weight]) -> list[Weight]:
         skeleton = self.source.skeleton
@@ -54,22 +54,8 @@ class Bitsandbytes(Served):
         return vllm.keep_fused_whole(super().assign(weights))
 
     def quantization_config(self, weights: Sequence[Weight]) -> dict[str, Any]:
-        four = self.recipe.type != "int8"
-        return {
-            "quant_method": "bitsandbytes",
-            "load_in_4bit": four,
-            "load_in_8bit": not four,
-            "_load_in_4bit": four,
-            "_load_in_8bit": not four,
-            "bnb_4bit_quant_type": self.recipe.type if four else "fp4",
-            "bnb_4bit_use_double_quant": four and self.recipe.double_quant,
-            "bnb_4bit_quant_storage": CONFIG_NAMES[FROM_RECIPE[self.recipe.quant_storage]],
-            "bnb_4bit_compute_dtype": "float16" if self.source.dtype == "F16" else "bfloat16",
-            "llm_int8_skip_modules": vllm.skip_list(weights, self.source.skeleton),
-            "llm_int8_threshold": 6.0,
-            "llm_int8_has_fp16_weight": False,
-            "llm_int8_enable_fp32_cpu_offload": False,
-        }
+        skips = vllm.skip_list(weights, self.source.skeleton)
+        return settings_of(self.recipe, self.source.dtype, skips)
 
     def loaded_codec(
         self, quantization: Quantization, skeleton: Skeleton, module: str, weight: Weight | None
@@ -83,7 +69,7 @@ class Bitsandbytes(Served):
             quant_storage=quantization["bnb_4bit_quant_storage"],
         )
         # The block size is in each tensor's own state, and not in the config.
-        codecs = _codecs(described, self.source.dtype)
+        codecs = codecs_of(described, self.source.dtype)
         return next((c for c in codecs if weight and c.group == weight.group), codecs[0])
 
     def notes(self, weights: Sequence[Weight]) -> list[str]:
@@ -100,7 +86,27 @@ class Bitsandbytes(Served):
         return notes
 
 
-def _codecs(recipe: Recipe, dtype: str) -> list[Codec]:
+def settings_of(recipe: Recipe, dtype: str, skips: list[str]) -> dict[str, Any]:
+    """A `quantization_config`, for transformers or diffusers."""
+    four = recipe.type != "int8"
+    return {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": four,
+        "load_in_8bit": not four,
+        "_load_in_4bit": four,
+        "_load_in_8bit": not four,
+        "bnb_4bit_quant_type": recipe.type if four else "fp4",
+        "bnb_4bit_use_double_quant": four and recipe.double_quant,
+        "bnb_4bit_quant_storage": CONFIG_NAMES[FROM_RECIPE[recipe.quant_storage]],
+        "bnb_4bit_compute_dtype": "float16" if dtype == "F16" else "bfloat16",
+        "llm_int8_skip_modules": skips,
+        "llm_int8_threshold": 6.0,
+        "llm_int8_has_fp16_weight": False,
+        "llm_int8_enable_fp32_cpu_offload": False,
+    }
+
+
+def codecs_of(recipe: Recipe, dtype: str) -> list[Codec]:
     if recipe.type == "int8":
         return [Int8()]
     return [FourBit(recipe, group, dtype) for group in (64, 32)]

@@ -1,5 +1,6 @@
 """GGUF, for llama.cpp and for diffusers."""
 
+import re
 from dataclasses import replace
 
 from bitkiln.records.types import GGUF, QuantType
@@ -12,17 +13,16 @@ def _for_llama_cpp(name: str, audience: str, *aliases: str) -> QuantType:
     return QuantType(name, GGUF, audience, LLAMA_CPP, calibrates=True, aliases=aliases, mixes=True)
 
 
-SHARED_TYPES = tuple(
+_IN_PLAIN_BLOCKS = tuple(
     replace(_for_llama_cpp(*row), loads_in=f"{LLAMA_CPP}, or for an image model in diffusers")
     for row in (
         ("q8_0", "8.5-bit GGUF at almost no loss, for language and image models"),
         ("q5_1", "6-bit GGUF in plain blocks, for language and image models"),
         ("q5_0", "5.5-bit GGUF in plain blocks, for language and image models"),
         ("q4_1", "5-bit GGUF in plain blocks, for language and image models"),
-        ("q4_0", "4.5-bit GGUF in plain blocks, the smallest for image models"),
+        ("q4_0", "4.5-bit GGUF in plain blocks, for language and image models"),
     )
 )
-"""Types for both llama.cpp and diffusers. The source decides which file is written."""
 
 TYPES = (
     _for_llama_cpp("q4_k_m", "4-bit GGUF, the usual choice for llama.cpp and Ollama", "gguf"),
@@ -52,7 +52,13 @@ TYPES = (
             ("iq1_s", "the smallest GGUF, only for very large models"),
         )
     ),
-    *SHARED_TYPES,
+    *_IN_PLAIN_BLOCKS,
     QuantType("gguf_f16", GGUF, "GGUF in fp16, not quantized", LLAMA_CPP),
     QuantType("gguf_bf16", GGUF, "GGUF in bf16, not quantized", LLAMA_CPP),
 )
+FOR_IMAGES = tuple(
+    kind
+    for kind in TYPES
+    if re.fullmatch(r"q\d_(k(_[sml])?|\d)|iq4_..", kind.name) and not kind.needs_importance
+)
+"""Those that diffusers and ComfyUI read. The source decides which file is written."""

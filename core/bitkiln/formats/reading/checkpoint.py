@@ -70,20 +70,31 @@ class Checkpoint:
         known = (kind for kind in readers() if kind.name == self.format)
         return any(kind.rounds_activations(self.quantization) for kind in known)
 
+    def require_readable(self) -> None:
+        if self.problem:
+            raise BitkilnError(
+                f"{self.problem.rstrip('.')}, so bitkiln cannot read its weights. "
+                "Use the unquantized original."
+            )
+
     def side_files(self) -> dict[str, bytes]:
         """Files that a restored copy needs and the repo lacks, such as a GGUF's tokenizer."""
         return self.make_side_files()
 
 
-def open_checkpoint(repo: Repo, *, pickles: bool, include: tuple[str, ...] = ()) -> Checkpoint:
-    """Reads configs and headers, and no weights."""
-    file = find_gguf(repo)
-    found = _open_gguf(repo, file) if file else _open_folder(repo, pickles)
+def open_checkpoint(
+    repo: Repo, *, pickles: bool, include: tuple[str, ...] = (), folder: str = ""
+) -> Checkpoint:
+    """Reads configs and headers, and no weights. Of a pipeline, `folder` or its first denoiser."""
+    if not folder and (root := diffusers.pipeline_root(repo)) is not None:
+        folder = f"{root}{diffusers.listed_parts(repo, root)[0]}/"
+    file = find_gguf(repo, folder)
+    found = _open_gguf(repo, file) if file else _open_folder(repo, folder, pickles)
     return replace(found, config=without_paths(found.config), include=include)
 
 
-def _open_folder(repo: Repo, pickles: bool) -> Checkpoint:
-    prefix = diffusers.denoiser_prefix(repo) or _model_prefix(repo)
+def _open_folder(repo: Repo, folder: str, pickles: bool) -> Checkpoint:
+    prefix = folder or _model_prefix(repo)
     if f"{prefix}config.json" not in repo.files:
         raise _no_config(repo)
     config, quantization = detect.split_config(read_json(repo, f"{prefix}config.json"))
@@ -183,6 +194,8 @@ def _stem(repo: Repo, prefix: str) -> str:
     if any(name.startswith(stem) for name in repo.files):
         variant = diffusers.needed_variant(repo.files, prefix)
         return f"{stem}.{variant}" if variant else stem
+    if prefix and (variant := diffusers.needed_variant(repo.files, prefix)):
+        return f"{prefix}model.{variant}"
     if present("pytorch_model"):
         return f"{prefix}pytorch_model" if prefix else "model"
     # AutoGPTQ names its one file for its settings, such as gptq_model-4bit-128g.

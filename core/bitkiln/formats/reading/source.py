@@ -1,6 +1,7 @@
 """A source opened for work: its dense tensors, with any adapter merged, and what they mean."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from bitkiln.formats.reading.checkpoint import Checkpoint
 from bitkiln.model.adapter.adapter import Adapter
+from bitkiln.model.adapter.pipelines import Lora
 from bitkiln.model.chat_template import ChatTemplate
 from bitkiln.model.diffusion import DIFFUSION, DiffusionSkeleton
 from bitkiln.model.names import Names, first_misfit
@@ -16,6 +18,7 @@ from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.stacks import Unstacked, unsplit
 from bitkiln.model.tasks import task_of
 from bitkiln.records.tasks import Task
+from bitkiln.records.tensors import Span
 from bitkiln.storage.tensors.source import TensorSource
 
 
@@ -87,6 +90,11 @@ class Source(ABC):
     def with_experts(self, *, split: bool) -> Self:
         return self
 
+    @property
+    def adapter_spans(self) -> list[Span]:
+        """In the adapter's repo."""
+        return self.adapter.spans() if self.adapter else []
+
 
 @dataclass(frozen=True, kw_only=True)
 class Model(Source):
@@ -148,3 +156,38 @@ class Component(Source):
 
     def first_misfit(self) -> str | None:
         return self.skeleton.first_misfit(self.tensors.infos)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Whole(Source):
+    """A diffusers pipeline. Keys start with a part's name. The skeleton is the first denoiser's."""
+
+    skeleton: DiffusionSkeleton
+    root: str
+    """Its folder in the repo with a slash, or nothing."""
+    index: dict[str, Any]
+    """model_index.json."""
+    parts: Mapping[str, Checkpoint]
+    """Each component with weights, the denoisers first."""
+    models: Mapping[str, Source]
+    """Those that bitkiln can build: the denoisers and the text encoders."""
+    large: tuple[str, ...]
+    """Those that are worth quantizing."""
+    lora: Lora | None = None
+    diffusion: ClassVar[bool] = True
+
+    @property
+    def kind(self) -> str:
+        return DIFFUSION
+
+    @property
+    def denoisers(self) -> dict[str, Component]:
+        return {name: own for name, own in self.models.items() if isinstance(own, Component)}
+
+    @property
+    def adapter_spans(self) -> list[Span]:
+        return self.lora.spans() if self.lora else []
+
+    def first_misfit(self) -> str | None:
+        found = ((name, model.first_misfit()) for name, model in self.models.items())
+        return next((f"in {name}, {misfit}" for name, misfit in found if misfit), None)

@@ -6,14 +6,15 @@ from dataclasses import replace
 from bitkiln.compat.transformers import fp32_patterns
 from bitkiln.formats import vllm
 from bitkiln.formats.base import changed
-from bitkiln.formats.reading.source import Component, Model, Source
+from bitkiln.formats.diffusion.pipeline import under
+from bitkiln.formats.reading.source import Component, Model, Source, Whole
 from bitkiln.model.experts import holds_experts, stack_is_transposed
 from bitkiln.model.names import natural_order
 from bitkiln.model.roles import Roles
 from bitkiln.numerics.dtypes import DTYPE_NAMES, TORCH_DTYPES
 from bitkiln.records.plan import Role, Weight
 from bitkiln.records.recipe import Recipe
-from bitkiln.records.tensors import FLOATS, TensorInfo
+from bitkiln.records.tensors import FLOATS, FROM_RECIPE, TensorInfo
 
 _REBUILT = re.compile(
     r"\.(attn|attention)\.(bias|masked_bias)$|rotary_emb\.inv_freq$|(^|\.)position_ids$"
@@ -22,11 +23,30 @@ _REBUILT = re.compile(
 
 def describe(source: Source, recipe: Recipe) -> list[Weight]:
     """A record for each tensor, which starts as kept, tied or dropped."""
+    if isinstance(source, Whole):
+        return [under(name, w) for name in source.parts for w in _of_part(source, name, recipe)]
     keys = sorted(source.tensors.infos, key=natural_order)
     if isinstance(source, Component):
         return [_diffusion_weight(source, key, recipe) for key in keys]
     assert isinstance(source, Model)
     return _mark_ties(list(map(_Transformers(source, recipe).weight, keys)), source)
+
+
+def _of_part(source: Whole, name: str, recipe: Recipe) -> list[Weight]:
+    if name in source.large:
+        return describe(source.models[name], recipe)
+    infos, wanted = source.parts[name].tensors.infos, FROM_RECIPE.get(recipe.dtype)
+    return [
+        Weight(
+            key=key,
+            module=key.rpartition(".")[0],
+            shape=info.shape,
+            dtype=wanted if wanted and info.dtype in FLOATS else info.dtype,
+            action="keep",
+            reason="a part of the pipeline that stays dense",
+        )
+        for key, info in sorted(infos.items(), key=lambda item: natural_order(item[0]))
+    ]
 
 
 class _Transformers:

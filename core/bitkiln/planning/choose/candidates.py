@@ -1,11 +1,13 @@
 """What each type would make of one source, without a whole plan for each."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from bitkiln.formats.base import Format
-from bitkiln.formats.reading.source import Source
+from bitkiln.formats.diffusion.pipeline import part_of
+from bitkiln.formats.reading.source import Source, Whole
 from bitkiln.formats.registry import format_for
 from bitkiln.planning.assign.weights import decide
 from bitkiln.planning.cost.estimate import Estimator, Size, Work
@@ -37,6 +39,14 @@ class Draft:
     def dense_bytes(self) -> int:
         stored = (weight for weight in self.weights if weight.output_bytes)
         return sum(TensorInfo(weight.shape, weight.dtype).nbytes for weight in stored)
+
+    @property
+    def largest_part_bytes(self) -> int:
+        """Of a pipeline. Any other model is one part."""
+        sizes = Counter[str]()
+        for weight in self.weights:
+            sizes[part_of(weight) * isinstance(self.format.source, Whole)] += weight.output_bytes
+        return max(sizes.values())
 
     def seconds(self, plan: Plan, estimate: Estimator) -> float:
         """What `plan` would take with this type in place of its own."""

@@ -27,6 +27,10 @@ _MIXED = (GGUF, MLX)
 """The formats whose types mix well. A mix in one is named for a stock type."""
 _ENOUGH_BITS, _FAR_BITS = 4, 3.25
 _NEIGHBOURS = 2
+_OFFLOADING = (
+    "The pipeline fits only with offloading: call pipe.enable_model_cpu_offload(), which keeps one "
+    "part on the GPU at a time. The memory counted is the largest part's."
+)
 
 
 class Chooser:
@@ -73,7 +77,11 @@ class Chooser:
         """How the runtime would fall short of the source."""
         formats = (format_for(plan.recipe, self._source_of(plan.recipe)) for plan in plans)
         found = (own.caution_in(self._goal.runtime) for own in formats if self._goal.runtime)
-        return list(dict.fromkeys(filter(None, found)))
+        drafts = filter(
+            None, (self._all.draft(plan.recipe.type) for plan in plans if plan.pipeline)
+        )
+        offloading = [_OFFLOADING] * any(map(self._offloads, drafts))
+        return [*dict.fromkeys(filter(None, found)), *offloading]
 
     def few_bits(self, plan: Plan, causes: Sequence[str]) -> list[str]:
         """A warning where the memory leaves under 4 bits. Without calibration that is refused."""
@@ -182,6 +190,8 @@ class Chooser:
 
     @cached_property
     def _load(self) -> Load:
+        if self._source.diffusion:
+            return Load()
         usual = next(self._drafts([self._request.recipe.type, *self._runtime.ladder]), None)
         slides = bool(usual and usual.format.slides)
         return load_of(self._source.config, self._runtime, self._goal.context, slides=slides)
@@ -240,7 +250,14 @@ class Chooser:
         if not self._goal.fit:
             return None
         unpacked = TYPES[draft.name].format in self._runtime.unpacks
+        if self._offloads(draft) or self._runtime.name == "comfyui":
+            return self._needed(draft.largest_part_bytes)
         return self._needed(draft.dense_bytes if unpacked else draft.output_bytes)
+
+    def _offloads(self, draft: Draft) -> bool:
+        """Whether diffusers has to hold a pipeline's parts on the device one at a time."""
+        whole = self._goal.fit and self._runtime.name == "diffusers"
+        return bool(whole) and not self._needed(draft.output_bytes).fits
 
     def _fits(self, draft: Draft) -> bool:
         memory = self._memory(draft)
@@ -286,14 +303,17 @@ class Chooser:
 
     def _best(self) -> Draft:
         goal, runtime = self._goal, self._runtime
-        names = runtime.ladder if goal.fit else runtime.usual if goal.runtime else _ANYWHERE
+        named = goal.runtime or runtime.diffusion
+        names = runtime.ladder if goal.fit else runtime.usual if named else _ANYWHERE
         drafts = []
         for draft in self._drafts(names):
             if goal.runtime not in (None, "vllm", "transformers"):
                 self._check_loads(draft.format.recipe)
-            if self._fits(draft):
+            if self._fits(draft) and not self._offloads(draft):
                 return draft
             drafts.append(draft)
+        if offloaded := next(filter(self._fits, drafts), None):
+            return offloaded
         if drafts:
             least = min(drafts, key=lambda draft: draft.output_bytes)
             raise self._too_large(least, f"Not even {least.name} fits", None)

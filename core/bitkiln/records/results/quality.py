@@ -61,6 +61,8 @@ class Quality:
     picture_kl: float | None = None
     """KL over an answer about a picture. `kl` then covers text alone."""
     picture_top1: float | None = None
+    prediction_error: float | None = None
+    """Relative L2 of a pipeline's predictions over a few denoising steps."""
     inputs: str = ""
     """What was measured on, besides windows of text."""
     credit: str = ""
@@ -119,6 +121,7 @@ class Quality:
         top = "Best candidate stays the best" if gives == "scores" else "Top-1 agreement"
         nearest = f"Overlap of the {self.neighbours} nearest neighbours"
         rows = [
+            ("Relative error of the prediction", "Prediction", self.prediction_error, "{:.2%}"),
             ("Relative weight error", "Weight error", self.weight_error, "{:.2%}"),
             (f"Mean cosine to {self.baseline}'s vector", "Cosine", self.cosine, "{:.5f}"),
             ("Worst cosine", "Worst", self.worst_cosine, "{:.5f}"),

@@ -6,33 +6,43 @@ from collections.abc import Iterable
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.limits import MB, limits
 from bitkiln.storage.repo import FolderRepo, Repo
+from bitkiln.storage.text_files import read_json
 
 PIPELINE_FILE = "model_index.json"
 STEM = "diffusion_pytorch_model"
 
 _DENOISER = re.compile(r"\w*(transformer|unet)\w*")
+_NAME = re.compile(r"[a-z]\w*", re.ASCII)
 _WEIGHTS = re.compile(
     r"\w*model(?:\.(\w+))?(?:-\d+-of-\d+)?(?:\.(\w+))?\.(?:safetensors|bin)", re.ASCII
 )
 
 
-def denoiser_prefix(repo: Repo) -> str | None:
-    """The folder of the transformer or UNet, with its slash, if the user pointed at a pipeline."""
+def pipeline_root(repo: Repo) -> str | None:
+    """The folder with its slash, or nothing for the top, if the user pointed at a pipeline."""
     root = f"{repo.focus.strip('/')}/".lstrip("/")
-    if root + PIPELINE_FILE not in repo.files:
-        return None
-    _check_size(repo.files[root + PIPELINE_FILE])
-    configs = (re.fullmatch(rf"{re.escape(root)}(\w+)/config\.json", name) for name in repo.files)
-    components = sorted(found[1] for found in configs if found)
-    denoisers = [name for name in components if _DENOISER.fullmatch(name)]
-    if len(denoisers) == 1:
-        return f"{root}{denoisers[0]}/"
-    problem = "more than one transformer or UNet" if denoisers else "no transformer or UNet"
-    choices = ", ".join((denoisers or components)[:8]) or "it has none with a config.json"
-    raise BitkilnError(
-        f"The pipeline {repo.name} has {problem}. Give the folder or URL of one component: "
-        f"{choices}."
-    )
+    return root if root + PIPELINE_FILE in repo.files else None
+
+
+def listed_parts(repo: Repo, root: str) -> list[str]:
+    """The pipeline's components that have a folder: the denoisers first. Refuses if it has none."""
+    index = read_json(repo, root + PIPELINE_FILE)
+    folders = {name.removeprefix(root).partition("/")[0] for name in repo.files}
+    names = [
+        name
+        for name, kind in index.items()
+        if isinstance(kind, list) and any(kind) and name in folders and _NAME.fullmatch(name)
+    ]
+    if not any(map(is_denoiser, names)):
+        raise BitkilnError(
+            f"The pipeline {repo.name} has no transformer or UNet. Give the folder or URL of one "
+            f"component: {', '.join(names[:8]) or 'it has none'}."
+        )
+    return sorted(names, key=lambda name: (not is_denoiser(name), name))
+
+
+def is_denoiser(part: str) -> bool:
+    return bool(_DENOISER.fullmatch(part))
 
 
 def with_its_pipeline(repo: Repo, prefix: str) -> tuple[Repo, str]:

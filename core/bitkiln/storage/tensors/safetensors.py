@@ -76,6 +76,12 @@ class Safetensors(TensorSource):
         return tensor
 
 
+def read_metadata(repo: Repo, file: str) -> dict[str, str]:
+    """Of a file whose header is known to be sound."""
+    length = int.from_bytes(repo.read(file, 0, 8), "little")
+    return dict(json.loads(repo.read(file, 8, length)).get("__metadata__") or {})
+
+
 def read_header(repo: Repo, file: str) -> dict[str, Entry]:
     """The file's tensors in the order of their bytes, each checked against the file's size."""
     size = repo.files[file]

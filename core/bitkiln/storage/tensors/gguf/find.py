@@ -17,13 +17,13 @@ _COMPANION = re.compile(
 _LISTED = 12
 
 
-def find_gguf(repo: Repo) -> str | None:
-    """The file that the user pointed at, or the only one in a repo without other weights."""
+def find_gguf(repo: Repo, folder: str = "") -> str | None:
+    """The file that the user pointed at, or the only one in a folder without other weights."""
     if repo.focus.lower().endswith(".gguf"):
         if repo.focus not in repo.files:
             raise BitkilnError(f"{repo.name} has no file {repo.focus}. Check its name.")
         return gguf_parts(repo.focus)[0]
-    prefix = f"{repo.focus.strip('/')}/".lstrip("/")
+    prefix = folder or f"{repo.focus.strip('/')}/".lstrip("/")
     names = [name for name in repo.files if name.startswith(prefix)]
     if any(_OTHER_WEIGHTS.fullmatch(name) for name in names):
         return None

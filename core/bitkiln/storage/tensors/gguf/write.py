@@ -42,7 +42,7 @@ class GgufWriter:
         self.places: dict[str, _Place] = {}
 
     def add(self, key: str, kind: str, chunks: Iterable[Tensor], slot: int | None = None) -> None:
-        """With `slot`, the chunks are only that index of the tensor's first dimension."""
+        """With `slot`, the chunks are only the part from that index of the first dimension."""
         import gguf
 
         shape = self._shapes[key]

@@ -1,4 +1,4 @@
-"""Stock diffusers runs what bitkiln writes, through the snippet on the card."""
+"""Stock diffusers runs one quantized component in its original pipeline, by the card's snippet."""
 
 import re
 
@@ -37,30 +37,38 @@ def with_rounded_weights(folder, name, dtype=torch.float32, **options):
     return pipeline
 
 
-@pytest.mark.parametrize("type_name", TYPES)
-@pytest.mark.parametrize("name", pipelines.NAMES)
+@pytest.mark.parametrize(
+    ("name", "type_name"), zip(("flux", "sd3", "sdxl", "flux", "sd3"), TYPES, strict=True)
+)
 def test_the_cards_pipeline_gives_the_image_of_the_rounded_weights(
     name, type_name, pipeline_folder, tmp_path, monkeypatch
 ):
     source = pipeline_folder(name)
-    bitkiln.quantize(source, out=tmp_path / "out", type=type_name, measure=False)
+    bitkiln.quantize(
+        source / ("unet" if name == "sdxl" else "transformer"),
+        out=tmp_path / "out",
+        type=type_name,
+        measure=False,
+    )
     (tmp_path / source.name).symlink_to(source)
     monkeypatch.chdir(tmp_path)
     card = (tmp_path / "out/README.md").read_text()
     found = pipelines.image(run_card(card)["pipe"])
     assert torch.equal(found, pipelines.image(with_rounded_weights(source, type_name)))
-    assert not torch.equal(found, pipelines.image(pipelines.build(name)))
+    assert not torch.equal(found, pipelines.image(pipelines.load(source)))
     for file in ("README.md", "bitkiln-report.json", "config.json"):
         assert str(tmp_path.parent) not in (tmp_path / "out" / file).read_text()
 
 
 def test_a_pushed_output_loads_from_the_hub_and_only_the_denoiser_was_downloaded(hub, tmp_path):
-    options = {"variant": "fp16", "max_shard_size": "200KB"}
+    options = {"variant": "fp16", "max_shard_size": "2MB"}
     source = pipelines.save(tmp_path / "flux", dtype=torch.float16, **options)
     assert list(source.glob("transformer/*.index.fp16.json"))
     hub.add_repo("acme/flux", source)
     token = hub.add_user("alice")
-    bitkiln.quantize("acme/flux", push="alice/flux-q4", token=token, type="q4_0", private=False)
+    bitkiln.quantize(
+        "acme/flux/transformer", push="alice/flux-q4", token=token, type="q4_0", private=False
+    )
     asked = {request.path for request in hub.requests if "acme/flux/resolve" in request.path}
     assert not [path for path in asked if re.search("vae|text_encoder|tokenizer", path)]
     files = hub.files("alice/flux-q4")
@@ -85,13 +93,13 @@ def test_a_components_folder_still_finds_its_pipeline_and_licence(pipeline_folde
 
 
 def test_the_weight_error_is_that_of_the_file(pipeline_folder, tmp_path):
-    report = bitkiln.quantize(pipeline_folder(), out=tmp_path / "out", type="q4_0")
-    block = pipelines.build().transformer.transformer_blocks[1]
+    report = bitkiln.quantize(pipeline_folder() / "transformer", out=tmp_path / "out", type="q4_0")
+    block = pipelines.build().transformer.transformer_blocks[0]
     weights = [layer.weight for layer in block.modules() if isinstance(layer, torch.nn.Linear)]
     error = torch.cat([(rounded(weight, "q4_0") - weight).flatten() for weight in weights]).norm()
     size = torch.cat([weight.flatten() for weight in weights]).norm()
     layers = {layer.name: layer.error for layer in report.quality.layers}
-    assert layers["transformer_blocks.1"] == pytest.approx((error / size).item(), rel=1e-3)
+    assert layers["transformer_blocks.0"] == pytest.approx((error / size).item(), rel=1e-3)
     assert "bitkiln-error.png" in (tmp_path / "out/README.md").read_text()
 
 
@@ -99,8 +107,8 @@ def test_the_weight_error_is_that_of_the_file(pipeline_folder, tmp_path):
 def test_type_none_restores_a_folder_that_stock_diffusers_loads(
     way, pipeline_folder, tmp_path, hub, monkeypatch
 ):
-    source, out = pipeline_folder("unet"), tmp_path / "out"
-    bitkiln.quantize(source, out=out, type="q8_0", measure=False)
+    source, out = pipeline_folder("sdxl"), tmp_path / "out"
+    bitkiln.quantize(source / "unet", out=out, type="q8_0", measure=False)
     hub.add_repo("acme/unet", out)
     if way == "shards":
         monkeypatch.setattr(shards, "SHARD_BYTES", 500_000)
@@ -117,7 +125,9 @@ def test_type_none_restores_a_folder_that_stock_diffusers_loads(
 
 
 def test_inspect_agrees_with_the_plan_and_the_model(pipeline_folder, tmp_path):
-    report = bitkiln.quantize(pipeline_folder(), out=tmp_path / "out", type="q4_1", measure=False)
+    report = bitkiln.quantize(
+        pipeline_folder() / "transformer", out=tmp_path / "out", type="q4_1", measure=False
+    )
     found = bitkiln.inspect(tmp_path / "out")
     stored = gguf.GGUFReader(tmp_path / "out/transformer-Q4_1.gguf").tensors
     assert (found.format, found.architecture) == ("gguf", "FluxTransformer2DModel")

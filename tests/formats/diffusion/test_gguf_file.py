@@ -12,7 +12,7 @@ import bitkiln
 from bitkiln import BitkilnError
 from bitkiln.commands import quantize
 from bitkiln.formats import encoder
-from bitkiln.formats.gguf.diffusers import DiffusersGguf
+from bitkiln.formats.diffusion.gguf import DiffusersGguf
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from support import pipelines
@@ -30,7 +30,7 @@ def convert(model, tmp_path, type="q4_0", **options):
 
 def test_only_linear_weights_that_fit_are_quantized_and_nothing_is_bf16(tmp_path, monkeypatch):
     monkeypatch.setattr(encoder, "CHUNK", 1024)
-    model = pipelines.build("unet").unet.to(torch.bfloat16)
+    model = pipelines.small_unet().to(torch.bfloat16)
     _, stored = convert(model, tmp_path, keep="attn2")
     assert stored.keys() == model.state_dict().keys()
     for key, values in model.state_dict().items():
@@ -67,7 +67,7 @@ def test_a_weight_whose_dtype_the_model_casts_to_stays_dense(tmp_path):
 @pytest.mark.parametrize("factor", [1e7, 1e-9])
 @pytest.mark.parametrize("key", [QUERY, "x_embedder.weight"])
 def test_values_beyond_fp16_go_to_fp32_and_the_card_says_so(key, factor, tmp_path):
-    model = pipelines.build().transformer.to(torch.bfloat16)
+    model = pipelines.small_flux().to(torch.bfloat16)
     values = model.state_dict()[key].mul_(factor)
     report, stored = convert(model, tmp_path)
     assert np.array_equal(stored[key].data, values.float().numpy())
@@ -77,7 +77,7 @@ def test_values_beyond_fp16_go_to_fp32_and_the_card_says_so(key, factor, tmp_pat
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_a_damaged_weight_is_refused_by_name(value, tmp_path):
-    model = pipelines.build().transformer
+    model = pipelines.small_flux()
     model.state_dict()[QUERY][3, 5] = value
     with pytest.raises(BitkilnError, match=f"{QUERY} holds"):
         convert(model, tmp_path)
@@ -86,7 +86,7 @@ def test_a_damaged_weight_is_refused_by_name(value, tmp_path):
 
 @pytest.mark.parametrize("type_name", ["q8_0", "q5_1", "q5_0", "q4_1", "q4_0"])
 def test_the_zeros_of_a_pruned_model_survive_or_a_note_says_otherwise(type_name, tmp_path):
-    model = pipelines.build().transformer
+    model = pipelines.small_flux()
     model.state_dict()[QUERY][:, ::2] = 0
     report, stored = convert(model, tmp_path, type_name)
     values = gguf.dequantize(stored[QUERY].data, stored[QUERY].tensor_type)
@@ -94,7 +94,7 @@ def test_the_zeros_of_a_pruned_model_survive_or_a_note_says_otherwise(type_name,
 
 
 def test_a_tensor_that_the_class_lacks_is_left_out(tmp_path):
-    model = pipelines.build().transformer
+    model = pipelines.small_flux()
     model.register_buffer("leftover", torch.ones(3))
     assert "leftover" not in convert(model, tmp_path)[1]
 
@@ -121,7 +121,7 @@ DAMAGE = [
 
 @pytest.mark.parametrize(("damage", "key"), DAMAGE)
 def test_a_damaged_file_is_not_restored(damage, key, tmp_path):
-    convert(pipelines.build().transformer, tmp_path)
+    convert(pipelines.small_flux(), tmp_path)
     file = tmp_path / "out/transformer-Q4_0.gguf"
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(BitkilnError, match=key):
@@ -129,9 +129,7 @@ def test_a_damaged_file_is_not_restored(damage, key, tmp_path):
 
 
 @pytest.mark.parametrize(("damage", "key"), DAMAGE)
-def test_a_file_that_is_written_wrongly_is_not_published(
-    damage, key, pipeline_folder, tmp_path, monkeypatch
-):
+def test_a_file_that_is_written_wrongly_is_not_published(damage, key, tmp_path, monkeypatch):
     read_back = DiffusersGguf.read_back
 
     def damaged(self, path):
@@ -140,7 +138,7 @@ def test_a_file_that_is_written_wrongly_is_not_published(
 
     monkeypatch.setattr(DiffusersGguf, "read_back", damaged)
     with pytest.raises(BitkilnError, match=key):
-        bitkiln.quantize(pipeline_folder(), type="q4_0", out=tmp_path / "out")
+        convert(pipelines.small_flux(), tmp_path)
     assert not (tmp_path / "out").exists()
 
 
@@ -151,7 +149,7 @@ def test_a_job_that_runs_no_model_asks_for_no_gpu(pipeline_folder, hub, tmp_path
     )
     assert quantize.run(request, gpu=lambda *asked: pytest.fail("asked")).quality.layers
     bitkiln.quantize(pipeline_folder(), out=tmp_path / "own", type="q5_1", measure=False)
-    lent, own = (tmp_path / name / "transformer-Q5_1.gguf" for name in ("lent", "own"))
+    lent, own = (tmp_path / name / "transformer/transformer-Q5_1.gguf" for name in ("lent", "own"))
     assert lent.read_bytes() == own.read_bytes()
 
 
@@ -169,7 +167,7 @@ def test_an_interrupted_job_does_not_write_its_finished_file_again(pipeline_fold
 
 
 def test_a_matrix_of_many_chunks_is_written_and_measured_whole(tmp_path):
-    config = pipelines.build().transformer.config
+    config = pipelines.small_flux().config
     model = diffusers.FluxTransformer2DModel.from_config(config, joint_attention_dim=70_016)
     model.save_pretrained(tmp_path / "source")
     report = bitkiln.quantize(tmp_path / "source", out=tmp_path / "out", type="q5_0")
@@ -181,7 +179,7 @@ def test_a_matrix_of_many_chunks_is_written_and_measured_whole(tmp_path):
 
 
 def test_requantizing_rounds_the_files_values(tmp_path):
-    _, first = convert(pipelines.build().transformer, tmp_path, "q8_0")
+    _, first = convert(pipelines.small_flux(), tmp_path, "q8_0")
     options = {"type": "q4_0", "requantize": True, "measure": False}
     bitkiln.quantize(tmp_path / "out", out=tmp_path / "again", **options)
     tensors = gguf.GGUFReader(tmp_path / "again/transformer-Q4_0.gguf").tensors

@@ -16,3 +16,14 @@ def pipeline_folder(tmp_path_factory):
         return made[name, dtype]
 
     return folder
+
+
+@pytest.fixture
+def any_device(monkeypatch):
+    """diffusers insists on a GPU for bitsandbytes, whose layers run on a CPU all the same."""
+    from diffusers.quantizers import bitsandbytes
+
+    for kind in (bitsandbytes.BnB4BitDiffusersQuantizer, bitsandbytes.BnB8BitDiffusersQuantizer):
+        if not torch.cuda.is_available():
+            monkeypatch.setattr(kind, "validate_environment", lambda *_, **__: None)
+            monkeypatch.setattr(kind, "update_device_map", lambda *_: {"": "cpu"})

@@ -7,10 +7,11 @@ import pytest
 
 import bitkiln
 from bitkiln import BitkilnError
+from bitkiln.formats.gguf import FOR_IMAGES
 from bitkiln.planning.cost import measuring
 from support import pipelines
 
-OFFERED = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "none")
+OFFERED = (*(kind.name for kind in FOR_IMAGES), "nf4", "fp4", "int8", "none")
 
 
 @pytest.fixture
@@ -23,22 +24,15 @@ def test_planning_no_quantization_tells_the_types_that_fit(pipeline_folder):
     assert (plan.kind, plan.types, plan.can_calibrate) == ("diffusion", OFFERED, False)
 
 
-@pytest.mark.parametrize("options", [{}, {"type": "fp8"}, {"method": "calibrated"}])
-def test_another_type_is_refused_with_those_that_fit(options, pipeline_folder):
-    with pytest.raises(BitkilnError, match=".{3,6}".join(OFFERED)):
-        bitkiln.plan(pipeline_folder(), **options)
+@pytest.mark.parametrize("kind", ["fp8", "iq2_m", "mlx4"])
+def test_another_type_is_refused_with_those_that_fit(kind, pipeline_folder):
+    with pytest.raises(BitkilnError, match=f"{kind} is not for diffusion.*q4_k_m"):
+        bitkiln.plan(pipeline_folder(), type=kind)
 
 
 def test_the_source_decides_whose_file_a_shared_type_means(tiny_folder, pipeline_folder):
     assert bitkiln.plan(tiny_folder(), type="q4_0").loads_in.startswith("llama.cpp")
     assert bitkiln.plan(pipeline_folder(), type="q4_0").loads_in.startswith("diffusers")
-    with pytest.raises(BitkilnError, match=r"q4_k_m is not for diffusion.*q8_0"):
-        bitkiln.plan(pipeline_folder(), type="gguf")
-
-
-def test_an_adapter_is_refused(pipeline_folder, tiny_folder):
-    with pytest.raises(BitkilnError, match="no adapters into diffusion"):
-        bitkiln.plan(pipeline_folder(), type="q4_0", adapter=tiny_folder())
 
 
 def test_a_diffusion_model_is_not_loaded_as_a_language_model(pipeline_folder):
@@ -49,7 +43,7 @@ def test_a_diffusion_model_is_not_loaded_as_a_language_model(pipeline_folder):
 def test_a_class_without_a_single_file_loader_is_offered_no_gguf(tmp_path):
     sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "sample_size": 8}
     diffusers.DiTTransformer2DModel(num_layers=1, **sizes).save_pretrained(tmp_path)
-    assert bitkiln.plan(tmp_path, type="none").types == ("none",)
+    assert bitkiln.plan(tmp_path, type="none").types == ("nf4", "fp4", "int8", "none")
     with pytest.raises(BitkilnError, match="DiTTransformer2DModel from a single file"):
         bitkiln.plan(tmp_path, type="q8_0")
 
@@ -58,7 +52,7 @@ def test_a_class_without_a_single_file_loader_is_offered_no_gguf(tmp_path):
     ("change", "message"),
     [
         ({"num_single_layers": 10**9}, "claims 1,000,000,000 layers"),
-        ({"num_layers": 3}, r"transformer_blocks\.2\..* is missing"),
+        ({"num_layers": 3}, r"transformer_blocks\.1\..* is missing"),
         ({"joint_attention_dim": 10**12}, "context_embedder.weight is"),
         ({"attention_head_dim": "wide"}, "cannot build a model"),
         ({"_class_name": "FluxPipeline"}, "no model class"),
@@ -73,14 +67,11 @@ def test_a_bad_config_is_refused(change, message, component):
         bitkiln.plan(component, type="q4_0", trust_remote_code=True)
 
 
-def test_of_two_denoisers_the_user_picks_one_by_its_url(pipeline_folder, hub, tmp_path):
-    source = shutil.copytree(pipeline_folder(), tmp_path / "two")
-    shutil.copytree(source / "transformer", source / "transformer_2")
-    hub.add_repo("acme/two", source)
-    with pytest.raises(BitkilnError, match="transformer, transformer_2"):
-        bitkiln.plan("acme/two", type="q4_0")
+def test_one_of_two_denoisers_is_picked_by_its_url(pipeline_folder, hub):
+    hub.add_repo("acme/two", pipeline_folder("wan"))
     plan = bitkiln.plan("https://huggingface.co/acme/two/tree/main/transformer_2", type="q4_0")
     assert (plan.pipeline.name, plan.pipeline.component) == ("acme/two", "transformer_2")
+    assert plan.pipeline.loader == "WanPipeline"
 
 
 def test_plain_weights_win_over_a_variant(component):

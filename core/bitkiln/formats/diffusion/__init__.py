@@ -1,0 +1,1 @@
+"""Image and video models, for diffusers and ComfyUI."""
