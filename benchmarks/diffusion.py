@@ -54,7 +54,7 @@ def compare_rounding():
 
 
 def write_flux(folder, blocks):
-    """FLUX.1's widths, with `blocks` double blocks, a quarter more single ones, and as many of T5."""
+    """FLUX.1's widths: `blocks` double blocks, a quarter more single ones, and as many of T5."""
     from diffusers import AutoencoderKL, FluxTransformer2DModel
     from transformers import T5Config, T5EncoderModel
 

@@ -43,6 +43,19 @@ def test_similarities_are_to_the_first_text(quantized):
     assert ranked(answer(source, "a cat | a dog\n1234567")) == pytest.approx(expected, abs=1e-3)
 
 
+def test_built_in_candidates_and_unlike_models_are_remarked_on(quantized, tiny_folder):
+    def remarks(sources, prompt):
+        events = []
+        answer_prompt([*map(str, sources)], prompt, Access(), max_new_tokens=1, emit=events.append)
+        return " ".join(event.message for event in events if event.notice)
+
+    embedder = quantized("bare")[0]
+    assert ranked(answer(embedder, "cat|kitten|stock market")).keys() == {"kitten", "stock market"}
+    assert not remarks([embedder], "cat|kitten")
+    assert "own three sentences" in remarks([embedder], "cat")
+    assert "different kinds of model" in remarks([tiny_folder(), embedder], "cat|kitten")
+
+
 @pytest.mark.parametrize("name", ["wav2vec2", "whisper"])
 def test_a_transcript_is_the_stock_one(name, quantized, tmp_path):
     source, file = quantized(name)[0], kinds.recordings(tmp_path / "audio", 1) / "0.wav"

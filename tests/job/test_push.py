@@ -84,7 +84,7 @@ def test_an_adapter_repo_is_merged_into_the_base_that_it_names(jobs, hub, model,
     named = json.dumps(config | {"base_model_name_or_path": SOURCE})
     hub.add_repo("bob/lora", {"adapter_config.json": named})
     jobs.run("bob/lora", push="", type="none", dtype="fp32", hosted=hosted)
-    merged = adapters.load(hub.export("alice/lora-none", tmp_path / "merged"))
+    merged = adapters.load(hub.export("alice/lora-dense", tmp_path / "merged"))
     assert tiny.distance(tiny.outputs(merged), tiny.outputs(tuned.model)) < 1e-4
 
 

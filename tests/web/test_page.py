@@ -27,7 +27,7 @@ PLACES = {
     "A Mac": ("tiny-mlx8", "mlx8", "mlx_lm.generate --model {} "),
     "vLLM": ("tiny-w8a16", "w8a16", "vllm serve {}"),
     "transformers": ("tiny-int8", "int8", 'repo = "{}"'),
-    "diffusers": ("flux-q8_0", "q8_0", "{}"),
+    "diffusers": ("flux-GGUF", "q8_0", "{}"),
     "LM Studio": ("tiny-GGUF", "q8_0", "hf download {} "),
     "llama.cpp": ("tiny-GGUF", "q8_0", " -hf {}:Q8_0"),
     "SGLang": ("tiny-w8a16", "w8a16", "sglang.launch_server --model-path {}"),
@@ -87,7 +87,7 @@ def test_a_dark_phone_and_a_keyboard_are_enough(browser, own_app):
         keys.press("Space")
         expect(option(page, "Ollama")).to_be_checked()
         problem = beside(page, "Overwrite")
-        expect(problem).to_contain_text("giving “New repo id”, or switch on “Overwrite”.")
+        expect(problem).to_contain_text("Change “Folder”, or switch on “Overwrite”.")
         expect(problem).to_be_in_viewport()
         _tab_to(page, page.get_by_role("button", name=TYPE_LIST))
         keys.press("Enter")
@@ -195,7 +195,7 @@ def test_the_other_tabs_work_with_a_token_typed_once(browser, hosted_app, shared
     steps = [
         ("Inspect", {"Model to inspect": quant}, "compressed-tensors"),
         ("Compare", {"Original model": "acme/tiny", "Its quants": quant}, "Top-1"),
-        ("Restore", {"Quantized model": quant}, f"{quant}-none"),
+        ("Restore", {"Quantized model": quant}, f"{quant}-dense"),
     ]
     with visit(browser, hosted_app.url) as page:
         field(page, "Hugging Face token").fill(user.token)

@@ -49,7 +49,7 @@ def test_cancel_frees_the_process_and_the_folder(client, hosted_app, shared_hub,
         assert hosted_app.job_processes() and hosted_app.work_folders()
         job.cancel()
         wait_for(lambda: not hosted_app.job_processes() and not hosted_app.work_folders())
-    assert shared_hub.repo(f"{user.name}/tiny-none") is None
+    assert shared_hub.repo(f"{user.name}/tiny-dense") is None
 
 
 def test_a_killed_job_ends_alone_and_resumes_and_its_empty_repo_binds_nothing(
@@ -68,7 +68,7 @@ def test_a_killed_job_ends_alone_and_resumes_and_its_empty_repo_binds_nothing(
     assert other.result()["url"]
     *progress, report = client.submit("acme/tiny", token=user.token, **QUICK)
     assert "Resuming" in progress[-1]["notices"][0]
-    assert report["private"] and shared_hub.repo(f"{user.name}/tiny-none").private
+    assert report["private"] and shared_hub.repo(f"{user.name}/tiny-dense").private
 
 
 def test_visitors_take_turns_and_a_first_job_is_not_shut_out():

@@ -7,10 +7,12 @@ from bitkiln.records.destination import Destination
 from bitkiln.records.files import SourceFile, by_fate, missing_weights
 from bitkiln.records.limits import DAILY_GPU_SECONDS
 from bitkiln.records.plan import Plan
+from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.comparison import Comparison
 from bitkiln.records.results.inspection import Inspection
 from bitkiln.records.results.quality import ORIGINAL
 from bitkiln.records.results.report import Report
+from bitkiln.runtimes import RUNTIMES
 from bitkiln.wording.markdown import code, fenced, plain, table
 from bitkiln.wording.tables import kept_table, quality_table, recommended, types_table
 from bitkiln.wording.units import human_bytes, human_seconds, memory_sum, size_change
@@ -19,13 +21,14 @@ _FATES = {"use": "used", "copy": "copied", "leave": "left out"}
 _FILES_SHOWN = 6
 
 
-def plan_view(plan: Plan) -> str:
+def plan_view(plan: Plan, *, on_page: bool = False) -> str:
+    """The page folds the layers and the files away."""
     if plan.others:
-        return _several_plans(plan)
+        return _several_plans(plan, on_page)
     groups = ", ".join(map(str, plan.groups))
     facts = {
         "Model": f"{code(plan.source.name)}, {plan.kind}, {plan.parameters:,} parameters",
-        "Output": f"{plan.recipe.type} with {plan.dtype}"
+        "Output": f"{kind_of(plan.recipe)} with {plan.dtype}"
         + f", in groups of {groups}" * bool(groups),
         "Method": plan.quantized and plan.recipe.method,
         "Size": size_change(plan.source_bytes, plan.output_bytes),
@@ -41,8 +44,8 @@ def plan_view(plan: Plan) -> str:
         _facts(facts),
         _changes(plan.destinations, done=False),
         _notes((*missing_weights(plan.files), *plan.notes)),
-        kept,
-        _files(plan.files),
+        _folded("What stays dense", kept, on_page),
+        _folded("The source's files", _files(plan.files), on_page),
     )
 
 
@@ -57,20 +60,38 @@ def report_view(report: Report, *, with_snippet: bool = False) -> str:
         *(f"> **Warning: {plain(warning)}**" for warning in report.warnings),
         f"**{size_change(report.source_bytes, report.size)}.** "
         + (quality.summary if quality else "Quality was not measured."),
+        f"It is {report.recipe.type}, by the method {report.recipe.method}."
+        * (report.recipe.type != "none"),
         snippet,
         quality_table(quality) if quality else "",
         _notes(report.notes),
     )
 
 
+def kind_of(recipe: Recipe) -> str:
+    return "dense" if recipe.type == "none" else recipe.name
+
+
 def _snippet(report: Report) -> str:
-    return _join(
-        *(
-            fenced(own.run_line, "sh")
-            if own.run_line
-            else fenced(own.snippet, own.snippet_language)
-            for own in one_for_each_place(report)
-        )
+    """The lines for the runtime that the job named, and folded away those for the others."""
+    sections = []
+    for own in one_for_each_place(report):
+        first = own.run_line or own.snippet
+        rest = [
+            f"{RUNTIMES[name].label}:\n\n{fenced(line, 'sh')}"
+            for name, line in (own.run_lines or {}).items()
+            if line not in first
+        ]
+        if own.run_line and own.snippet_language == "python":
+            rest.append(f"Python:\n\n{fenced(own.snippet, 'python')}")
+        sections.append(fenced(first, "sh" if own.run_line else own.snippet_language))
+        sections.append(_folded("In other runtimes", _join(*rest), True))
+    return _join(*sections)
+
+
+def _folded(title: str, text: str, folds: bool) -> str:
+    return (
+        f"<details><summary>{title}</summary>\n\n{text}\n\n</details>" if text and folds else text
     )
 
 
@@ -135,7 +156,7 @@ def comparison_view(comparison: Comparison) -> str:
     baseline = next((row.quality.baseline for row in comparison.results if row.quality), ORIGINAL)
     notes = [f"{row.name}: {note}" for row in comparison.results for note in row.notes]
     return _join(
-        table(("Quant", "Format", "Bits", "Memory", *columns), rows),
+        table(("Quant", "Format", "Bits", "Weights", *columns), rows),
         f"{baseline.capitalize()} takes {human_bytes(comparison.original_weight_bytes)}{inputs}"
         + " Lower KL is closer to it." * ("KL" in columns),
         _notes(tuple(notes)),
@@ -206,14 +227,15 @@ def _where(report: Report) -> str:
 
 
 def _places(plan: Plan) -> str:
-    return ", ".join(code(own.place) + " on the Hub" * own.on_hub for own in plan.destinations)
+    places = (code(own.place) + " on the Hub" * own.on_hub for own in plan.destinations)
+    return ", ".join(places) or "a new repo in the account of the token that you give"
 
 
 def _changes(destinations: Sequence[Destination], *, done: bool) -> str:
     return _notes(tuple(filter(None, (own.changes(done=done) for own in destinations))))
 
 
-def _several_plans(plan: Plan) -> str:
+def _several_plans(plan: Plan, on_page: bool) -> str:
     rows = [
         (
             own.recipe.name,
@@ -243,7 +265,8 @@ def _several_plans(plan: Plan) -> str:
                 }
             )
         ),
-        _files(plan.files) if all(own.files == plan.files for own in plan.others) else "",
+        _folded("The source's files", _files(plan.files), on_page)
+        * all(own.files == plan.files for own in plan.others),
     )
 
 

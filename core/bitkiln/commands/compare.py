@@ -27,7 +27,7 @@ from bitkiln.planning.task import measured_task, obstacle
 from bitkiln.records import tasks, types
 from bitkiln.records.access import Access
 from bitkiln.records.advice import Option
-from bitkiln.records.errors import BitkilnError, concerning
+from bitkiln.records.errors import BitkilnError, SeveralModels, concerning
 from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.results.comparison import Compared, Comparison
 from bitkiln.records.results.quality import Quality
@@ -67,8 +67,10 @@ def compare_models(
     )
     with ExitStack() as stack:
         emit(Event(stage="plan", message="reading the configs and the headers"))
-        named = [(original, "original"), *((name, "others") for name in others)]
-        first, *rest = models = open_models(stack, named, access)
+        (first,) = open_models(stack, [(original, "original")], access)
+        quants = [pair for name in others for pair in _each_file(stack, name, access)]
+        others, rest = [name for name, _ in quants], [model for _, model in quants]
+        models = [first, *rest]
         with concerning("original"):
             task = _task_of(first)
         with concerning("others"):
@@ -101,6 +103,16 @@ def compare_models(
         tokens=count,
         results=rows,
     )
+
+
+def _each_file(stack: ExitStack, name: str, access: Access) -> list[tuple[str, TemporaryModel]]:
+    """A repo or folder with several GGUF models stands for them all."""
+    try:
+        return [(name, open_models(stack, [(name, "others")], access)[0])]
+    except SeveralModels as several:
+        names = several.choices
+    models = open_models(stack, ((own, "others") for own in names), access)
+    return list(zip(names, models, strict=True))
 
 
 def _task_of(model: TemporaryModel) -> Task:

@@ -62,6 +62,8 @@ def answer_prompt(
         options = [*["original"] * (len(sources) - 1), "source"]
         models = open_models(stack, zip(sources, options, strict=True), access, recipe)
         trials = [_trial(model, prompt, media) for model in models]
+        for remark in _remarks(models, trials):
+            emit(Event(stage="plan", message=remark, notice=True))
         if choose_device(device) == "cpu":
             widest = max(
                 working_dtype(m.source.skeleton.dtype, recipe, True).itemsize for m in models
@@ -79,6 +81,15 @@ def answer_prompt(
             del loaded
             gc.collect()
         return answers
+
+
+def _remarks(models: Sequence[TemporaryModel], trials: Sequence[Trial | None]) -> list[str]:
+    remarks = [trial.remark for trial in trials if trial and trial.remark][:1]
+    gives = [trial.encoder.task.gives if trial else "text" for trial in trials]
+    if len(set(gives)) > 1:
+        both = " and ".join(f"{m.name} gives {what}" for m, what in zip(models, gives, strict=True))
+        remarks.append(f"These are different kinds of model, so they do not compare: {both}.")
+    return remarks
 
 
 def _one_file(path: Path) -> MediaFile:

@@ -21,7 +21,8 @@ from bitkiln.planning.cost.devices import choose_device, gpu_of, gpu_problem
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.events import Emit, Event, ignore, relay
 from bitkiln.records.limits import limits
-from bitkiln.records.plan import Outlook, Plan
+from bitkiln.records.outlook import Outlook
+from bitkiln.records.plan import Plan
 from bitkiln.records.request import Request
 from bitkiln.records.results.report import Report
 from bitkiln.storage.disk import full_disk_interrupts

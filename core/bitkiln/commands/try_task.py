@@ -25,6 +25,10 @@ _EXAMPLES = (
     "The sky was grey all week.",
     "Knead the dough for ten minutes.",
 )
+_NO_CANDIDATES = (
+    "The prompt has no candidates, so it is held against bitkiln's own three sentences. To give "
+    "yours, write: query | one | another"
+)
 _SECOND_TEXT = {
     tasks.ANSWERS: "a question, and then the text that answers it",
     tasks.ENTAILMENT: "a text, and then a claim about it",
@@ -41,11 +45,15 @@ class Trial:
     names: Sequence[str] = ()
     """The names of the samples that are ranked."""
 
+    @property
+    def remark(self) -> str:
+        return _NO_CANDIDATES * (self.names is _EXAMPLES)
+
     @classmethod
     def of(cls, source: Model, prompt: str, file: MediaFile | None) -> "Trial":
         encoder = SampleEncoder(source)
         task = encoder.task
-        texts = [text.strip() for text in re.split(r"\n| \| ", prompt) if text.strip()]
+        texts = [text.strip() for text in re.split(r"[\n|]", prompt) if text.strip()]
         if len(texts) > _MOST_TEXTS:
             raise BitkilnError(Option("prompt"), f" has over {_MOST_TEXTS} lines. Give fewer.")
         if task.reads == "audio":

@@ -18,10 +18,11 @@ from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import TensorInfo
 from bitkiln.records.types import TYPES
-from bitkiln.runtimes import Runnable
+from bitkiln.runtimes import RUNTIMES, Runnable
 from bitkiln.storage.tensors.source import Chunked
 
 S = TypeVar("S", Model, Component, Whole)
+AS_ASKED = "kept as asked"
 Add = Callable[[Weight, Mapping[str, Chunked]], None]
 Peak = Callable[[str], float]
 """Reads the source's tensor of a key, and gives its largest magnitude."""
@@ -266,6 +267,16 @@ class Format(ABC, Generic[S]):
     def runnable(self, plan: Plan, location: str) -> Runnable:
         """What a runtime's command has to name."""
         return Runnable(location=location, serving=plan.serving)
+
+    def run_lines(self, plan: Plan, location: str) -> dict[str, str]:
+        """The command of each runtime that loads the output and has one."""
+        model, format = self.runnable(plan, location), TYPES[self.recipe.type].format
+        return {
+            name: line
+            for name, own in RUNTIMES.items()
+            if format in own.formats and own.diffusion == self.source.diffusion
+            if not self.obstacle_in(name) and own.loads(model) and (line := own.run_line(model))
+        }
 
     def run_files(self, models: Sequence[Runnable]) -> dict[str, str]:
         """What runtimes read beside these types' weights, by name."""

@@ -21,6 +21,7 @@ from bitkiln.records.results.report import Report
 from bitkiln.source.fingerprint import Fingerprint
 from bitkiln.source.repos import Repos
 from bitkiln.storage.disk import files_under, new_file
+from bitkiln.storage.file_kinds import holds_weights
 from bitkiln.storage.hub.calls import Refused
 from bitkiln.storage.publish.changes import Changes, Incoming
 from bitkiln.storage.publish.contents import Contents
@@ -112,6 +113,22 @@ class Destinations:
             if any(unsplit_name(name).lower().endswith(ending) for name in names):
                 return True
         return False
+
+    def holding(self, recipes: Sequence[Recipe]) -> tuple[Contents, list[Report]] | None:
+        """The one place, if it has this source in each of these recipes, with nothing changed."""
+        (contents, *more), commit = self._found, self._repos.model.origin.commit
+        found = {
+            report.recipe: report
+            for report in contents.stored.reports
+            if self._is_same_source(report)
+            or (commit and report.source == self._repos.model.origin)
+        }
+        if more or not found.keys() >= set(recipes):
+            return None
+        reports = [found[recipe] for recipe in recipes]
+        files = (name for own in reports for name in own.own_files or contents.stored.files)
+        intact = all(contents.is_ours(name) for name in files if holds_weights(name))
+        return (contents, reports) if intact else None
 
     def check(self, names: Sequence[str]) -> list[Destination]:
         """What writing these files would change in each place."""

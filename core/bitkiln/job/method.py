@@ -15,7 +15,7 @@ from bitkiln.records.tasks import TASKS
 from bitkiln.records.types import GGUF, TYPES
 from bitkiln.source.open import open_source
 
-_PLAIN = "The weights are rounded plainly, which typically doubles the loss of a calibrated quant"
+_PLAIN = "The method is nearest, which typically doubles the loss of a calibrated quant"
 
 
 def with_method(job: Job, planned: Callable[[Job], Job], *, preview: bool) -> Job:
@@ -24,11 +24,11 @@ def with_method(job: Job, planned: Callable[[Job], Job], *, preview: bool) -> Jo
     wanted = [own.recipe.solves or needs_calibration(own) for own in job.plans]
     if not any(wanted):
         plenty = any(own.methods for own in job.plans)
-        return replace(job, why="with so many bits it needs no calibration" * plenty)
+        return replace(job, why="the method is nearest, which is enough for so many bits" * plenty)
     used = {own.recipe.method for own in interrupted_plans(job)}
     earlier = [method for method in ("calibrated", "quick") if method in used]
     if not (earlier or own_text or limits().auto_method_minutes):
-        return replace(job, why="it is not calibrated, as this machine's settings allow no time")
+        return replace(job, why="the method is nearest, as the settings here allow no time")
     if used and not (earlier or own_text):
         advice = "To start again, choose a method."
         return replace(job, warnings=(f"{_PLAIN}, as in this job's interrupted run. {advice}",))

@@ -91,12 +91,10 @@ class Output:
         place, notes = first.changes.contents.place, (n for d in self._deliveries for n in d.notes)
         warnings = (*missing_weights(plan.files), *self.destinations.visibility_warnings())
         return replace(
-            report,
+            first.types.ready_to_run(report, place, runtime),
             files=first.stored.files,
             manifest=first.stored.digests,
             destinations=tuple(own.changes.destination for own in self._deliveries),
-            snippet=first.types.snippet(report, place),
-            run_line=runtime and first.types.run_line(report, place, runtime),
             notes=tuple(dict.fromkeys([*report.notes, *notes, *left_out(plan.files)])),
             warnings=tuple(dict.fromkeys([*report.warnings, *warnings])),
         )

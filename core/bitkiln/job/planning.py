@@ -1,7 +1,7 @@
 """From a request to a job: its choices, its outputs and the plan of each part."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ from bitkiln.inputs.imatrix import read_imatrix
 from bitkiln.inputs.text import windows
 from bitkiln.inputs.text.corpus import calibration_corpus
 from bitkiln.job.destinations import Destinations, stamp_of
+from bitkiln.job.existing import existing_report
 from bitkiln.job.job import Job
 from bitkiln.job.method import cause_of, with_method
 from bitkiln.job.output import Output, outputs_of
@@ -17,7 +18,7 @@ from bitkiln.job.stages import estimate
 from bitkiln.job.visibility import card_notes, visibility_warnings
 from bitkiln.job.work_folder import interrupted_plans, settings_of, usable_disk
 from bitkiln.output.gate import check_measurable
-from bitkiln.planning.choose.chooser import Chooser
+from bitkiln.planning.choose.chooser import Chooser, far_warnings
 from bitkiln.planning.choose.method import check_importance, rounds_plainly
 from bitkiln.planning.cost.devices import Gpu
 from bitkiln.planning.cost.measuring import STRIDES, sharing_original, with_stride
@@ -26,7 +27,8 @@ from bitkiln.planning.cost.together import check_room
 from bitkiln.planning.plan import make_plan
 from bitkiln.records.choice import Choice
 from bitkiln.records.errors import BitkilnError, Interrupted, concerning
-from bitkiln.records.plan import Outlook, Plan
+from bitkiln.records.outlook import Outlook
+from bitkiln.records.plan import Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.source.locate import open_repos
@@ -71,8 +73,11 @@ def outlook_of(job: Job) -> Outlook:
         [own.measure for own in job.plans],
         (request.private, request.goal.max_kl, request.goal.runtime, request.goal.serving),
     )
+    exposed = tuple(dict.fromkeys(_visibility_warnings(job)))
     return Outlook(
-        plan=replace(plan, notes=(*dict.fromkeys(_push_notes(job)), *plan.notes)),
+        plan=replace(plan, notes=(*exposed, *_card_notes(job), *plan.notes)),
+        existing=existing_report(job) if job.problem else None,
+        warnings=(*exposed, *(job.warnings or far_warnings(job.plans))),
         problem=job.problem,
         key=hashlib.sha256(ascii(same).encode()).hexdigest() if found else None,
         stamp=stamp_of(place.state for place in found),
@@ -186,15 +191,17 @@ def _strides(job: Job) -> Sequence[int]:
     return STRIDES
 
 
-def _push_notes(job: Job) -> list[str]:
-    """What a plan can say about publishing, even without a token."""
-    request, notes = job.request, list[str]()
-    if request.push is None:
-        return notes
-    for output in job.outputs:
+def _visibility_warnings(job: Job) -> Iterator[str]:
+    """What a plan can say of that, even without a token."""
+    request = job.request
+    for output in job.outputs if request.push is not None else ():
         hub = output.destinations.hub if output.destinations else None
         private, name = (hub.private, hub.repo_id) if hub else (request.private, "The new repo")
-        notes += visibility_warnings(request, job.repos, private, name)
+        yield from visibility_warnings(request, job.repos, private, name)
+
+
+def _card_notes(job: Job) -> tuple[str, ...]:
     with suppress(BitkilnError):
-        notes += card_notes(CardCheck(request.access.token), job.repos)
-    return notes
+        if job.request.push is not None:
+            return card_notes(CardCheck(job.request.access.token), job.repos)
+    return ()

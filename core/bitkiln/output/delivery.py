@@ -84,12 +84,12 @@ def prepare_delivery(
     stored = gathered(listed)
     if extras.has("plots"):
         draw_plots(stored, folder)
-    types = TypesInPlace(first, stored)
+    types = TypesInPlace(first.format, first.plan, stored)
     for name, text in types.run_files(location).items():
         (folder / name).write_bytes(text.encode())
     files = {name: folder / name for name in files_under(folder)} | files
     changes = changes_for([*digests, *files, CARD_FILE, REPORT_FILE])
-    types = TypesInPlace(first, stored, changes.places)
+    types = TypesInPlace(first.format, first.plan, stored, changes.places)
     stored = types.with_snippets(location)
     digests |= {name: file_sha256(path) for name, path in files.items() if name not in digests}
     # The owner's copy of a licence needs no second one beside it.
@@ -170,7 +170,7 @@ def _card(
     header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
     existing = contents.read(changes.places[CARD_FILE]) or b""
     in_mlx = TYPES[report.recipe.type].format == MLX
-    line = in_mlx and TypesInPlace(part, report).run_line(report, location, "mlx")
+    line = in_mlx and part.format.run_lines(part.plan, location)["mlx"]
     body = card_body(report, source, location, files, line or "")
     card = card_edits.merged(header, body, existing, _outdated(contents.stored))
     if keys := card_edits.overridden(header, card):

@@ -57,8 +57,10 @@ def plot_comparison(results: Sequence[Compared], path: Path) -> None:
         # A dollar sign would start a formula, and a leading underscore would hide the entry.
         label = " " + label.replace("$", r"\$")
         name, loss = row.quality.loss if row.quality else ("KL divergence", row.kl)
-        axes.errorbar(row.bits_per_weight, loss, row.kl_error, fmt=marker, capsize=3, label=label)
-        axes.set(xlabel="Bits per weight", ylabel=name)
+        axes.errorbar(
+            row.weight_bytes / 1e6, loss, row.kl_error, fmt=marker, capsize=3, label=label
+        )
+        axes.set(xlabel="Size of the weights (MB)", ylabel=name)
     _title_distance(axes, [row.quality for row in results])
     axes.set_ylim(bottom=0)
     axes.margins(x=0.15)

@@ -50,6 +50,13 @@ def concerning(option: str) -> Iterator[None]:
         raise
 
 
+class SeveralModels(BitkilnError):
+    """A repo or folder holds more than one."""
+
+    choices: tuple[str, ...] = ()
+    """How to give each of them."""
+
+
 class Interrupted(BitkilnError):
     """A failure that may pass (network, disk, token). Finished work is kept for the next try."""
 

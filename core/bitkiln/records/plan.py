@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from bitkiln.records.choice import Choice
 from bitkiln.records.destination import Destination
-from bitkiln.records.errors import BitkilnError
 from bitkiln.records.files import SourceFile
 from bitkiln.records.mix import Sensitivity
 from bitkiln.records.recipe import Recipe
@@ -351,22 +350,6 @@ def stages_of(
             more["sensitivity"] = 0
         whole = {s: whole.get(s, 0) + more.get(s, 0) for s in STAGE_NAMES if s in whole | more}
     return whole
-
-
-@dataclass(frozen=True, kw_only=True)
-class Outlook:
-    """A plan, and what its job would meet at its destinations."""
-
-    plan: Plan
-    problem: BitkilnError | None = None
-    """Why the destinations would refuse the job."""
-    key: str | None = None
-    """Equal for requests that put the same output in the same place for the same account."""
-    stamp: str = ""
-    """Changes when the destinations' contents do."""
-    account: str | None = None
-    published: tuple[str, ...] = ()
-    """The places that an interrupted run of the job has filled already."""
 
 
 def bits_of(weights: Iterable[Weight]) -> float | None:

@@ -79,6 +79,10 @@ class Runtime:
     working_share = 0.1
     """Of the weights and the KV cache, for activations and the allocator's waste."""
 
+    def loads(self, model: Runnable) -> bool:
+        """Whether it loads these files, given that it takes their format and their family."""
+        return True
+
     def run_line(self, model: Runnable) -> str | None:
         """None for a library, which takes the card's Python snippet."""
         return None

@@ -8,9 +8,11 @@ from urllib.parse import unquote
 from bitkiln.parsing.values import clean_text
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError
+from bitkiln.storage.gguf_files import file_of_type
 from bitkiln.storage.hub.address import Address, endpoint, is_repo_id, is_url, parse_address
 from bitkiln.storage.repo import FolderRepo, Repo
 
+_WITH_TYPE = re.compile(r"(.{2,}):([a-zA-Z][\w.-]*)")
 _PATH_LIKE = re.compile(
     r"[/~]|\.\.?(/|$)|[a-z]:/(?!/)|.*\\|file:|[^/]*\.(gguf|safetensors)$", re.IGNORECASE
 )
@@ -28,6 +30,13 @@ def open_repo(
     text, revision = clean_text("source", source), clean_text("revision", revision)
     if not text:
         raise BitkilnError("No model was given. Give a Hub id such as owner/name, or its URL.")
+    is_there = not access.hosted and os.path.exists(text)  # noqa: PTH110
+    if not (dataset or is_there) and (typed := _WITH_TYPE.fullmatch(text)):
+        whole = open_repo(typed[1], access, revision)
+        if whole.folder:
+            return _open_folder(whole.folder / file_of_type(whole, typed[2]), None)
+        whole.focus = file_of_type(whole, typed[2])
+        return whole
     path_like = isinstance(source, os.PathLike) or bool(_PATH_LIKE.match(text))
     if access.hosted and path_like:
         raise BitkilnError(
@@ -42,7 +51,8 @@ def open_repo(
     if revision and address.revision and revision != address.revision:
         raise BitkilnError(
             f"The URL names the revision {address.revision}, but {revision} was asked for. "
-            "Give only one of them."
+            "Give only one of them.",
+            about="revision",
         )
     from bitkiln.storage.hub.repo import HubRepo
 
@@ -73,7 +83,8 @@ def _open_folder(path: Path, revision: str | None) -> FolderRepo:
         path.stat()
         if revision:
             raise BitkilnError(
-                f"{path} is local, and only Hub repos have a revision. Leave it out."
+                f"{path} is local, and only Hub repos have a revision. Leave it out.",
+                about="revision",
             )
         if path.is_dir():
             os.scandir(path).close()

@@ -56,7 +56,7 @@ def test_the_file_has_the_original_keys_and_reads_back(name, pipeline_folder, ma
 def test_diffusers_reads_flux_back_at_its_real_width(tmp_path, make):
     expected = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1).bfloat16()
     expected.save_pretrained(tmp_path / "flux")
-    assert_loads_as(expected, make(tmp_path / "flux", runtime="comfyui") / make.report.file)
+    assert_loads_as(expected, *make(tmp_path / "flux", runtime="comfyui").glob("*.gguf"))
 
 
 def test_layers_that_share_a_tensor_share_their_type(pipeline_folder, make):

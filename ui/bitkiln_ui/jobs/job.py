@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, replace
 
 from bitkiln.records.events import Emit, Event
-from bitkiln.records.plan import Outlook
+from bitkiln.records.outlook import Outlook
 from bitkiln_ui.jobs import zerogpu
 from bitkiln_ui.jobs.messages import GpuWanted, Order, Outcome, SliceEnded
 from bitkiln_ui.jobs.process import Admit, JobProcess
@@ -14,6 +14,7 @@ from bitkiln_ui.jobs.process import Admit, JobProcess
 _RENEWAL_SECONDS = 10
 # For the waits behind work that has no plan, such as a comparison.
 _UNKNOWN_SECONDS = 60
+_GRACE_SECONDS = 5
 _TOO_LATE = "It was too late to cancel: the output was already being published."
 
 
@@ -29,7 +30,7 @@ class Progress:
     """In the queue: 1 is next, and 0 is running."""
     notices: tuple[str, ...] = ()
     wait_seconds: float | None = None
-    """In the queue: about how long until it starts."""
+    """In the queue: about how long until it starts. None if a job ahead is overdue."""
 
 
 class Job:
@@ -38,6 +39,7 @@ class Job:
         self.progress = Progress()
         self.outcome: Outcome | None = None
         self.began_at, self.ended_at = time.monotonic(), 0.0
+        self._moved_at = self.began_at
         self.key: str | None = None
         self.turn = (0, 0)
         """Its round in the queue, and how many jobs its visitor already had there."""
@@ -72,6 +74,11 @@ class Job:
         return self._estimate if left is None else left
 
     @property
+    def overdue(self) -> bool:
+        """Whether it has made no progress for so long that its estimate says nothing."""
+        return time.monotonic() - self._moved_at > self.seconds_left + _GRACE_SECONDS
+
+    @property
     def cancel_note(self) -> str:
         """A job that was not checked yet may be the rerun of one that has published."""
         if self._published:
@@ -89,6 +96,7 @@ class Job:
 
     def run(self, seconds: float, admit: Admit | None = None) -> Outcome:
         with self._deciding:
+            self._moved_at = time.monotonic()
             if not self.cancelled:
                 self._stop = threading.Event()
         return JobProcess(self.order, self._note, self._lend, self._stop, admit).run(seconds)
@@ -128,6 +136,7 @@ class Job:
             if event.notice:
                 self.progress = replace(old, notices=(*old.notices, event.message))
             elif not self._stop.is_set():
+                self._moved_at = time.monotonic()
                 self._publishing |= event.final
                 self.progress = Progress(
                     event.stage,

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from bitkiln.records.errors import BitkilnError, redacted
+from bitkiln.records.errors import BitkilnError, SeveralModels, redacted
 from bitkiln.records.events import Emit, Event
-from bitkiln.records.plan import GpuNeed, Outlook
+from bitkiln.records.outlook import Outlook
+from bitkiln.records.plan import GpuNeed
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,15 @@ class Outcome:
     """The option that the error is about."""
     stamp: str | None = None
     """A stamp of the destinations' contents when the job ended."""
+    choices: tuple[str, ...] = ()
+    """Values for that option which would end the error."""
+    existed: bool = False
+    """Whether the value is of an output that was there already."""
 
     @classmethod
     def of(cls, error: BitkilnError, token: str | None = None) -> "Outcome":
-        return cls(error=redacted(error.message, token), about=error.about)
+        choices = error.choices if isinstance(error, SeveralModels) else ()
+        return cls(error=redacted(error.message, token), about=error.about, choices=choices)
 
 
 class Line:

@@ -16,7 +16,7 @@ import psutil
 import bitkiln
 from bitkiln.records.advice import Message
 from bitkiln.records.events import Emit, Event, ignore
-from bitkiln.records.plan import Outlook
+from bitkiln.records.outlook import Outlook
 from bitkiln.storage.work_folder import discard, work_root
 from bitkiln.wording.units import human_bytes, human_seconds
 from bitkiln_ui.jobs import child, tasks

@@ -10,11 +10,12 @@ from dataclasses import replace
 
 from bitkiln.records.errors import BitkilnError, redact
 from bitkiln.records.limits import limits
-from bitkiln.records.plan import Outlook
+from bitkiln.records.outlook import Outlook
 from bitkiln_ui.jobs.job import Job, Progress
 from bitkiln_ui.jobs.lane import Lane
 from bitkiln_ui.jobs.messages import Order, Outcome
 from bitkiln_ui.jobs.process import CANCELLED, CHECKED
+from bitkiln_ui.jobs.tasks import Plotted
 
 _QUICK_AT_ONCE = 4
 _QUICK_WAITING = 64
@@ -60,8 +61,10 @@ class JobQueue:
             for lane in (self._quick, self._slow):
                 if job in lane.waiting:
                     place = lane.waiting.index(job) + 1
-                    return Progress("queue", place=place, wait_seconds=lane.wait_of(job))
-            return job.progress
+                    late = any(other.overdue for other in lane.running)
+                    wait = None if late else lane.wait_of(job)
+                    return Progress("queue", place=place, wait_seconds=wait)
+            return replace(job.progress, seconds_left=None) if job.overdue else job.progress
 
     async def watch(self, job: Job) -> AsyncIterator[Progress]:
         """Yield each change until the job ends, without using one of Gradio's threads."""
@@ -142,6 +145,9 @@ class JobQueue:
                 job.end(CANCELLED)
             elif twin := self.twin_of(outlook, job.began_at):
                 job.join(twin)
+            elif outlook.existing:
+                job.admitted = True
+                job.end(Outcome(Plotted(outlook.existing, None), existed=True))
             elif outlook.problem:
                 job.end(Outcome.of(outlook.problem))
             else:

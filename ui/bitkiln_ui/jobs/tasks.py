@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 
 from bitkiln.records.access import Access
 from bitkiln.records.errors import BitkilnError, Interrupted
-from bitkiln.records.plan import Outlook, Plan
+from bitkiln.records.outlook import Outlook
+from bitkiln.records.plan import Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.records.results.comparison import Answer, Comparison
@@ -70,9 +71,12 @@ def take_back(folder: Path, token: str, line: Line) -> None:
 def quantize(request: Request, zero_gpu: bool, line: Line) -> Outcome:
     from bitkiln.commands import quantize as pipeline
     from bitkiln.job.destinations import stamp_of
+    from bitkiln.storage.hub.waits import waits_shown
 
     if line.checks:
-        line.send(_look_ahead(request, zero_gpu))
+        with waits_shown(line.send, patient=False):
+            outlook = _look_ahead(request, zero_gpu)
+        line.send(outlook)
     report = pipeline.run(_placed(request), line.send, line.gpu if zero_gpu else None, line.claimed)
     stamp = stamp_of((own.commit, own.private, own.path) for own in (report, *report.others))
     return Outcome(_plotted(report), stamp=stamp)
@@ -119,8 +123,8 @@ def _look_ahead(request: Request, zero_gpu: bool) -> Outlook:
 
 
 def _placed(request: Request) -> Request:
-    """A request that pushes nothing gets a folder, named like the repo that it would have made."""
-    if request.push is not None:
+    """A request that names no place gets a folder, named like the repo that it would have made."""
+    if request.push is not None or request.out:
         return request
     return replace(request, out_under=Path(OUTPUT_FOLDER).absolute())
 

@@ -77,6 +77,8 @@ class QuantizeForm:
         given = self.__signature__.bind(*values, **named)
         given.apply_defaults()
         self.fields = given.arguments
+        self.folder: str | None = None
+        """Only the page on one's own machine has this field."""
 
     def job(self, visitor: Visitor) -> Order:
         request = self.request(visitor)
@@ -103,10 +105,12 @@ class QuantizeForm:
                 "with --trust-remote-code."
             )
         repo = clean_text("push", fields["new_repo_id"]) or site.output_repo
-        pushes = site.hosted or repo or Access(fields["token"]).token or visitor.signed_in
+        folder = clean_text("out", self.folder)
+        account = not folder and (Access(fields["token"]).token or visitor.signed_in)
+        pushes = site.hosted or repo or account
         text, upload = _text("calibration", fields["calibration"], fields["calibration_file"])
         options = {name: fields[field_of(name)] for name in OPTIONS if field_of(name) in fields}
-        options |= {"calibration": text, "push": (repo or "") if pushes else None}
+        options |= {"calibration": text, "push": (repo or "") if pushes else None, "out": folder}
         if not isinstance(kind := options["type"], list) and not clean_text("type", kind):
             options["type"] = self.__signature__.parameters["quant_type"].default
         return Request.of(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bitkiln.formats.base import Format, changed, kept
+from bitkiln.formats.base import AS_ASKED, Format, changed, kept
 from bitkiln.formats.reading.source import Model
 from bitkiln.planning.assign.patterns import NamePatterns
 from bitkiln.planning.assign.roles import describe
@@ -69,7 +69,7 @@ def _apply_keep(
                 f"parts of one such as {example.rpartition('.')[2]}, or a glob.",
             )
     return [
-        kept(w, f"--keep {first}")
+        kept(w, f"{AS_ASKED}: {first}")
         if w.action == "quantize"
         and (first := names.first_match(w.module, w.key, tied.get(w.key, w.module)))
         else w

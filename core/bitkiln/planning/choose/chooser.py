@@ -225,8 +225,9 @@ class Chooser:
         """Name a mix by its own type when no stock name is left, or refuse if that is taken."""
         if self._in_use(mix):
             raise BitkilnError(
-                "A mix is named for a stock type, and the destination has a file of each. "
-                "Choose another place."
+                "A mix is named for a stock type, and the destination has a file of each. ",
+                Use("out" if self._request.push is None else "push"),
+                ".",
             )
         return mix
 
@@ -352,3 +353,13 @@ class Chooser:
         if goal.runtime:
             return f"{name} is the usual choice for {self._runtime.label}"
         return f"With no runtime given, {name} is the usual choice for this model"
+
+
+def far_warnings(plans: Sequence[Plan]) -> list[str]:
+    """For the types that were asked for by name."""
+    return [
+        f"{plan.recipe.type} has only {bits:.1f} bits a weight, so expect an output that is far "
+        "from the original, unless the model is very large."
+        for plan in plans
+        if 0 < (bits := bits_of(plan.quantized) or 0) < _FAR_BITS
+    ]

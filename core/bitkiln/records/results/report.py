@@ -65,6 +65,8 @@ class Report:
     """The job's further types. In a stored report, the other types of that repo or folder."""
     run_line: str | None = None
     """The command that runs it in the runtime that the job named. It is not stored."""
+    run_lines: dict[str, str] | None = None
+    """That command for each runtime that loads it and has one. They are not stored."""
     mix: tuple[Sensitivity, ...] | None = None
     """Under a size, each tensor's type and sensitivities."""
     file_bytes: int | None = None
@@ -94,7 +96,7 @@ class Report:
         fields = asdict(self) | {"others": [other.to_dict() for other in self.others] or None}
         optional = ("url", "path", "commit", "private", "file", "fingerprint", "others")
         unset = (*optional, "run_line", "mix", "file_bytes", "manifest", "destinations", "serving")
-        more = ("projector", "memory_bytes", "prompt_format")
+        more = ("projector", "memory_bytes", "prompt_format", "run_lines")
         fields["destinations"] = fields["destinations"] or None
         return {
             k: value for k, value in fields.items() if value is not None or k not in unset + more

@@ -2,6 +2,7 @@
 
 import shlex
 
+from bitkiln.records.file_names import gguf_parts
 from bitkiln.runtimes.base import Load, Runnable
 from bitkiln.runtimes.llama_cpp import LlamaCpp
 
@@ -14,6 +15,9 @@ _SERVER_BYTES = 70_000_000
 class Ollama(LlamaCpp):
     name, label = "ollama", "Ollama"
     states_context = True
+
+    def loads(self, model: Runnable) -> bool:
+        return not (model.drafts or gguf_parts(model.file)[1:])
 
     def run_line(self, model: Runnable) -> str:
         text = ' "Mars looks red."' * bool(model.task)

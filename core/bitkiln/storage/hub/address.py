@@ -1,8 +1,8 @@
 """Repo ids and Hub URLs as people paste them."""
 
 import re
-from dataclasses import dataclass
-from urllib.parse import unquote, urlsplit
+from dataclasses import dataclass, replace
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from bitkiln.records.errors import BitkilnError, redact
 
@@ -41,6 +41,11 @@ def is_repo_id(text: str) -> bool:
 
 def parse_address(text: str) -> Address:
     """Split an id or a URL. The caller checks `repo_id` with `is_repo_id`."""
+    address, query = _split(text), parse_qs(text.partition("?")[2].partition("#")[0])
+    return replace(address, path=address.path or query.get("show_file_info", [""])[0])
+
+
+def _split(text: str) -> Address:
     url = is_url(text) or bool(_HOST_FIRST.match(text))
     path = _path_of(text) if url else re.split("[?#]", text)[0]
     parts = [part for raw in path.split("/") if (part := unquote(raw).strip())]

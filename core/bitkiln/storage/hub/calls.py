@@ -97,7 +97,7 @@ def new_token() -> Iterator[None]:
     except TokenRefused:
         raise BitkilnError(
             "The Hub does not accept the token: it is mistyped, expired or revoked. "
-            f"Sign in again, or make a new one at {TOKENS_PAGE}.",
+            f"Make a new one at {TOKENS_PAGE}.",
             about="token",
         ) from None
 
@@ -112,7 +112,7 @@ class Attempts:
         self._action = action
         self._token = token
         self._pauses = PAUSES[:3] if quick else PAUSES
-        self._longest = LONGEST_QUICK_PAUSE if quick and not waits.are_shown() else LONGEST_PAUSE
+        self._longest = LONGEST_QUICK_PAUSE if quick and not waits.may_be_long() else LONGEST_PAUSE
         self._failures = 0
         self._error: BaseException = BadReply()
 
@@ -133,6 +133,7 @@ class Attempts:
         if seconds > LONGEST_QUICK_PAUSE:
             raise BadReply(response=httpx.Response(429, headers={"Retry-After": f"{seconds:.0f}"}))
         self._failures += 1
+        waits.show_retry(self._action, self._failures + 1)
 
     def progressed(self) -> None:
         self._failures = 0
@@ -160,7 +161,8 @@ class Attempts:
             raise Interrupted(f"Could not {self._action}: {why}. {_AGAIN}")
         self._failures += 1
         seconds = self._pauses[self._failures - 1] if asked is None else asked
-        waits.show(seconds, f"{self._action}: {why}")
+        if not waits.show(seconds, f"{self._action}: {why}"):
+            waits.show_retry(self._action, self._failures + 1)
         return seconds
 
     def _raise_if_final(self, response: httpx.Response) -> None:
@@ -171,8 +173,8 @@ class Attempts:
             return
         if status == 401 and self._token:
             raise TokenRefused(
-                f"Could not {self._action}: the token has expired or was revoked. Sign in again "
-                "or give a new token, then run it again: finished work is kept.",
+                f"Could not {self._action}: the token has expired or was revoked. Run it again "
+                "with a new one: finished work is kept.",
                 about="token",
             )
         reason = self._clean(_reason(response))

@@ -21,8 +21,15 @@ T = TypeVar("T")
 class _Notices:
     """Connections that meet the same rate limit wait side by side, and share one notice."""
 
-    def __init__(self, emit: Emit) -> None:
+    def __init__(self, emit: Emit, patient: bool) -> None:
         self._emit, self._lock, self._until = emit, threading.Lock(), -math.inf
+        self.patient, self._said = patient, set[str]()
+
+    def say_once(self, message: str) -> None:
+        with self._lock:
+            if message not in self._said:
+                self._said.add(message)
+                self._emit(Event(stage="plan", message=message, notice=True))
 
     def show(self, seconds: float, what: str) -> None:
         with self._lock:
@@ -42,9 +49,9 @@ _notices: ContextVar[_Notices | None] = ContextVar("hub_wait_notices", default=N
 
 
 @contextmanager
-def waits_shown(emit: Emit) -> Iterator[None]:
-    """Long waits in here become notices. A new thread needs a copy of the context for that."""
-    mark = _notices.set(_Notices(emit))
+def waits_shown(emit: Emit, *, patient: bool = True) -> Iterator[None]:
+    """Waits and retries in here become notices. A new thread needs a copy of the context."""
+    mark = _notices.set(_Notices(emit, patient))
     try:
         yield
     finally:
@@ -62,11 +69,17 @@ def shows_waits(command: Callable[P, T]) -> Callable[P, T]:
     return shown
 
 
-def are_shown() -> bool:
-    return _notices.get() is not None
+def may_be_long() -> bool:
+    return bool((notices := _notices.get()) and notices.patient)
 
 
-def show(seconds: float, what: str) -> None:
-    """`what` completes "Waiting 5 min to ..."."""
+def show(seconds: float, what: str) -> bool:
+    """Whether the wait is long enough to show. `what` completes "Waiting 5 min to ..."."""
     if seconds >= _WORTH_SHOWING and (notices := _notices.get()):
         notices.show(seconds, what)
+    return seconds >= _WORTH_SHOWING
+
+
+def show_retry(action: str, number: int) -> None:
+    if notices := _notices.get():
+        notices.say_once(f"The Hub failed or did not answer. Try {number} to {action}.")

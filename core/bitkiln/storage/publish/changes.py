@@ -100,7 +100,9 @@ class Changes:
                 f"{contents.place} already exists, and was made from another source or adapter, or "
                 "another version of it.",
                 pin if commit else "",
-                " Choose another place, or ",
+                " ",
+                self._elsewhere,
+                ", or ",
                 Use("overwrite", True),
                 " to replace all of its weights.",
                 about="overwrite",

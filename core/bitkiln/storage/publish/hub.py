@@ -310,6 +310,7 @@ class HubTarget:
 
 
 def default_repo_name(source_name: str, quant_type: str) -> str:
+    quant_type = "dense" if quant_type == "none" else quant_type
     model = source_name.rstrip("/").rpartition("/")[2].removesuffix(".gguf")
     model = re.sub(r"[-.]{2,}", "-", re.sub(r"[^\w.-]+", "-", model, flags=re.ASCII)).strip("-.")
     return f"{model[: _LONGEST_NAME - len(quant_type) - 1].rstrip('-.') or 'model'}-{quant_type}"

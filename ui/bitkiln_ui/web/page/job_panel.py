@@ -13,7 +13,8 @@ from bitkiln_ui.jobs.job import Job
 from bitkiln_ui.jobs.messages import Order, Outcome
 from bitkiln_ui.jobs.process import CANCELLED
 from bitkiln_ui.web.forms import Visitor
-from bitkiln_ui.web.page.parts import EVENT, Page, Values, holder
+from bitkiln_ui.web.page.parts import EVENT, Page, Values, holder, uploads_in
+from bitkiln_ui.web.page.visits import Visit, browser_of
 from bitkiln_ui.web.page.wording import Labels, note_html, progress_parts
 
 MakeOrder = Callable[[Values, Visitor], Awaitable[Order]]
@@ -26,6 +27,7 @@ _SKELETON = (
     '<small></small><button type="button">Cancel</button></div></div>'
     '<div class="notes" aria-live="polite"></div><div class="errors"></div></div>'
 )
+_TO_RESULT = ' <button type="button" class="to-result">See the result</button>'
 _MOUNT = "element.querySelector('.job').send = trigger; dispatchEvent(new Event('bitkiln-panel'));"
 # Replacing a repo is decided afresh each time.
 _NOT_RESTORED = ("token", "overwrite")
@@ -96,19 +98,19 @@ class JobPanel:
         outcome, progress = job.outcome, self._page.queue.progress(job)
         notes = "".join(note_html(self.words(note)) for note in progress.notices)
         if outcome and not outcome.error:
-            earlier = job.ended_at < visit.asked.began_at
-            notes += note_html(
-                "Done: an earlier job made the same output." if earlier else "Done.", "good"
-            )
+            earlier = outcome.existed or job.ended_at < visit.asked.began_at
+            said = "Done: an earlier job made the same output." if earlier else "Done."
+            notes += note_html(said, "good", _TO_RESULT)
         elif outcome is CANCELLED:
             notes = note_html(job.cancel_note)
         failed = outcome and outcome.error and outcome is not CANCELLED
         return {
             "number": visit.number,
             "result": result.number if result else 0,
+            "model": result.title if result else "",
             "work": None if outcome else progress_parts(progress),
             "notes": notes,
-            "error": self.words.error_html(outcome) if outcome and failed else "",
+            "error": self.words.error_html(outcome, visit.uploads) if outcome and failed else "",
             "pay": not outcome and job.wants_gpu and self._renews,
         }
 
@@ -119,25 +121,36 @@ class JobPanel:
             order = await self._make_order(values, page.visitor(signed_in))
         except BitkilnError as error:
             order = Outcome.of(error)
-        last = page.visits.latest(key, self.tab)
-        if not page.visits.accepts(key) or (last and not last.job.outcome):
-            return
-        try:
-            job = (
-                Job.refused(order)
-                if isinstance(order, Outcome)
-                else page.queue.submit(order, visitor=key, renews=self._renews)
-            )
-        except BitkilnError as error:
-            job = Job.refused(Outcome.of(error))
         token = values[self._named["token"]] or ""
         kept = {
             control: _without(token, values[control])
             for name, control in self._named.items()
             if name not in _NOT_RESTORED and not isinstance(control, gr.File)
         }
-        model = kept[self._named.get("repo_id") or self._named["original"]]
-        page.visits.add(key, self.tab, str(model or "").strip(), kept, job)
+        last = page.visits.latest(key, self.tab)
+        if not page.visits.accepts(key) or (last and not last.job.outcome and last.values == kept):
+            return
+        try:
+            job = (
+                Job.refused(order)
+                if isinstance(order, Outcome)
+                else page.queue.submit(order, visitor=browser_of(key), renews=self._renews)
+            )
+        except BitkilnError as error:
+            job = Job.refused(Outcome.of(error))
+        visit = Visit(
+            tab=self.tab,
+            title=str(kept[self._named.get("repo_id") or self._named["original"]] or "").strip(),
+            values=kept,
+            asked=job,
+            had_token=bool(token),
+            uploads=uploads_in(self._named, values),
+        )
+        page.visits.add(key, visit)
+
+    def fills(self, **texts: str) -> dict[str, str]:
+        """For `opening_button`: these fields' texts, by their controls' ids."""
+        return {self._named[name].elem_id: text for name, text in texts.items()}
 
     async def _result(self, event: gr.EventData) -> Values:
         visit = self._page.visits.result(event_data(event), self.tab)

@@ -43,8 +43,8 @@ def build_page(site: Site, queue: JobQueue) -> Page:
             compare_tab(page)
         with gr.Tab("Restore"):
             markdown(
-                "Turn bitsandbytes, compressed-tensors, FP8, AWQ, GPTQ, AQLM, VPTQ or GGUF back "
-                "into a dense checkpoint, or into another type. What rounding lost stays lost."
+                "Turn GGUF, MLX, bitsandbytes, compressed-tensors, FP8, AWQ, GPTQ, AQLM or VPTQ "
+                "back into a dense checkpoint, or into another type. What rounding lost stays lost."
             )
             restore = QuantizeTab(page, RestoreForm, "Restore")
         with gr.Tab("Try it"):

@@ -4,29 +4,35 @@
   // The server holds a request for ten seconds. Silence beyond that is a lost connection.
   const SILENCE_MS = 15000;
   const PLAN_MS = 60000;
-  const LOST = "The connection is lost. The job goes on, and this page keeps trying.";
+  const LOST = "The connection is lost, so this page cannot tell if the job goes on. It keeps trying.";
+  const COPY = ' <button type="button" class="chip copy-link">Copy the link</button>';
   const GONE = "The app restarted and ended the job. Start it again: finished work may be kept.";
 
-  const visitor = ownKey();
+  // A link that is opened, and not reloaded, asks for a new job whatever else is under way.
+  const reloaded = performance.getEntriesByType("navigation")[0]?.type === "reload";
+  const linked = location.search.includes("repo_id");
+  const visitor =
+    keptKey("localStorage", "bitkilnVisitor", 16) +
+    keptKey("sessionStorage", "bitkilnWindow", 4, linked && !reloaded);
   const tabs = {};
   let state = null;
   let lost = false;
   let request = null;
   let drawing = false;
 
-  function ownKey() {
-    const bytes = crypto.getRandomValues(new Uint8Array(16));
+  function keptKey(storage, name, length, anew = false) {
+    const bytes = crypto.getRandomValues(new Uint8Array(length));
     const fresh = Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
     try {
-      localStorage.bitkilnVisitor ??= fresh;
-      return localStorage.bitkilnVisitor;
+      if (anew || !window[storage][name]) window[storage][name] = fresh;
+      return window[storage][name];
     } catch {
       return fresh;
     }
   }
 
   function tab(name) {
-    return (tabs[name] ??= { asked: 0, shown: 0, sent: {}, working: swapWorking(name, false) });
+    return (tabs[name] ??= { asked: 0, shown: 0, sent: {}, working: swapWorking(name, false) && reloaded });
   }
 
   // Gradio reloads the page when the app comes back, so this has to last through one reload.
@@ -46,6 +52,10 @@
     return fetch(`${root}/bitkiln/jobs`, { method: "POST", body, signal });
   }
 
+  function refresh(fields) {
+    return post(fields).then(async (reply) => (state = await reply.json())).catch(() => {});
+  }
+
   // Asks until nothing is under way. A new call takes over from the one before.
   async function follow() {
     request?.abort();
@@ -54,12 +64,13 @@
     do {
       try {
         const signal = AbortSignal.any([own.signal, AbortSignal.timeout(SILENCE_MS)]);
-        const reply = await post({ seen }, signal);
+        const reply = await post({ seen, adopt: !state && !linked }, signal);
         if (!reply.ok) throw new Error(reply.statusText);
         const first = !state;
         state = await reply.json();
         [seen, lost] = [state.stamp, false];
-        if (first && !location.search.includes("repo_id")) openTab(state.last);
+        if (first && !linked) openTab(state.last);
+        if (first && state.last) tab(state.last).awaited = true;
       } catch {
         if (own.signal.aborted) return;
         [seen, lost] = [null, true];
@@ -70,7 +81,7 @@
   }
 
   function unsettled() {
-    return Object.entries(state.tabs).some(([name, now]) => now.work || tab(name).pressed);
+    return state.busy || Object.keys(state.tabs).some((name) => tab(name).pressed);
   }
 
   function openTab(name) {
@@ -120,6 +131,11 @@
     if (button) set(button, "disabled", Boolean(work));
     if (now.number) swapWorking(panel.dataset.tab, (own.working = Boolean(now.work)));
     const trouble = work ? lost && LOST : own.working && GONE;
+    // A result is of its own model, and goes once the form has another.
+    const form = panel.closest("[role=tabpanel]");
+    const model = form.querySelector(".outcome") && form.querySelector("input").value.trim();
+    const outdated = Boolean(now.result && !own.reopened && model && model !== now.model);
+    form.classList.toggle("outdated", outdated);
     const notes = trouble ? `<div class="note">${trouble}</div>` : own.pressed ? "" : now.notes;
     setHtml(panel.querySelector(".notes"), notes ?? "");
     const current = !own.pressed && own.fixed !== now.number;
@@ -128,6 +144,10 @@
     if (!own.filled && (now.number || location.search)) panel.send("input", visitor);
     own.filled = true;
     if (now.result !== own.shown) send(panel, "select", now.result);
+    if (own.awaited && now.result && now.result === own.shown) {
+      own.awaited = false;
+      revealResult(panel);
+    }
     if (now.pay) send(panel, "submit", state.stamp);
   }
 
@@ -141,7 +161,7 @@
     const free = !last || (last.ended && last.asked !== own.asked) || Date.now() > last.overdue;
     if (stale && free && !lost && panel.send) {
       own.planning = { asked: own.asked, overdue: Date.now() + PLAN_MS };
-      panel.send("apply", own.asked);
+      panel.send("apply", `${own.asked} ${visitor}`);
       setTimeout(draw, PLAN_MS + 50);
     }
     const offered = planned?.dataset.types.split(" ");
@@ -190,6 +210,48 @@
     watcher.observe(element);
   }
 
+  // On a phone, each row of a wide table becomes a list of named cells.
+  function nameCells(table) {
+    const names = Array.from(table.querySelectorAll("th"), (cell) => cell.textContent);
+    table.classList.add("seen");
+    table.classList.toggle("wide", names.length > 4);
+    for (const cell of table.querySelectorAll("td")) cell.dataset.name = names[cell.cellIndex];
+  }
+
+  // A tab's controls exist only once it has been opened.
+  function fill(texts, tries = 50) {
+    const boxes = Object.keys(texts).map((id) => document.querySelector(`#${id} :is(input, textarea)`));
+    if (!boxes.every((box) => box?.offsetParent)) return tries && setTimeout(fill, 100, texts, tries - 1);
+    for (const [number, text] of Object.values(texts).entries()) {
+      boxes[number].focus();
+      boxes[number].value = text;
+      boxes[number].dispatchEvent(new Event("input", { bubbles: true }));
+    }
+    boxes[0].closest("[role=tabpanel]").querySelector("button.primary").focus();
+  }
+
+  async function clicked({ target }) {
+    const { open, reopen } = target.dataset ?? {};
+    if (open) openTab(open);
+    if (target.dataset?.fill) fill(JSON.parse(target.dataset.fill));
+    if (reopen) {
+      await refresh({ reopen: Number(reopen) });
+      Object.assign(tab(open), { awaited: true, reopened: true });
+      follow();
+    }
+    if (target.matches(".to-result")) revealResult(target);
+    if (target.matches(".copy-link")) {
+      const copied = navigator.clipboard?.writeText(target.parentElement.querySelector("a").href);
+      const said = (copied ?? Promise.reject()).then(() => "Copied", () => "Copy it from the link");
+      target.textContent = await said;
+    }
+  }
+
+  function revealResult(inside) {
+    const result = inside.closest("[role=tabpanel]").querySelector(".block.result");
+    if (result) reveal(result);
+  }
+
   function draw() {
     for (const panel of document.querySelectorAll(".job")) {
       const form = panel.closest("[role=tabpanel]");
@@ -199,6 +261,11 @@
       form.querySelector(".block.result")?.closest(".column").setAttribute("aria-live", "polite");
     }
     for (const part of document.querySelectorAll(".card pre:not([tabindex])")) part.tabIndex = 0;
+    for (const table of document.querySelectorAll(".card table:not(.seen)")) nameCells(table);
+    for (const link of document.querySelectorAll(".plan a[href*='?repo_id=']:not(.seen)")) {
+      link.classList.add("seen");
+      link.parentElement.insertAdjacentHTML("beforeend", COPY);
+    }
     // Gradio gives a group of choices no name that a screen reader would say.
     for (const title of document.querySelectorAll("fieldset:not([aria-label]) [data-testid=block-info]")) {
       title.closest("fieldset").setAttribute("aria-label", title.textContent.trim());
@@ -219,11 +286,13 @@
   // A job's error is about the form as it was, so it goes when that changes.
   function edited({ target }) {
     const name = target.closest("[role=tabpanel]")?.querySelector(".job")?.dataset.tab;
+    if (name) tab(name).reopened = false;
     if (name && state && !state.tabs[name].work) tab(name).fixed = state.tabs[name].number;
     drawSoon();
   }
 
   addEventListener("input", edited);
+  addEventListener("click", clicked);
   // These buttons change a value without an input event.
   const SETTERS = ".examples button, .upload button";
   addEventListener("click", (event) => event.target.closest(SETTERS) && edited(event), true);
@@ -245,16 +314,16 @@
     },
     async pressed(name) {
       const press = tab(name).pressed;
-      await post({}).then(async (reply) => (state = await reply.json())).catch(() => {});
+      await refresh({});
       if (tab(name).pressed === press) tab(name).pressed = null;
       follow();
     },
     shown(name, number) {
       tab(name).shown = number;
-      // On a phone the result lies below the form. Only follow it if the visitor is still waiting.
-      const form = document.activeElement.closest(".job")?.closest("[role=tabpanel]");
-      const result = number && form?.querySelector(".block.result");
-      if (result) reveal(result);
+      // On a phone the result lies below the form. Follow it if the visitor waits, or came for it.
+      const panel = document.querySelector(`.job[data-tab="${name}"]`);
+      tab(name).awaited ||= Boolean(number) && panel.contains(document.activeElement);
+      drawSoon();
     },
     planned(name) {
       tab(name).planning.ended = true;

@@ -1,5 +1,6 @@
 """What every tab is made of."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -100,8 +101,12 @@ def holder(block: Any, kind: type) -> Any:
     return block
 
 
+def uploads_in(controls: Mapping[str, Any], values: Values) -> frozenset[str]:
+    return frozenset(n for n, own in controls.items() if isinstance(own, gr.File) and values[own])
+
+
 def by_name(controls: dict[str, Any], values: Values) -> dict[str, Any]:
     """A form's fields. An upload gets the shape that it has in the API."""
     fields = {name: values[control] for name, control in controls.items()}
-    files = (name for name, control in controls.items() if isinstance(control, gr.File))
-    return fields | {name: {"path": str(fields[name])} for name in files if fields[name]}
+    files = uploads_in(controls, values)
+    return fields | {name: {"path": str(fields[name])} for name in files}

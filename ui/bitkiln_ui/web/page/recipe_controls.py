@@ -49,6 +49,7 @@ _PLACEHOLDERS = {
     "imatrix": "owner/name/imatrix.gguf",
     "calibration": "A Hub dataset's id",
 }
+_FOLDER = "On this machine. With none, and no repo or token, it is one in ./bitkiln-output."
 _ONLY_FOR_SOME_TYPES = ("group_size", "double_quant", "quant_storage")
 
 
@@ -56,7 +57,7 @@ class RecipeControls:
     """`named` holds the controls under the names of the form's fields."""
 
     def __init__(self, page: Page, form: type[QuantizeForm], model: gr.Textbox) -> None:
-        self.form, self._chooses = form, form is QuantizeForm
+        self.form, self._chooses, self._site = form, form is QuantizeForm, page.site
         self.named: dict[str, Any] = {"repo_id": model}
         if self._chooses:
             self._add_runtime()
@@ -100,6 +101,8 @@ class RecipeControls:
                 if not (shown := [name for name in group if name not in absent]):
                     continue
                 with gr.Group():
+                    if "new_repo_id" in group and not self._site.hosted:
+                        self.named["out"] = line_box("Folder", info=_FOLDER)
                     for name in shown:
                         self._add(name)
                     if "calibration" in group:
@@ -125,7 +128,10 @@ class RecipeControls:
     def read(self, values: Values) -> QuantizeForm:
         fields = by_name(self.named, values)
         fields |= {name: meanings.get(fields[name]) for name, meanings in RADIOS.items()}
-        return self.form(**fields | {"quant_type": fields["quant_type"] or ""})
+        folder = fields.pop("out", None)
+        form = self.form(**fields | {"quant_type": fields["quant_type"] or ""})
+        form.folder = folder
+        return form
 
     def fitted(self, values: Values, plan: Plan | None) -> Values:
         """Updates that hide the controls which do not apply to the plan, unless they were set."""

@@ -1,4 +1,4 @@
-"""The route from which a page learns the state of its browser's jobs, and cancels one.
+"""The route from which a page learns the state of its browser's jobs, and cancels or reopens one.
 
 Plain requests, unlike Gradio's event stream, can simply be sent again after a lost connection.
 """
@@ -43,6 +43,10 @@ class StatusRoute:
         for visit in self._page.visits.of(key):
             if visit.number == asked.get("cancel"):
                 self._page.queue.cancel(visit.job)
+            if visit.number == asked.get("reopen"):
+                visit.show_in(key, time.time_ns() // 1000)
+        if asked.get("adopt"):
+            self._page.visits.adopt(key)
         end = time.monotonic() + _HOLD_SECONDS
         while (state := self._state(key))["stamp"] == asked.get("seen") and time.monotonic() < end:
             await asyncio.sleep(_LOOK_SECONDS)
@@ -54,6 +58,7 @@ class StatusRoute:
         state = {
             "tabs": {tab: panel.state(key) for tab, panel in page.panels.items()},
             "recent": recent_html([visit for visit in visits if not visit.refused]),
-            "last": visits[0].tab if visits else None,
+            "last": next((visit.tab for visit in page.visits.shown(key)), None),
+            "busy": any(not visit.job.outcome for visit in visits),
         }
         return state | {"stamp": hashlib.sha256(json.dumps(state).encode()).hexdigest()}

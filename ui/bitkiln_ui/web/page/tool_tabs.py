@@ -56,7 +56,9 @@ def compare_tab(page: Page) -> None:
             named: dict[str, Any] = {
                 "original": model_box("Original model", page.site),
                 "others": gr.Textbox(
-                    label="Its quants", info="One a line, in any format.", lines=3
+                    label="Its quants",
+                    info="One a line, in any format. A GGUF repo stands for all its files.",
+                    lines=3,
                 ),
                 "token": page.token_box(),
             }
@@ -73,7 +75,7 @@ def compare_tab(page: Page) -> None:
         loss = done.record.results[0].quality.loss[0]
         return {
             result: views.comparison_view(done.record),
-            plot: plot_html(done.png, f"Each quant's {loss} against its bits per weight"),
+            plot: plot_html(done.png, f"Each quant's {loss} against its size"),
         }
 
     _connect(panel, CompareForm, named, show, [result, plot])
@@ -88,7 +90,7 @@ def generate_tab(page: Page) -> None:
     named["prompt"] = gr.Textbox(
         "Explain in two sentences why the sky is blue.",
         label="Prompt",
-        info='To embed or rerank: a query and its candidates, with " | " between.',
+        info="To embed or rerank: a query and its candidates, with | between.",
     )
     with gr.Accordion("A picture or a recording", open=False):
         named["file"] = upload("Picture or recording", [*PICTURES, *AUDIO])

@@ -1,20 +1,23 @@
 """Progress, errors and plots as the page shows them. Whatever came from a repo is escaped here."""
 
 import base64
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from html import escape
 from typing import Any
 
 import gradio as gr
 
 from bitkiln.records.advice import Option, alternatives, either
+from bitkiln.records.outlook import Outlook
 from bitkiln.records.results.report import Report
 from bitkiln.wording.units import human_bytes, human_seconds
 from bitkiln_ui.compat.gradio import block_id
 from bitkiln_ui.jobs.job import Progress
 from bitkiln_ui.jobs.messages import Outcome
 from bitkiln_ui.jobs.process import CANCELLED
+from bitkiln_ui.views import kind_of
 from bitkiln_ui.web.arguments import Arguments, field_of
 from bitkiln_ui.web.page.parts import holder
 from bitkiln_ui.web.page.visits import Visit
@@ -34,6 +37,7 @@ _STAGES = {
     "generate": "Answering",
     "cancel": "Cancelling",
 }
+_MOST_CHOICES = 40
 _ANSWERS = {True: "yes", False: "no"}
 _HUB_LINK = re.compile(r"https://huggingface\.co/[\w/.-]*\w")
 
@@ -66,12 +70,18 @@ class Labels(Arguments):
             return f"clear {label}"
         return f"set {label} to {self._value(control, option)}"
 
-    def error_html(self, outcome: Outcome) -> str:
+    def error_html(self, outcome: Outcome, uploads: Collection[str] = ()) -> str:
         """Lines after the first are a command to copy. page.js puts it beside its control."""
         advice, _, command = self(outcome.error or "").partition("\n")
         block = f'<pre tabindex="0">{escape(command)}</pre>' if command else ""
-        place = ""
-        if control := self._named.get(field_of(outcome.about or "")):
+        place, field = "", field_of(outcome.about or "")
+        field = f"{field}_file" if f"{field}_file" in uploads else field
+        fallback = self._named.get("repo_id") if field == "revision" else None
+        if control := self._named.get(field, fallback):
+            block += "".join(
+                filling_button(choice.rpartition("/")[2], {control.elem_id: choice})
+                for choice in outcome.choices[:_MOST_CHOICES]
+            )
             fold = holder(control, gr.Accordion)
             place = f' data-beside="{control.elem_id}" data-fold="{fold.elem_id if fold else ""}"'
         return f'<div class="note problem" role="alert"{place}>{_linked(advice)}{block}</div>'
@@ -86,8 +96,29 @@ class Labels(Arguments):
         return either([labels.get(value, value) for value in alternatives(option.value or ())])
 
 
-def note_html(text: str, kind: str = "") -> str:
-    return f'<div class="note {kind}">{_linked(text)}</div>'
+def note_html(text: str, kind: str = "", markup: str = "") -> str:
+    return f'<div class="note {kind}">{_linked(text)}{markup}</div>'
+
+
+def filling_button(label: str, texts: Mapping[str, str], tab: str = "") -> str:
+    """page.js opens the tab, and puts each text into the control of that id."""
+    data = f'data-fill="{escape(json.dumps(texts))}" data-open="{escape(tab)}"'
+    return f'<button type="button" class="chip" {data}>{escape(label)}</button>'
+
+
+def ahead_html(outlook: Outlook, words: Labels) -> str:
+    """What stands before the button: the plan in a sentence, for a phone, and what can hurt."""
+    plan = outlook.plan
+    kinds = ", ".join(kind_of(own.recipe) for own in plan.variants)
+    lead = (
+        f"Plan: {kinds}, {human_bytes(sum(own.output_bytes for own in plan.variants))}, in about "
+        f"{human_seconds(plan.seconds())}."
+    )
+    if outlook.existing:
+        return note_html("This output is there already, so there is nothing to make.", "good")
+    changes = filter(None, (place.changes(done=False) for place in plan.destinations))
+    hazards = (note_html(words(text), "hazard") for text in (*changes, *outlook.warnings))
+    return note_html(lead, "lead") + "".join(hazards)
 
 
 def progress_parts(progress: Progress) -> dict[str, Any]:
@@ -96,14 +127,17 @@ def progress_parts(progress: Progress) -> dict[str, Any]:
     time = f"about {human_seconds(progress.seconds_left)} left" if progress.seconds_left else ""
     if progress.stage == "queue":
         title = f"Waiting: number {progress.place} in the queue"
-        time = f"starts in about {human_seconds(progress.wait_seconds or 0)}"
+        wait, time = progress.wait_seconds, "the job ahead is taking longer than planned"
+        time = time if wait is None else f"starts in about {human_seconds(wait)}"
     share = round(progress.done / progress.total, 3) if progress.total else None
     return {"title": title, "time": time, "share": share, "detail": progress.message}
 
 
 def recent_html(visits: Sequence[Visit]) -> str:
     items = "".join(
-        f"<li>{escape(visit.tab)} <code>{escape(visit.title[:200])}</code>: {_fate(visit)}</li>"
+        f"<li>{escape(visit.tab)} <code>{escape(visit.title[:200])}</code>: {_fate(visit)} "
+        f'<button type="button" class="chip" data-reopen="{visit.number}" '
+        f'data-open="{escape(visit.tab)}">Show</button></li>'
         for visit in visits
     )
     return items and (
@@ -126,7 +160,7 @@ def _fate(visit: Visit) -> str:
     if not isinstance(report := getattr(outcome.value, "record", None), Report):
         return "done"
     return "; ".join(
-        f"{own.recipe.name}, {human_bytes(own.output_bytes)}, "
+        f"{kind_of(own.recipe)}, {human_bytes(own.output_bytes)}, "
         + (_link(own.url) if own.url else f"<code>{escape(own.path or '')}</code>")
         for own in (report, *report.others)
     )

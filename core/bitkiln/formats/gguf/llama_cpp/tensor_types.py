@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from bitkiln.formats import mxfp4
-from bitkiln.formats.base import Codec, Peak, kept
+from bitkiln.formats.base import AS_ASKED, Codec, Peak, kept
 from bitkiln.formats.gguf.codebooks import CODEBOOKS
 from bitkiln.formats.gguf.codecs import CODECS
 from bitkiln.formats.gguf.llama_cpp import mixes
@@ -91,7 +91,7 @@ class TensorTypes:
             return replace(kept(weight, reason), dtype="F32")
         if weight.key in self.in_mxfp4:
             return replace(kept(weight, mxfp4.COPIED), dtype="U8")
-        if target.name in reasons and (self.rounds or reasons[target.name].startswith("--keep")):
+        if target.name in reasons and (self.rounds or reasons[target.name].startswith(AS_ASKED)):
             return replace(kept(weight, reasons[target.name]), dtype=self.source.dtype)
         if not self.rounds:
             return replace(kept(weight, f"the type is {self.recipe.type}"), dtype=self.label)

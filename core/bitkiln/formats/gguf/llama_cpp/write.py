@@ -33,7 +33,7 @@ from bitkiln.records.plan import Plan, Shard, Weight
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.results.report import Calibration
 from bitkiln.records.tensors import FROM_RECIPE, TensorInfo
-from bitkiln.runtimes import RUNTIMES, Runnable
+from bitkiln.runtimes import Runnable
 from bitkiln.storage.file_kinds import is_projector
 from bitkiln.storage.repo import FolderRepo
 from bitkiln.storage.tensors.gguf.find import read_gguf
@@ -282,10 +282,8 @@ class LlamaCpp(GgufFile[Model]):
         return self._settings
 
     def snippet(self, plan: Plan, location: str) -> str:
-        model = self.runnable(plan, location)
-        unloadable = model.drafts or gguf_parts(model.file)[1:] or self.obstacle_in("ollama")
-        names = ["llama.cpp", *["ollama"] * (not unloadable)]
-        return "\n".join(RUNTIMES[name].run_line(model) or "" for name in names)
+        lines = self.run_lines(plan, location)
+        return "\n".join(lines[name] for name in ("llama.cpp", "ollama") if name in lines)
 
     def runnable(self, plan: Plan, location: str) -> Runnable:
         files = (shard.file for shard in plan.shards)
@@ -305,5 +303,5 @@ class LlamaCpp(GgufFile[Model]):
         )
 
     def run_files(self, models: Sequence[Runnable]) -> dict[str, str]:
-        whole = [model for model in models if not gguf_parts(model.file)[1:]]
+        whole = [model for model in models if len(gguf_parts(model.file)) == 1]
         return self.contents.run_files(whole) if whole else {}

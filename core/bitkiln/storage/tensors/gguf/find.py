@@ -3,18 +3,14 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-from bitkiln.records.errors import BitkilnError
+from bitkiln.records.errors import BitkilnError, SeveralModels
 from bitkiln.records.file_names import gguf_parts
 from bitkiln.records.limits import limits
+from bitkiln.storage.gguf_files import LISTED, gguf_models
 from bitkiln.storage.repo import Repo
 from bitkiln.storage.tensors.gguf.read import Gguf, read_file
 
 _OTHER_WEIGHTS = re.compile(r".*\.safetensors|.*(pytorch_model[^/]*)\.bin")
-# Image projectors and importance matrices come as GGUF too, beside the model.
-_COMPANION = re.compile(
-    r"(.*/)?([^/]*mmproj[^/]*|([^/]*[._-])?imatrix[^/.-]*\.gguf)", re.IGNORECASE
-)
-_LISTED = 12
 
 
 def find_gguf(repo: Repo, folder: str = "") -> str | None:
@@ -27,14 +23,14 @@ def find_gguf(repo: Repo, folder: str = "") -> str | None:
     names = [name for name in repo.files if name.startswith(prefix)]
     if any(_OTHER_WEIGHTS.fullmatch(name) for name in names):
         return None
-    found = sorted({gguf_parts(name)[0] for name in names if name.lower().endswith(".gguf")})
-    found = [name for name in found if not _COMPANION.fullmatch(name)] or found
-    if len(found) > 1:
-        more = f" and {len(found) - _LISTED} more" if len(found) > _LISTED else ""
-        raise BitkilnError(
-            f"{repo.name} has several GGUF models: {', '.join(found[:_LISTED])}{more}. "
+    if len(found := gguf_models(names)) > 1:
+        more = f" and {len(found) - LISTED} more" if len(found) > LISTED else ""
+        error = SeveralModels(
+            f"{repo.name} has several GGUF models: {', '.join(found[:LISTED])}{more}. "
             "Give the path or the URL of one."
         )
+        error.choices = tuple(f"{repo.folder or repo.name}/{name}" for name in found)
+        raise error
     return found[0] if found else None
 
 
