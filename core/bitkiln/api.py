@@ -83,6 +83,8 @@ def compare(
     *others: Location | Sequence[Location],
     text: Location | None = None,
     plot: Location | None = None,
+    context: int | None = None,
+    tasks: str | Sequence[str] = (),
     token: str | None = None,
     device: str = "auto",
     on_event: Emit = ignore,
@@ -99,6 +101,8 @@ def compare(
         own_access(token),
         text=clean_text("text", text),
         plot=Path(_text("plot", plot)).expanduser() if plot else None,
+        context=context,
+        task_names=tasks,
         device=device,
         emit=on_event,
     )

@@ -210,6 +210,13 @@ class JobOptions:
     measure: bool | None = _row(
         None, "Measure quality in full. By default a long job measures on less text.", kind="flag"
     )
+    tasks: tuple[str, ...] = _row(
+        (),
+        "lm-eval's tasks to score, such as arc_easy,hellaswag. They can take hours.",
+        read=values.words,
+        repeats=True,
+        in_links=False,
+    )
     device: str = _row(AUTO, "Where to compute.", choices=(AUTO, "cpu", "cuda"), in_app=False)
 
 

@@ -209,7 +209,7 @@ def test_figures_against_a_quant_say_so(sources, make, refusal, few_windows):
 def test_a_job_that_fails_after_its_first_repo_names_that(jobs, hub):
     hub.fail("POST", "/commit/", 500, skip=1, times=None)
     options = {"type": "none,fp8", "private": False}
-    with pytest.raises(Interrupted, match=rf"Already published: \S+{TARGET}-dense \(public\)"):
+    with pytest.raises(Interrupted, match=rf"Already published: \S+{TARGET}-none \(public\)"):
         jobs.run(**options)
     hub.faults.clear()
     jobs.run(**options)

@@ -68,9 +68,7 @@ def test_the_command_starts_a_job_that_does_the_work(jobs, hub, model, refused, 
     assert job.pop("secrets") == {"HF_TOKEN": jobs.token}
     assert jobs.token not in json.dumps(job)
     assert (job["flavor"], job["timeoutSeconds"]) == ("cpu-upgrade", 3600)
-    package = (
-        "bitkiln[audio,diffusers,parquet,plots] @ git+https://huggingface.co/spaces/owner/bitkiln"
-    )
+    package = "bitkiln[audio,diffusers,parquet,plots,tasks] @ git+https://huggingface.co/spaces/owner/bitkiln"
     assert job["command"][:5] == ["uvx", "--from", package, "bitkiln", "quantize"]
     assert {f"acme/nested/{odd}", commit} <= set(job["command"])
 

@@ -17,7 +17,7 @@ CORE = (
     "commands/test_restore_and_merge.py",
     "formats/gguf/llama_cpp/test_jobs.py",
     "formats/gguf/llama_cpp/test_vocabulary.py",
-    "formats/gguf/test_stock_pipelines.py",
+    "formats/diffusion/test_stock_pipelines.py",
     "formats/mlx/test_mlx_codecs.py",
     "formats/reading/test_fixtures.py",
     "formats/reading/test_gguf.py",

@@ -14,7 +14,13 @@ from bitkiln.records.results.quality import ORIGINAL
 from bitkiln.records.results.report import Report
 from bitkiln.runtimes import RUNTIMES
 from bitkiln.wording.markdown import code, fenced, plain, table
-from bitkiln.wording.tables import kept_table, quality_table, recommended, types_table
+from bitkiln.wording.tables import (
+    accuracy_table,
+    kept_table,
+    quality_table,
+    recommended,
+    types_table,
+)
 from bitkiln.wording.units import human_bytes, human_seconds, memory_sum, size_change
 
 _FATES = {"use": "used", "copy": "copied", "leave": "left out"}
@@ -64,6 +70,7 @@ def report_view(report: Report, *, with_snippet: bool = False) -> str:
         * (report.recipe.type != "none"),
         snippet,
         quality_table(quality) if quality else "",
+        accuracy_table({"": report.accuracies}),
         _notes(report.notes),
     )
 
@@ -159,6 +166,7 @@ def comparison_view(comparison: Comparison) -> str:
         table(("Quant", "Format", "Bits", "Weights", *columns), rows),
         f"{baseline.capitalize()} takes {human_bytes(comparison.original_weight_bytes)}{inputs}"
         + " Lower KL is closer to it." * ("KL" in columns),
+        accuracy_table({row.name: row.accuracies for row in comparison.results}),
         _notes(tuple(notes)),
     )
 
@@ -277,6 +285,7 @@ def _several_reports(report: Report) -> str:
         *map(_where, one_for_each_place(report)),
         *(f"> **Warning: {plain(warning)}**" for warning in warnings),
         types_table(reports),
+        accuracy_table({own.recipe.name: own.accuracies for own in reports}),
         _notes(_by_type({own.recipe.name: own.notes for own in reports})),
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from bitkiln.commands.inspect.summary import inspect_repo
 from bitkiln.commands.temporary_model import TemporaryModel, check_room, open_models
 from bitkiln.compat import extras
+from bitkiln.evaluation.lm_eval import Tasks
 from bitkiln.evaluation.pictures import score_pictures
 from bitkiln.evaluation.score import score_text
 from bitkiln.evaluation.summary import summarized
@@ -21,7 +23,9 @@ from bitkiln.inputs.text import windows
 from bitkiln.inputs.text.corpus import Corpus, default_corpus, open_corpus
 from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.model.walk import supported
+from bitkiln.options import parse
 from bitkiln.output.plots import plot_comparison
+from bitkiln.parsing.values import token_count
 from bitkiln.planning.cost.devices import choose_device
 from bitkiln.planning.task import measured_task, obstacle
 from bitkiln.records import tasks, types
@@ -36,6 +40,7 @@ from bitkiln.source.baseline import baseline_of
 from bitkiln.storage.hub.waits import shows_waits
 from bitkiln.storage.text_files import has_tokenizer
 
+_MOST_TOKENS = 16_384
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -48,6 +53,8 @@ def compare_models(
     text: str | None = None,
     text_uploaded: bool = False,
     plot: Path | None = None,
+    context: object = None,
+    task_names: object = None,
     device: str = "auto",
     emit: Emit = ignore,
 ) -> Comparison:
@@ -61,6 +68,10 @@ def compare_models(
         )
     if plot:
         extras.require("plots", "Saving a plot")
+    length = None if context is None else token_count("context", context)
+    names = parse("tasks", task_names)
+    if length and length < windows.FEWEST_TOKENS:
+        raise BitkilnError(Option("context"), f" must be at least {windows.FEWEST_TOKENS} tokens.")
     target = torch.device(choose_device(device))
     corpus = (
         open_corpus(text, access, uploaded=text_uploaded) if text else default_corpus("measure")
@@ -82,13 +93,17 @@ def compare_models(
                 for other in rest:
                     _check_vocabulary(first, first.source.beside.tokenizer.get_vocab(), other)
         with concerning("text"):
-            tokens, samples = _inputs(first, task, corpus)
+            tokens, subjects, samples = _inputs(first, task, corpus, length)
+        tests = _ranking_tasks(names, first) if names else None
         for model in models:
             model.fetch(emit)
         sources = [model.source for model in rest]
-        qualities = relay(_score(first.source, sources, tokens, samples, target), emit)
+        qualities = relay(_score(first.source, sources, tokens, subjects, samples, target), emit)
         qualities = [summarized(own, baseline_of(first.source.checkpoint)) for own in qualities]
         rows = tuple(_row(*row, access) for row in zip(others, rest, qualities, strict=True))
+        if tests:
+            found = zip(rows, tests.compared(first.source, sources, target, emit), strict=True)
+            rows = tuple(replace(row, accuracies=accuracies) for row, accuracies in found)
     if plot:
         plot_comparison(rows, plot)
     stored = sum(info.nbytes for info in first.source.checkpoint.stored.infos.values())
@@ -115,6 +130,16 @@ def _each_file(stack: ExitStack, name: str, access: Access) -> list[tuple[str, T
     return list(zip(names, models, strict=True))
 
 
+def _ranking_tasks(names: Sequence[str], model: TemporaryModel) -> Tasks:
+    if unranked := (tests := Tasks(names, model.source, hosted=model.hosted)).unranked:
+        raise BitkilnError(
+            f"{unranked[0]} has no choices to rank, and bitkiln does not generate for a task. Run "
+            "it with lm_eval in the model's runtime.",
+            about="tasks",
+        )
+    return tests
+
+
 def _task_of(model: TemporaryModel) -> Task:
     files = model.side_files()
     reason = obstacle(model.source, files)
@@ -128,9 +153,9 @@ def _task_of(model: TemporaryModel) -> Task:
 
 
 def _inputs(
-    model: TemporaryModel, task: Task, corpus: Corpus
-) -> tuple[Tensor | None, Samples | None]:
-    """Text windows, task inputs, or both. Defaults fill in what the user did not give."""
+    model: TemporaryModel, task: Task, corpus: Corpus, length: int | None
+) -> tuple[Tensor | None, Tensor | None, Samples | None]:
+    """Text windows with their subjects, task inputs, or both. Defaults fill in the rest."""
     source, default = model.source, default_corpus("measure")
     if task.reads == "audio" and corpus.part:
         raise BitkilnError(
@@ -143,22 +168,27 @@ def _inputs(
     if given or task is tasks.VISION_LANGUAGE:
         samples = for_measuring(SampleEncoder(source), corpus if given else default)
     if task.reads != "text":
-        return None, samples
+        if length:
+            raise BitkilnError(Option("context"), " is for language models. Leave it out.")
+        return None, None, samples
     text, tokenizer = default if given else corpus, source.beside.tokenizer
-    return windows.cut_windows(text, tokenizer, source.skeleton, windows.MEASURE_WINDOWS), samples
+    count = min(windows.MEASURE_WINDOWS, max(_MOST_TOKENS // (length or 1), 1))
+    cut = text, tokenizer, source.skeleton, count
+    return windows.cut_windows(*cut, length=length), windows.subject_windows(*cut, length), samples
 
 
 def _score(
     original: Model,
     others: Sequence[Model],
     tokens: Tensor | None,
+    subjects: Tensor | None,
     samples: Samples | None,
     device: torch.device,
 ) -> Generator[Event, None, list[Quality]]:
     if tokens is None:
         assert samples
         return (yield from score_task(original, others, samples, device))
-    qualities = yield from score_text(original, others, tokens, device)
+    qualities = yield from score_text(original, others, tokens, device, subjects=subjects)
     if samples:
         qualities = yield from score_pictures(original, others, qualities, samples, device)
     return qualities

@@ -17,6 +17,7 @@ MODULES = {
     "diffusers": ("diffusers",),
     "parquet": ("pyarrow",),
     "plots": ("matplotlib",),
+    "tasks": ("lm_eval",),
 }
 
 

@@ -90,9 +90,12 @@ def _run(
     if not part.plan.measures_text:
         samples = measuring_samples(part)
         return (yield from score_task(source, written, samples, device, bookmark))
-    windows = measuring_windows(part)
-    windows = windows[:: min(part.plan.measure_stride, max(len(windows) // 2, 1))]
-    qualities = yield from score_text(source, written, windows, device, bookmark)
+    text = measuring_windows(part)
+    stride = min(part.plan.measure_stride, max(len(text["windows"]) // 2, 1))
+    text = {name: rows[::stride] for name, rows in text.items()}
+    qualities = yield from score_text(
+        source, written, text["windows"], device, bookmark, text.get("subjects")
+    )
     if part.plan.task != tasks.VISION_LANGUAGE.name:
         return qualities
     try:
@@ -103,7 +106,7 @@ def _run(
     except Exception as error:
         if on_gpu:
             raise
-        note = f"The model could not be run on a picture: {_cause(error, part)}"
+        note = f"The model could not be run on a picture: {cause_of(error, part)}"
         return [replace(quality, notes=(*quality.notes, note)) for quality in qualities]
 
 
@@ -120,7 +123,7 @@ def _measure_alone(part: Part, device: torch.device) -> Iterator[Event]:
             quality = yield from _best_measure(part, open_written(part), device)
         measured = Measured(summarized(quality, part.plan.baseline))
     except Exception as error:
-        measured = Measured(None, f"Quality could not be measured: {_cause(error, part)}")
+        measured = Measured(None, f"Quality could not be measured: {cause_of(error, part)}")
     part.mark_done("measure", measured)
 
 
@@ -137,7 +140,9 @@ def _measure_pipeline(part: Part, source: Whole) -> Generator[Event, None, Quali
         write_side_files(part.repos, source, folder := part.folder / "side-files")
         error = yield from score_denoising(source, written, folder)
     except Exception as failure:
-        return replace(quality, notes=(f"The pipeline could not be run: {_cause(failure, part)}",))
+        return replace(
+            quality, notes=(f"The pipeline could not be run: {cause_of(failure, part)}",)
+        )
     return replace(quality, prediction_error=error)
 
 
@@ -156,12 +161,12 @@ def _best_measure(
             return quality
         except Exception as error:
             reads = tasks.TASKS.get(part.plan.task, tasks.TEXT).reads
-            notes = (f"The model could not be run on {reads}: {_cause(error, part)}",)
+            notes = (f"The model could not be run on {reads}: {cause_of(error, part)}",)
     quality = yield from score_weights(part.source.tensors, written.tensors, _changed(part))
     return replace(quality, notes=notes)
 
 
-def _cause(error: Exception, part: Part) -> str:
+def cause_of(error: Exception, part: Part) -> str:
     """The error as one line without local paths, for the card."""
     text = " ".join(str(error).replace(str(part.folder), "").split())
     return text[:300] or type(error).__name__

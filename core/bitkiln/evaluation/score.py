@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import astuple
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from torch import Tensor
 from bitkiln.evaluation.bookmark import Bookmark
 from bitkiln.evaluation.summary import summarized
 from bitkiln.formats.reading.source import Model
-from bitkiln.inputs.text.windows import model_inputs
+from bitkiln.inputs.text.subjects import SUBJECTS
+from bitkiln.inputs.text.windows import WINDOW, model_inputs
 from bitkiln.model.names import natural_order
 from bitkiln.model.skeleton import Skeleton
 from bitkiln.model.walk.replay import BatchState, Replay
@@ -25,6 +27,8 @@ from bitkiln.storage.tensors.source import TensorSource
 _BLOCK = re.compile(r".*?\.\d+(?=\.)")
 # Every source's chunks are a multiple of this, so two sources' pieces line up.
 _PIECE = 1 << 18
+
+_FEWEST_OF_A_SUBJECT, _POSITION_RUNS = 64, 8
 
 Layers = tuple[LayerError, ...]
 
@@ -80,7 +84,9 @@ def score_text(
     windows: Tensor,
     device: torch.device,
     bookmark: Bookmark | None = None,
+    subjects: Tensor | None = None,
 ) -> Generator[Event, None, list[Quality]]:
+    """`subjects` are those of the windows' tokens."""
     start = [model_inputs(window, original.skeleton) for window in windows.to(device).split(1)]
     replays, states, layers = yield from walk_together(
         [original, *others], start, device, bookmark or Bookmark()
@@ -93,13 +99,37 @@ def score_text(
             stage="measure", message=f"window {number + 1} of {len(start)}", done=done, total=total
         )
         tokens = state.inputs.get("decoder_input_ids", state.inputs["input_ids"])[0]
-        expected = first.logits(state)[0]
-        for divergence, replay, batches in zip(divergences, replays[1:], states[1:], strict=True):
-            divergence.add(expected, replay.logits(batches[number])[0], tokens)
-    return [_quality(*row) for row in zip(divergences, layers, others, strict=True)]
+        for rows in first.logit_rows(len(tokens)):
+            expected = first.logits(state, rows)[0]
+            for divergence, replay, batches in zip(
+                divergences, replays[1:], states[1:], strict=True
+            ):
+                found = replay.logits(batches[number], rows)[0]
+                divergence.add(expected, found, tokens[rows.start :], goes_on=rows.start > 0)
+    return [_quality(*row, subjects) for row in zip(divergences, layers, others, strict=True)]
 
 
-def _quality(divergence: Divergence, layers: Layers, other: Model) -> Quality:
+def _by_subject(divergence: Divergence, subjects: Tensor | None) -> dict[str, float] | None:
+    kl = torch.stack(divergence.windows)
+    if subjects is None or subjects.shape != kl.shape:
+        return None
+    # A position's KL is about the token that follows it.
+    own = {name: kl[:, :-1][subjects[:, 1:] == n] for n, name in enumerate(SUBJECTS.values())}
+    return {name: kl.mean().item() for name, kl in own.items() if len(kl) >= _FEWEST_OF_A_SUBJECT}
+
+
+def _by_position(divergence: Divergence) -> tuple[tuple[int, float], ...] | None:
+    means = torch.stack(divergence.windows).mean(0)
+    runs = means.tensor_split(_POSITION_RUNS) if len(means) > WINDOW else ()
+    return (
+        tuple(zip(accumulate(map(len, runs)), (run.mean().item() for run in runs), strict=True))
+        or None
+    )
+
+
+def _quality(
+    divergence: Divergence, layers: Layers, other: Model, subjects: Tensor | None
+) -> Quality:
     per_token = divergence.per_token
     kl, top1 = divergence.mean, divergence.agreement
     if not math.isfinite(kl):
@@ -115,6 +145,8 @@ def _quality(divergence: Divergence, layers: Layers, other: Model) -> Quality:
         original_perplexity=divergence.perplexity(0),
         tokens=len(per_token),
         windows=len(divergence.windows),
+        by_subject=_by_subject(divergence, subjects),
+        by_position=_by_position(divergence),
         notes=measuring_notes(other),
     )
     return summarized(quality)

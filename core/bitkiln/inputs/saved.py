@@ -84,18 +84,18 @@ def measuring_samples(part: Part) -> choose.Samples:
 def save_measuring_windows(part: Part) -> None:
     """So that a slice need not load the tokenizer."""
     if part.plan.measures_text and not part.is_done(_WINDOWS):
-        tensors = {_WINDOWS: measuring_windows(part).contiguous()}
+        tensors = measuring_windows(part)
         _save(part, _WINDOWS, f"{_WINDOWS}.safetensors", tensors, Calibration(text="", tokens=0))
 
 
-def measuring_windows(part: Part) -> Tensor:
+def measuring_windows(part: Part) -> Inputs:
+    """The `windows`, and where they are known their tokens' `subjects`."""
     if part.is_done(_WINDOWS):
-        return _load(part, f"{_WINDOWS}.safetensors")[_WINDOWS]
-    skeleton = part.model.skeleton
-    tokenizer = part.model.beside.tokenizer
-    return windows.cut_windows(
-        default_corpus("measure"), tokenizer, skeleton, windows.MEASURE_WINDOWS
-    )
+        return _load(part, f"{_WINDOWS}.safetensors")
+    given = default_corpus("measure"), part.model.beside.tokenizer, part.model.skeleton
+    subjects = windows.subject_windows(*given, windows.MEASURE_WINDOWS)
+    found = {_WINDOWS: windows.cut_windows(*given, windows.MEASURE_WINDOWS)}
+    return found if subjects is None else found | {"subjects": subjects}
 
 
 def _hears(part: Part) -> bool:

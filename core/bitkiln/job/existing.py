@@ -13,7 +13,9 @@ from bitkiln.source.open import open_source
 def existing_report(job: Job) -> Report | None:
     """None unless running the job would make just what is there."""
     request, (output, *more), plan = job.request, job.outputs, job.plans[0]
-    unverifiable = plan.recipe.calibration or plan.recipe.imatrix or request.goal.max_kl
+    unverifiable = (
+        plan.recipe.calibration or plan.recipe.imatrix or request.goal.max_kl or request.tasks
+    )
     if more or unverifiable or not (places := output.destinations):
         return None
     if plan.adapter and not (plan.adapter.on_hub or output.fingerprint):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from bitkiln.evaluation.lm_eval import Tasks
 from bitkiln.inputs.imatrix import read_imatrix
 from bitkiln.inputs.text import windows
 from bitkiln.inputs.text.corpus import calibration_corpus
@@ -25,6 +26,7 @@ from bitkiln.planning.cost.measuring import STRIDES, sharing_original, with_stri
 from bitkiln.planning.cost.resources import memory_budget
 from bitkiln.planning.cost.together import check_room
 from bitkiln.planning.plan import make_plan
+from bitkiln.records.advice import Option
 from bitkiln.records.choice import Choice
 from bitkiln.records.errors import BitkilnError, Interrupted, concerning
 from bitkiln.records.outlook import Outlook
@@ -32,6 +34,7 @@ from bitkiln.records.plan import Plan
 from bitkiln.records.recipe import Recipe
 from bitkiln.records.request import Request
 from bitkiln.source.locate import open_repos
+from bitkiln.source.open import open_source
 from bitkiln.source.repos import Repos
 from bitkiln.storage.publish.hub import default_repo_name
 from bitkiln.storage.publish.metadata import CardCheck
@@ -44,6 +47,8 @@ def plan_job(request: Request, gpu: Gpu | None, *, preview: bool = False) -> Job
     repos = open_repos(request.source, request.access, recipe.revision, recipe.adapter)
     chooser = Chooser(request, repos := replace(repos, previews=preview))
     job = _chosen(chooser, partial(_planned, chooser, repos, gpu, preview), request)
+    if request.tasks:
+        job = _with_tasks(job)
     if request.goal.max_kl:
         check_measurable(job.plans)
     try:
@@ -60,6 +65,18 @@ def plan_job(request: Request, gpu: Gpu | None, *, preview: bool = False) -> Job
     return replace(job, plans=[first, *job.plans[1:]])
 
 
+def _with_tasks(job: Job) -> Job:
+    """Refuses those that cannot be run."""
+    request, plan = job.request, job.plans[0]
+    source = open_source(job.repos, plan.recipe, pickles=not request.access.hosted)
+    Tasks(request.tasks, source, hosted=request.access.hosted)
+    if plan.streamed or not plan.measures_text:
+        raise BitkilnError(
+            "The model cannot be run beside its output here. Leave ", Option("tasks"), " out."
+        )
+    return replace(job, warnings=(*job.warnings, "The time planned leaves out lm-eval's tasks."))
+
+
 def outlook_of(job: Job) -> Outlook:
     request, plan = job.request, Plan.of_all(job.plans)
     found = [output.destinations for output in job.outputs if output.destinations]
@@ -72,6 +89,7 @@ def outlook_of(job: Job) -> Outlook:
         settings_of(job),
         [own.measure for own in job.plans],
         (request.private, request.goal.max_kl, request.goal.runtime, request.goal.serving),
+        request.tasks,
     )
     exposed = tuple(dict.fromkeys(_visibility_warnings(job)))
     return Outlook(

@@ -8,6 +8,7 @@ import torch
 
 from bitkiln.calibration import sensitivity
 from bitkiln.calibration.run import calibrate
+from bitkiln.evaluation.accuracy import run_tasks
 from bitkiln.evaluation.bookmark import saved_share
 from bitkiln.evaluation.measure import measure
 from bitkiln.inputs.saved import save_calibration_windows
@@ -113,7 +114,9 @@ def _write_config(part: Part) -> None:
 
 def _fetch(run: Run, parts: Parts) -> None:
     for part in run.parts:
-        transfers.fetch(part, run.emit, everything=bool(_job(run).corpus))
+        transfers.fetch(
+            part, run.emit, everything=bool(_job(run).corpus or _job(run).request.tasks)
+        )
 
 
 def _sharing_sensitivities(run: Run, parts: Parts) -> list[Parts]:
@@ -177,6 +180,17 @@ def _gate(run: Run, parts: Parts) -> None:
             check_kl(part, goal.max_kl, bounded=bool(goal.fit))
 
 
+def _tasks(run: Run, parts: Parts) -> None:
+    own_gpu = parts[0].plan.gpu and not parts[0].plan.gpu.lent
+    device = run.gpu_device if own_gpu else run.device
+    run_tasks(
+        [own for own in parts if not own.plan.companion_in],
+        _job(run).request.tasks,
+        device,
+        run.emit,
+    )
+
+
 def _card(run: Run, parts: Parts) -> Iterator[Event]:
     yield Event(stage="card", message="writing the model card")
     run.output_of(parts[0]).prepare(parts)
@@ -235,6 +249,7 @@ STAGES = (
         before_slices=decoding.before_measuring,
     ),
     Stage("gate", _gate),
+    Stage("tasks", _tasks),
     Stage("card", _card, together=_by_output),
     Stage("commit", _commit, together=_by_output),
 )

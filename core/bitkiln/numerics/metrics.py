@@ -41,9 +41,19 @@ class Divergence:
     losses: list[float] = field(default_factory=lambda: [0.0, 0.0])
     predicted: int = 0
 
-    def add(self, original: Tensor, other: Tensor, tokens: Tensor | None = None) -> None:
-        """Logits are [positions, vocabulary]; `tokens` are those at the positions of a text."""
-        divergences = []
+    def add(
+        self,
+        original: Tensor,
+        other: Tensor,
+        tokens: Tensor | None = None,
+        *,
+        goes_on: bool = False,
+    ) -> None:
+        """Logits are [positions, vocabulary]; `tokens` are a text's, from the first position on.
+
+        With `goes_on`, they are further positions of the last window.
+        """
+        divergences = [self.windows.pop()] if goes_on else []
         for start in range(0, len(original), _ROWS):
             p, q = (logits[start : start + _ROWS].log_softmax(-1) for logits in (original, other))
             # A token that both models rule out would give infinity minus infinity.
@@ -51,7 +61,7 @@ class Divergence:
             self.agreed += int((p.argmax(-1) == q.argmax(-1)).sum())
             if tokens is None:
                 continue
-            following = tokens[start + 1 : start + _ROWS + 1, None]
+            following = tokens[start + 1 : start + len(p) + 1, None]
             for side, scores in enumerate((p, q)):
                 self.losses[side] -= scores.gather(1, following).sum().item()
             self.predicted += len(following)

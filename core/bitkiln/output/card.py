@@ -19,7 +19,13 @@ from bitkiln.records.results.report import Report
 from bitkiln.records.version import REPORT_FILE
 from bitkiln.source.card import SourceCard
 from bitkiln.wording.markdown import code, fenced, plain, table
-from bitkiln.wording.tables import kept_table, quality_table, recommended, types_table
+from bitkiln.wording.tables import (
+    accuracy_table,
+    kept_table,
+    quality_table,
+    recommended,
+    types_table,
+)
 from bitkiln.wording.units import size_change
 
 _DENOISED = (
@@ -56,6 +62,8 @@ def card_body(
         ),
         "## Quality",
         *_quality(report, plot(ERROR_PLOT, "Error by layer")),
+        accuracy_table({own.recipe.name: own.accuracies for own in (report, *report.others)}),
+        _lm_eval_lines(report, "." if local else location),
         "## How it was made",
         table(("Setting", "Value"), _settings(report)),
         plot(BITS_PLOT, "Bits by layer"),
@@ -146,7 +154,8 @@ def _quality(report: Report, plot: str) -> list[str]:
     ran = f"{quality.baseline.capitalize()} and these files were run in fp32 on"
     method = (
         f"{ran} model-written prose, chat, code, maths and several languages that no calibration "
-        "saw. Lower KL is closer; \u00b1 is one standard error."
+        "saw. Chat counts only the assistant's turns. Lower KL is closer; \u00b1 is one "
+        "standard error."
     )
     if quality.kind == "weights":
         method = _DENOISED * (quality.prediction_error is not None)
@@ -163,6 +172,27 @@ def _quality(report: Report, plot: str) -> list[str]:
         plot,
         " ".join(filter(None, [method, plain(quality.credit), checked])),
     ]
+
+
+def _lm_eval_lines(report: Report, place: str) -> str:
+    if not report.unranked_tasks:
+        return ""
+    format, tasks = types.TYPES[report.recipe.type].format, ",".join(report.unranked_tasks)
+    model, settings, first = "hf", f"pretrained={place}", ""
+    if format in (types.COMPRESSED, types.FP8):
+        model = "vllm"
+    elif format == types.GGUF:
+        model, settings = "gguf", "base_url=http://127.0.0.1:8080"
+        given = (
+            ["-m", report.file or ""]
+            if place == "."
+            else ["-hf", f"{place}:{report.recipe.type.upper()}"]
+        )
+        first = f"{shlex.join(['llama-server', *given])} &\n"
+    words = ["lm_eval", "--model", model, "--model_args", settings, "--tasks", tasks]
+    if format == types.MLX:
+        words = ["mlx_lm.evaluate", "--model", place, "--tasks", *report.unranked_tasks]
+    return f"Tasks that generate need the runtime:\n\n{fenced(first + shlex.join(words), 'sh')}"
 
 
 def _shares(mix: Sequence[Sensitivity]) -> str:

@@ -51,7 +51,14 @@ def plot_bits(mix: Sequence[Sensitivity], path: Path) -> None:
 
 
 def plot_comparison(results: Sequence[Compared], path: Path) -> None:
-    figure, axes = _figure(4.5)
+    """With long windows, KL by position is drawn beneath."""
+    long = [row.quality.by_position for row in results if row.quality and row.quality.by_position]
+    figure, axes = _figure(7.5 if long else 4.5, rows=1 + bool(long))
+    if long:
+        beneath = figure.axes[1]
+        for runs in long:
+            beneath.plot(*zip(*runs, strict=True), "o-")
+        beneath.set(xlabel="Position, up to", ylabel="Mean KL", ylim=(0, None))
     for row, marker in zip(results, "osD^vP*X" * len(results), strict=False):
         label = row.name if len(row.name) < 60 else "..." + row.name[-57:]
         # A dollar sign would start a formula, and a leading underscore would hide the entry.
@@ -90,13 +97,13 @@ def _title_distance(axes: Any, qualities: Sequence[Quality | None]) -> None:
     axes.set_title(f"Distance from {baseline}: lower left is better")
 
 
-def _figure(height: float) -> tuple[Any, Any]:
+def _figure(height: float, rows: int = 1) -> tuple[Any, Any]:
     # Not pyplot, which keeps every figure alive and may open a window.
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, height), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", alpha=0.25)
-    axes.set_axisbelow(True)
-    return figure, axes
+    for axes in figure.subplots(rows, squeeze=False)[:, 0]:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", alpha=0.25)
+        axes.set_axisbelow(True)
+    return figure, figure.axes[0]

@@ -1,5 +1,6 @@
 """Gathering what a job did for one type into its report."""
 
+from bitkiln.evaluation import accuracy
 from bitkiln.evaluation.measure import Measured
 from bitkiln.options import CONTEXT
 from bitkiln.output.survival import survival_warnings, tally_survival
@@ -34,6 +35,8 @@ def report_of(part: Part, fingerprint: str | None) -> Report:
     survival = tally.result()
     notes = (*_notes(part, measured, calibration), *verified.notes)
     notes += (survival.summary,) if survival else ()
+    tested = part.load_mark(accuracy.MARK, accuracy.Tested) or accuracy.Tested()
+    notes += (tested.problem,) if tested.problem else ()
     generates = _generates(part)
     return Report(
         source=plan.source,
@@ -67,6 +70,8 @@ def report_of(part: Part, fingerprint: str | None) -> Report:
         memory_bytes=_memory(part, verified.file_bytes) if generates else None,
         prompt_format=_prompt_format(part) if generates else None,
         fingerprint=fingerprint,
+        accuracies=tested.accuracies or None,
+        unranked_tasks=tested.unranked or None,
         serving=plan.serving if plan.serving != Serving() else None,
     )
 

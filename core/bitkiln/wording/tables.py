@@ -1,10 +1,11 @@
 """The tables of a plan, a result and a card."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
 from bitkiln.records.plan import Kept
+from bitkiln.records.results.accuracy import Accuracy
 from bitkiln.records.results.quality import CLOSE_KL, Quality
 from bitkiln.records.results.report import Report
 from bitkiln.runtimes import RUNTIMES
@@ -89,3 +90,25 @@ def _named_bits(report: Report) -> int:
 
 def _by_size(reports: Sequence[Report]) -> list[Report]:
     return sorted(reports, key=lambda report: (report.size, report.recipe.name))
+
+
+def accuracy_table(by_model: Mapping[str, Sequence[Accuracy] | None]) -> str:
+    """Empty if no task was run."""
+    named = len(by_model) > 1
+    rows = [
+        (
+            *[code(model)] * named,
+            plain(own.task),
+            f"{own.original:.1%}",
+            f"{own.accuracy:.1%}",
+            f"{100 * own.difference:+.1f} \u00b1 {100 * own.margin:.1f}",
+            f"{own.flipped:,} of {own.questions:,}",
+        )
+        for model, accuracies in by_model.items()
+        for own in accuracies or ()
+    ]
+    header = (*["Model"] * named, "Task", "Original", "Quant", "Difference", "Answers flipped")
+    method = (
+        "Accuracy is lm-eval's `acc`. The difference is in points, paired, with its 95% interval."
+    )
+    return f"{table(header, rows)}\n\n{method}" if rows else ""

@@ -115,7 +115,7 @@ def inspect(
 
 
 @app.command()
-@with_flags("device")
+@with_flags("device", "tasks")
 def compare(
     original: Source,
     others: Annotated[list[str], Argument(help="Its quants, in any format.")],
@@ -123,12 +123,15 @@ def compare(
         str | None, Option("--text", "--inputs", help=OPTIONS["calibration"].help)
     ] = None,
     plot: Annotated[str | None, Option(help="A .png, .svg or .pdf file to draw.")] = None,
+    context: Annotated[int | None, Option(help="Tokens in a window, for long inputs.")] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Measure quants against their original on the same inputs."""
     with progress() as emit:
-        found = bitkiln.compare(original, others, text=text, plot=plot, on_event=emit, **options)
+        found = bitkiln.compare(
+            original, others, text=text, plot=plot, context=context, on_event=emit, **options
+        )
     show_json(found.to_dict()) if as_json else show_markdown(views.comparison_view(found))
 
 

@@ -24,7 +24,7 @@ _FIRST = (
 _TOOLS = {
     **dict.fromkeys(("plan", "quantize"), tuple(dict.fromkeys([*_FIRST, *APP_ROWS]))),
     "inspect": ("repo_id", "revision", "context"),
-    "compare": ("original", "others", "text"),
+    "compare": ("original", "others", "text", "context", "tasks"),
 }
 _ARGUMENTS = {
     **{name: row.described for name, row in APP_ROWS.items()},

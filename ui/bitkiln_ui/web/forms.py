@@ -18,7 +18,7 @@ from bitkiln.records.access import Access
 from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
 from bitkiln.records.request import Request
-from bitkiln_ui.jobs import tasks
+from bitkiln_ui.jobs import tasks as work
 from bitkiln_ui.jobs.messages import Order
 from bitkiln_ui.web.arguments import APP_ROWS, field_of
 from bitkiln_ui.web.site import Site
@@ -89,13 +89,13 @@ class QuantizeForm:
                 "https://huggingface.co/settings/tokens.",
                 about="token",
             )
-        return replace(_order(tasks.quantize, request, visitor.site), checked=True)
+        return replace(_order(work.quantize, request, visitor.site), checked=True)
 
     def plan(self, visitor: Visitor) -> Order:
-        return replace(_order(tasks.plan, self.request(visitor), visitor.site), quick=True)
+        return replace(_order(work.plan, self.request(visitor), visitor.site), quick=True)
 
     def preview(self, visitor: Visitor) -> Order:
-        return replace(_order(tasks.preview, self.request(visitor), visitor.site), quick=True)
+        return replace(_order(work.preview, self.request(visitor), visitor.site), quick=True)
 
     def request(self, visitor: Visitor) -> Request:
         fields, site = self.fields, visitor.site
@@ -136,7 +136,7 @@ class InspectForm:
     def job(self, visitor: Visitor) -> Order:
         access = visitor.access(self.token)
         task = partial(
-            tasks.inspect,
+            work.inspect,
             _needed("repo_id", self.repo_id),
             access,
             revision=self.revision,
@@ -153,17 +153,21 @@ class CompareForm:
     token: str = field(default="", repr=False)
     text: str = ""
     text_file: FileData | None = None
+    context: str | int | None = None
+    tasks: str | list[str] = ""
 
     def job(self, visitor: Visitor) -> Order:
         access = visitor.access(self.token)
         text, upload = _text("text", self.text, self.text_file)
         task = partial(
-            tasks.compare,
+            work.compare,
             _needed("original", self.original),
             self._quants(),
             access,
             text=text,
             text_uploaded=bool(upload),
+            context=self.context,
+            task_names=self.tasks,
             device=visitor.site.device,
         )
         return Order(task, access.token, upload=upload)
@@ -194,7 +198,7 @@ class GenerateForm:
         upload = uploaded("file", self.file)
         sources = [clean_text("original", self.original), _needed("repo_id", self.repo_id)]
         task = partial(
-            tasks.generate,
+            work.generate,
             [source for source in sources if source],
             self.prompt,
             access,

@@ -48,6 +48,8 @@ class Corpus:
     """`calibration` or `measure` for a default corpus. It also picks the default pictures."""
     media: tuple[MediaFile, ...] = ()
     """Pictures or recordings, in place of documents."""
+    subjects: tuple[str, ...] = ()
+    """Of each document of a default corpus."""
     private: bool = False
     """Whether a published output must not name it."""
 
@@ -80,15 +82,17 @@ class Corpus:
 
 def default_corpus(part: str) -> Corpus:
     """`part` is `calibration` or `measure`. The two share no text."""
-    documents: list[Document] = []
+    documents: list[tuple[Document, str]] = []
     for file in sorted(
         (files("bitkiln.inputs") / "texts" / part).iterdir(), key=lambda file: file.name
     ):
         for text in decode_text(file.read_bytes(), file.name).strip().split("\n%%\n"):
-            documents.append(_turns(text) if file.name == "chat.txt" else text.strip())
+            subject = file.name.removesuffix(".txt")
+            documents.append((_turns(text) if subject == "chat" else text.strip(), subject))
     # So that any run of windows holds every kind of text.
     random.Random(0).shuffle(documents)
-    return Corpus("bitkiln's own model-written text", documents, part=part)
+    texts, subjects = zip(*documents, strict=True)
+    return Corpus("bitkiln's own model-written text", list(texts), part=part, subjects=subjects)
 
 
 def _turns(text: str) -> Messages:

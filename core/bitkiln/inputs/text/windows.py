@@ -9,7 +9,9 @@ from torch import Tensor
 from bitkiln.inputs.text.corpus import Corpus
 from bitkiln.inputs.text.render import render
 from bitkiln.inputs.text.rows import listed
+from bitkiln.inputs.text.subjects import subject_numbers
 from bitkiln.model.skeleton import Skeleton
+from bitkiln.records.advice import Option
 from bitkiln.records.errors import BitkilnError
 
 WINDOW = 512
@@ -51,10 +53,34 @@ def cut_for_calibration(corpus: Corpus, tokenizer: Any, skeleton: Skeleton, coun
 
 
 def cut_windows(
-    corpus: Corpus, tokenizer: Any, skeleton: Skeleton, count: int, passages: int = 1
+    corpus: Corpus,
+    tokenizer: Any,
+    skeleton: Skeleton,
+    count: int,
+    passages: int = 1,
+    length: int | None = None,
 ) -> Tensor:
     """At most `count` windows [windows, tokens] of evenly spaced passages that do not overlap."""
-    return _windows(corpus, _tokens(corpus, tokenizer)[0], tokenizer, skeleton, count, passages)
+    ids = _tokens(corpus, tokenizer)[0]
+    if length and length > (most := min(len(ids), _positions(skeleton) or length)):
+        whose = f"{corpus.name} has" if most == len(ids) else "the model takes"
+        raise BitkilnError(
+            Option("context"),
+            f" is {length:,} tokens, and {whose} only {most:,}. Give a shorter one",
+            *(", or a longer ", Option("text")) * (most == len(ids)),
+            ".",
+        )
+    return _windows(corpus, ids, tokenizer, skeleton, count, passages, length)
+
+
+def subject_windows(
+    corpus: Corpus, tokenizer: Any, skeleton: Skeleton, count: int, length: int | None = None
+) -> Tensor | None:
+    """Like `cut_windows`, with each token's place in `SUBJECTS`, or -1."""
+    if not (numbers := subject_numbers(corpus, tokenizer)):
+        return None
+    first = [-1] * len(_first_token(tokenizer))
+    return _cut(numbers, first, length or _usual_length(skeleton), count, 1)
 
 
 def calibration_note(corpus: Corpus, tokenizer: Any, skeleton: Skeleton, count: int) -> str:
@@ -80,28 +106,48 @@ def _tokens(corpus: Corpus, tokenizer: Any) -> tuple[list[int], float]:
 
 
 def _windows(
-    corpus: Corpus, ids: list[int], tokenizer: Any, skeleton: Skeleton, count: int, passages: int
+    corpus: Corpus,
+    ids: list[int],
+    tokenizer: Any,
+    skeleton: Skeleton,
+    count: int,
+    passages: int,
+    length: int | None = None,
 ) -> Tensor:
     if len(ids) < FEWEST_TOKENS:
         raise BitkilnError(
             f"{corpus.name} has only {len(ids)} tokens. Give at least {FEWEST_TOKENS}, and "
             f"for a good result {count * WINDOW:,}."
         )
-    # Models that were trained with a first token behave badly without it.
-    first = tokenizer("a").input_ids[:1]
-    first = first if first[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id) else []
-    config = skeleton.config.get_text_config(decoder=True)
-    longest = getattr(config, "max_position_embeddings", None) or WINDOW
+    windows = _cut(ids, _first_token(tokenizer), length or _usual_length(skeleton), count, passages)
+    check_tokens(windows, skeleton)
+    return windows
+
+
+def _first_token(tokenizer: Any) -> list[int]:
+    """Models that were trained with one behave badly without it."""
+    first: list[int] = tokenizer("a").input_ids[:1]
+    return first if first[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id) else []
+
+
+def _positions(skeleton: Skeleton) -> int | None:
+    return getattr(skeleton.config.get_text_config(decoder=True), "max_position_embeddings", None)
+
+
+def _usual_length(skeleton: Skeleton) -> int:
+    longest = _positions(skeleton) or WINDOW
     # RoBERTa's positions start at two.
-    length = min(WINDOW if longest > WINDOW + 2 else longest - 2, len(ids)) - len(first)
+    return WINDOW if longest > WINDOW + 2 else longest - 2
+
+
+def _cut(ids: list[int], first: list[int], length: int, count: int, passages: int) -> Tensor:
+    length = min(length, len(ids)) - len(first)
     count = min(count, len(ids) // length)
     step = max((len(ids) - length) // count, length)
     gap = (step - length) // passages
     places = [at + at * passages // length * gap for at in range(length)]
     rows = [first + [ids[n * step + at] for at in places] for n in range(count)]
-    windows = torch.tensor(rows, device="cpu")
-    check_tokens(windows, skeleton)
-    return windows
+    return torch.tensor(rows, device="cpu")
 
 
 def check_tokens(ids: Tensor, skeleton: Skeleton) -> None:

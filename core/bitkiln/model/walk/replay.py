@@ -4,6 +4,7 @@ The model's own `forward` is replayed for every block, so each gets the masks, p
 arguments that it would get in a whole pass. Finished blocks return their saved output.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,8 @@ from bitkiln.numerics.matmul import linear
 from bitkiln.records.advice import Use
 from bitkiln.records.errors import BitkilnError
 from bitkiln.storage.tensors.source import TensorSource
+
+_LOGIT_ROWS, _ALL = 512, slice(0, None)
 
 
 class StopPass(BaseException):
@@ -121,8 +124,19 @@ class Replay:
         state, self._state = self._state, BatchState({})
         return state
 
-    def logits(self, state: BatchState) -> Tensor:
+    def logit_rows(self, length: int) -> list[slice]:
+        """Runs of positions whose logits fit in memory, if the model can give some alone."""
+        apart = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        step = _LOGIT_ROWS if apart and length > _LOGIT_ROWS else 0
+        return (
+            [slice(at, min(at + step, length)) for at in range(0, length, step)] if step else [_ALL]
+        )
+
+    def logits(self, state: BatchState, rows: slice = _ALL) -> Tensor:
         """The model's output for a state that has passed every block."""
+        if rows != _ALL:
+            kept = torch.arange(rows.start, rows.stop, device=self.device)
+            state = replace(state, inputs=state.inputs | {"logits_to_keep": kept})
         logits: Tensor = self.output(state).logits
         return logits
 

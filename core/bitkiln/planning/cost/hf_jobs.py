@@ -90,5 +90,5 @@ def _package() -> str | None:
     space = os.environ.get("SPACE_ID")
     return (
         space
-        and f"bitkiln[audio,diffusers,parquet,plots] @ git+https://huggingface.co/spaces/{space}"
+        and f"bitkiln[audio,diffusers,parquet,plots,tasks] @ git+https://huggingface.co/spaces/{space}"
     )

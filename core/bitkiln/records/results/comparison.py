@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from bitkiln.records.results.accuracy import Accuracy
 from bitkiln.records.results.quality import LayerError, Quality
 
 
@@ -23,6 +24,7 @@ class Compared:
     notes: tuple[str, ...]
     quality: Quality | None = None
     """All of its figures."""
+    accuracies: tuple[Accuracy, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

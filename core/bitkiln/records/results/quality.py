@@ -63,6 +63,10 @@ class Quality:
     picture_top1: float | None = None
     prediction_error: float | None = None
     """Relative L2 of a pipeline's predictions over a few denoising steps."""
+    by_subject: dict[str, float] | None = None
+    """Mean KL on each kind of the default text. In chat, only the assistant's turns count."""
+    by_position: tuple[tuple[int, float], ...] | None = None
+    """In long windows: where each run of positions ends, and its mean KL."""
     inputs: str = ""
     """What was measured on, besides windows of text."""
     credit: str = ""
@@ -128,6 +132,7 @@ class Quality:
             (nearest, "Neighbours", self.neighbour_overlap, "{:.1%}"),
             ("Rank correlation (Spearman)", "Rank correlation", self.rank_correlation, "{:.4f}"),
             (f"Mean KL divergence, {unit}", "KL", self.kl, "{:.3g}" + spread),
+            *((f"KL on {name}", "", kl, "{:.3g}") for name, kl in (self.by_subject or {}).items()),
             ("99th-percentile KL", "", self.kl_p99, "{:.3g}"),
             (top, "Top-1", self.top1, "{:.1%}"),
             (f"Word error against {self.baseline}", "Word error", self.word_error, "{:.1%}"),

@@ -8,6 +8,7 @@ from bitkiln.records.file_names import gguf_parts
 from bitkiln.records.mix import Sensitivity
 from bitkiln.records.plan import Kept, Origin
 from bitkiln.records.recipe import Recipe
+from bitkiln.records.results.accuracy import Accuracy
 from bitkiln.records.results.quality import Quality
 from bitkiln.records.serving import Serving
 from bitkiln.records.survival import Survival
@@ -80,6 +81,9 @@ class Report:
     memory_bytes: int | None = None
     """What llama.cpp takes to run `file`, at the job's context or else the usual one."""
     prompt_format: str | None = None
+    accuracies: tuple[Accuracy, ...] | None = None
+    unranked_tasks: tuple[str, ...] | None = None
+    """Those that were asked for and need a runtime, since they generate."""
     serving: Serving | None = None
     """The context and the devices that the job named, which its run lines carry."""
 
@@ -96,7 +100,14 @@ class Report:
         fields = asdict(self) | {"others": [other.to_dict() for other in self.others] or None}
         optional = ("url", "path", "commit", "private", "file", "fingerprint", "others")
         unset = (*optional, "run_line", "mix", "file_bytes", "manifest", "destinations", "serving")
-        more = ("projector", "memory_bytes", "prompt_format", "run_lines")
+        more = (
+            "projector",
+            "memory_bytes",
+            "prompt_format",
+            "run_lines",
+            "accuracies",
+            "unranked_tasks",
+        )
         fields["destinations"] = fields["destinations"] or None
         return {
             k: value for k, value in fields.items() if value is not None or k not in unset + more

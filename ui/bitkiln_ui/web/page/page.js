@@ -214,7 +214,7 @@
   function nameCells(table) {
     const names = Array.from(table.querySelectorAll("th"), (cell) => cell.textContent);
     table.classList.add("seen");
-    table.classList.toggle("wide", names.length > 4);
+    table.classList.toggle("wide", names.length > 5);
     for (const cell of table.querySelectorAll("td")) cell.dataset.name = names[cell.cellIndex];
   }
 
@@ -248,7 +248,7 @@
   }
 
   function revealResult(inside) {
-    const result = inside.closest("[role=tabpanel]").querySelector(".block.result");
+    const result = inside.closest("[role=tabpanel]").querySelector(".block.result, textarea:disabled");
     if (result) reveal(result);
   }
 

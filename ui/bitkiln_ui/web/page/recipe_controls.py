@@ -21,7 +21,7 @@ RADIOS: dict[str, dict[str, Any]] = {
 _PLACES = {"mlx": "A Mac (MLX)", "transformers": "transformers or QLoRA"}
 # Under "More options". Any option that has no place yet joins the last group.
 _GROUPS = (
-    ("new_repo_id", "private", "overwrite", "measure", "max_kl"),
+    ("new_repo_id", "private", "overwrite", "measure", "max_kl", "tasks"),
     ("context", "gpus", "mac"),
     ("revision", "adapter", "keep", "include", "text_only", "requantize"),
     ("imatrix", "calibration"),

@@ -6,6 +6,7 @@ from typing import Any
 import gradio as gr
 
 from bitkiln.inputs.media.files import AUDIO, PICTURES
+from bitkiln.options import OPTIONS
 from bitkiln.records.results.comparison import Answer
 from bitkiln_ui import views
 from bitkiln_ui.web.forms import CompareForm, GenerateForm, InspectForm
@@ -63,6 +64,11 @@ def compare_tab(page: Page) -> None:
                 "token": page.token_box(),
             }
             panel = JobPanel(page, "Compare")
+            with gr.Accordion("Long inputs and tasks", open=False):
+                named["context"] = line_box(
+                    "Window length", info="In tokens. Over 512, KL is plotted by position."
+                )
+                named["tasks"] = line_box("Tasks", info=OPTIONS["tasks"].help)
             with gr.Accordion("Measure on your own text, pictures or audio", open=False):
                 named["text"] = line_box("Dataset", placeholder="A Hub dataset's id")
                 named["text_file"] = text_upload(
