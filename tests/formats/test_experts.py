@@ -72,8 +72,9 @@ def test_transformers_loads_the_written_experts_or_fails(name, kind, saved, make
         with pytest.raises(ValueError, match="Use vLLM"):
             stock.load(out)
     else:
-        found, expected = (tiny.outputs(stock.load_fp32(f)) for f in (out, make(out, type="none")))
-        assert tiny.distance(found, expected) < 0.05
+        # By weights, since older transformers also rounds the activations of an unpacked fp8 model.
+        found, expected = (stock.load_fp32(f).state_dict() for f in (out, make(out, type="none")))
+        assert max(tiny.distance(found[key].float(), expected[key]) for key in expected) < 0.01
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ def restore(checkpoint):
         None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values())
+    # Older transformers gives Gemma 2 an attention that ignores its soft cap.
+    model.set_attn_implementation("eager")
     return model
 
 
