@@ -55,6 +55,18 @@ def test_a_list_runs_the_model_once_and_changes_no_type(tiny_folder, make, monke
     assert len(passes) == 2 * once and weight_files(out / "w4a16") == alone
 
 
+def test_first_tokens_are_run_alone_too(tiny_folder, make, monkeypatch):
+    shapes, watch = set(), quick.watch
+
+    def watched(replay, state, *more, **named):
+        shapes.add(tuple(state.inputs["input_ids"].shape))
+        return watch(replay, state, *more, **named)
+
+    monkeypatch.setattr(quick, "watch", watched)
+    make(tiny_folder(), type="nf4", method="quick", measure=False)
+    assert any(rows >= 32 and length == 1 for rows, length in shapes)
+
+
 def test_an_expert_that_no_token_reaches_borrows_its_layers(tiny_folder, make, monkeypatch):
     def to_the_first(*given, routing_of=quick.routing_of):
         inputs, routes, shares = routing_of(*given)

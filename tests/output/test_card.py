@@ -51,7 +51,7 @@ def test_the_card_of_a_hub_model_inherits_and_pins_its_source(hub, with_card, ma
     commit = bitkiln.plan("acme/tiny").source.commit
     assert f"(https://huggingface.co/acme/tiny/tree/{commit})" in card.text
     assert "127.0.0.1" not in card.text
-    assert "`model.layers.*.mlp.down_proj` | --keep down_proj" in MarkdownIt().renderInline(
+    assert "`model.layers.*.mlp.down_proj` | kept as asked: down_proj" in MarkdownIt().renderInline(
         card.text
     ).replace("<code>", "`").replace("</code>", "`")
     assert "# Their title\n\nTheir text.\n" in card.text

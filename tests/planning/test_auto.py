@@ -142,7 +142,7 @@ def test_a_tokenizer_that_fails_costs_a_default_job_only_its_calibration(tmp_pat
     events = []
     make(tmp_path / "source", on_event=events.append)
     assert make.report.recipe.method == "nearest"
-    assert any("rounded plainly" in e.message and "tokenizer" in e.message for e in events)
+    assert any("method is nearest" in e.message and "tokenizer" in e.message for e in events)
 
 
 def test_a_resumed_job_keeps_its_method_and_its_windows(

@@ -165,7 +165,7 @@ def test_keep_takes_paths_runs_and_globs_and_refuses_what_matches_nothing(tiny_f
         return {
             weight.module.removeprefix("model.layers.")
             for weight in weights
-            if "--keep" in weight.reason
+            if "kept as asked" in weight.reason
         }
 
     assert kept("down_proj") == kept("*.down_*") == {"0.mlp.down_proj", "1.mlp.down_proj"}

@@ -16,6 +16,7 @@ from bitkiln.calibration.quick import solve_block
 from bitkiln.calibration.weights import BlockWeights
 from bitkiln.evaluation.pictures import accept_embedded
 from bitkiln.formats.encoder import Encoder
+from bitkiln.inputs.saved import first_tokens
 from bitkiln.model.skeleton import Skeleton, within
 from bitkiln.model.walk.replay import BatchState, Replay
 from bitkiln.part import Deadline, Part
@@ -136,7 +137,11 @@ def _resume(part: Part, replay: Replay) -> Generator[Event, None, tuple[int, Str
     size = partial(windows_per_batch, part.plan.quantized, device=replay.device)
     batches = yield from calibration_batches(part, size, replay.device)
     states = [BatchState(batch) for batch in batches]
-    return 0, Streams(states, [] if part.plan.recipe.method == "quick" else list(states))
+    if part.plan.recipe.method != "quick":
+        return 0, Streams(states, list(states))
+    if (firsts := first_tokens(part)) is not None:
+        states.append(BatchState({"input_ids": firsts.to(replay.device)}))
+    return 0, Streams(states, [])
 
 
 def _save(part: Part, block: int, streams: Streams) -> None:

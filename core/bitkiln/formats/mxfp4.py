@@ -1,15 +1,18 @@
 """Experts in MXFP4, as gpt-oss is published."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from bitkiln.formats.reading.bits import look_up_fp4
 from bitkiln.formats.reading.layer import Layer
 from bitkiln.formats.reading.packed import Packed, Reader, Unpacked
-from bitkiln.formats.reading.source import Model
 from bitkiln.storage.tensors.source import TensorSource
+
+if TYPE_CHECKING:
+    # It imports transformers, which reading a checkpoint does without.
+    from bitkiln.formats.reading.source import Model
 
 SCHEME = "mxfp4"
 COPIED = "already in MXFP4, and copied exactly"
@@ -35,7 +38,7 @@ def _stack(layer: Layer, name: str) -> Packed:
     return Packed.stack(f"{layer.name}.{name}", shape, layer.keys(*parts), SCHEME, decode)
 
 
-def published(source: Model) -> dict[str, tuple[str, ...]]:
+def published(source: "Model") -> dict[str, tuple[str, ...]]:
     """The stored codes and scales of each stack that a format with MXFP4 can copy."""
     tensors, merged = source.checkpoint.tensors, source.tensors
     if source.checkpoint.format != SCHEME or not isinstance(tensors, Unpacked):
@@ -43,7 +46,7 @@ def published(source: Model) -> dict[str, tuple[str, ...]]:
     return {key: w.parts for key, w in tensors.packed.items() if not merged.is_edited(key)}
 
 
-def is_all_published(source: Model) -> bool:
+def is_all_published(source: "Model") -> bool:
     tensors = source.checkpoint.tensors
     return isinstance(tensors, Unpacked) and tensors.packed.keys() == published(source).keys()
 

@@ -11,6 +11,7 @@ from bitkiln.inputs.samples import choose
 from bitkiln.inputs.samples.encode import Inputs, Sample, SampleEncoder
 from bitkiln.inputs.text import windows
 from bitkiln.inputs.text.corpus import Corpus, default_corpus
+from bitkiln.model.skeleton import ENCODER_DECODER
 from bitkiln.part import Part
 from bitkiln.records import tasks
 from bitkiln.records.errors import BitkilnError
@@ -20,6 +21,7 @@ from bitkiln.storage.disk import new_file
 TOKENS = "tokens.safetensors"
 _CLIPS = "clips"
 _WINDOWS = "windows"
+_FIRST = "first"
 _TEXT_FOR_PICTURES = 4
 """By default, a model that sees gets one picture for this many windows of text."""
 
@@ -61,6 +63,8 @@ def _cut(part: Part, corpus: Corpus, count: int) -> tuple[Inputs, Calibration]:
     if not what or task is tasks.VISION_LANGUAGE:
         tokenizer = source.beside.tokenizer
         tensors[_WINDOWS] = windows.cut_for_calibration(text, tokenizer, source.skeleton, count)
+        if task in (tasks.TEXT, tasks.VISION_LANGUAGE) and source.skeleton.kind != ENCODER_DECODER:
+            tensors[_FIRST] = windows.first_tokens(tensors[_WINDOWS], tokenizer)
         what = what and f"{what}, and {text.label}"
     ids = (tensor for name, tensor in tensors.items() if name.endswith((_WINDOWS, "input_ids")))
     name = defaults.NAME if corpus.part and task and task.reads == "pictures" else corpus.label
@@ -70,7 +74,12 @@ def _cut(part: Part, corpus: Corpus, count: int) -> tuple[Inputs, Calibration]:
 def calibration_inputs(part: Part) -> tuple[Tensor | None, list[Inputs]]:
     """The windows of text, and the batches of any other inputs."""
     tensors = _load(part, TOKENS)
+    tensors.pop(_FIRST, None)
     return tensors.pop(_WINDOWS, None), _batches(tensors)
+
+
+def first_tokens(part: Part) -> Tensor | None:
+    return _load(part, TOKENS).get(_FIRST)
 
 
 def measuring_samples(part: Part) -> choose.Samples:

@@ -104,6 +104,11 @@ class Grid:
         """Weights whose grids have the same one are solved together."""
         return GridSpec(*(getattr(self, name) for name in GridSpec._fields))
 
+    @property
+    def coarse(self) -> bool:
+        """Whether it has under four bits, where the least error leaves weights notably smaller."""
+        return len(self.levels) <= 8
+
     def store(self, scales: Tensor, offsets: Tensor | None = None) -> Scales:
         """Round ideal scales and offsets [rows, groups] to what the file can hold."""
         return store_as(self.dtype, cast_scales(scales, self.dtype), offsets)
@@ -111,6 +116,11 @@ class Grid:
     def store_again(self, earlier: Scales, scales: Tensor, offsets: Tensor | None) -> Scales:
         """As `store`, keeping the `units` of `earlier`."""
         return self.store(scales, offsets)
+
+    def stretched(self, scales: Scales, gains: Tensor) -> Scales:
+        """The scales on which the same codes give `gains` [rows, 1] times the weights."""
+        offsets = None if scales.offsets is None else scales.offsets * gains
+        return self.store(scales.values * gains, offsets)
 
     def units(self, scales: Scales) -> list[Tensor]:
         """If scales are stored in steps, what one adds to each scale, and to each offset if any."""

@@ -48,6 +48,12 @@ class TwoLevelGrid(Grid):
             offsets = stored["offset_steps"] * units[1]
         return Scales(stored["steps"] * units[0], stored, offsets)
 
+    def stretched(self, scales: Scales, gains: Tensor) -> Scales:
+        names = [name for name in scales.stored if name.endswith("unit")]
+        units = {name: cast_scales(scales.stored[name] * gains, torch.float16) for name in names}
+        offsets = None if scales.offsets is None else scales.offsets * gains
+        return self.store_again(Scales(scales.values, units), scales.values * gains, offsets)
+
     def units(self, scales: Scales) -> list[Tensor]:
         def spread(name: str) -> Tensor:
             return scales.stored[name].float().repeat_interleave(self.groups_per_block, 1)

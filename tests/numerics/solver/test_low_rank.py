@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from bitkiln.formats.gguf.codebooks import CODEBOOKS
+from bitkiln.formats.gguf.codecs import CODECS
+from bitkiln.formats.mlx.codecs import AffineGrid
 from bitkiln.numerics.grid import Grid
 from bitkiln.numerics.solver.low_rank import LowRankGram
 from bitkiln.numerics.solver.problem import UnusableStatistics
@@ -59,3 +62,15 @@ def test_repeated_tokens_and_unused_inputs_are_solved():
 def test_inputs_without_information_are_unusable(value):
     with pytest.raises(UnusableStatistics):
         LowRankGram.of(torch.full((64, 32), float(value)))
+
+
+@pytest.mark.parametrize("name", ["IQ2_XXS", "IQ2_S", "IQ3_XXS", "Q2_K", "Q3_K", "mlx2"])
+def test_under_four_bits_each_output_keeps_its_size(name):
+    codec = (CODEBOOKS | CODECS).get(name)
+    grid = codec.grid(None, None) if codec else AffineGrid(2, 64, torch.float16)
+    seeded = torch.Generator().manual_seed(3)
+    weight, seen = (torch.randn(rows, 256, generator=seeded) for rows in (32, 4000))
+    rounded = solve_quickly(weight, grid, LowRankGram.of(seen.clone()).feedback(grid.adjacent))
+    exact, ours = seen @ weight.T, seen @ grid.values(rounded).T
+    gains = (exact * ours).sum(0) / exact.square().sum(0)
+    assert abs(gains.mean() - 1) < 0.005 and (gains - 1).abs().max() < 0.02

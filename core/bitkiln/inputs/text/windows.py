@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bitkiln.inputs.text.corpus import Corpus
-from bitkiln.inputs.text.render import render
+from bitkiln.inputs.text.render import chat_text, render
 from bitkiln.inputs.text.rows import listed
 from bitkiln.inputs.text.subjects import subject_numbers
 from bitkiln.model.skeleton import Skeleton
@@ -17,6 +17,7 @@ from bitkiln.records.errors import BitkilnError
 WINDOW = 512
 CALIBRATION_WINDOWS = 32
 QUICK_WINDOWS = 8
+FIRST_TOKENS = 128
 MEASURE_WINDOWS = 8
 SENSITIVITY_TOKENS = 8192
 _SMALL_MODEL = 500_000_000
@@ -81,6 +82,20 @@ def subject_windows(
         return None
     first = [-1] * len(_first_token(tokenizer))
     return _cut(numbers, first, length or _usual_length(skeleton), count, 1)
+
+
+def first_tokens(windows: Tensor, tokenizer: Any) -> Tensor:
+    """Tokens that a text may start with, each alone: [tokens, 1].
+
+    Every later token attends to the first, whose states are unlike any other's. At two bits, a
+    model that was rounded without regard to them can lose them, and with them all sense.
+    """
+    if first := _first_token(tokenizer):
+        return windows.new_full((FIRST_TOKENS // 4, 1), first[0])
+    spread = windows.flatten()[:: max(windows.numel() // FIRST_TOKENS, 1)][:FIRST_TOKENS].clone()
+    if chat := chat_text([{"role": "user", "content": "Hello"}], tokenizer):
+        spread[: len(spread) // 8] = tokenizer(chat, add_special_tokens=False).input_ids[0]
+    return spread[:, None]
 
 
 def calibration_note(corpus: Corpus, tokenizer: Any, skeleton: Skeleton, count: int) -> str:

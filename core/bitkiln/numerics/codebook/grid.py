@@ -37,6 +37,10 @@ class CodebookGrid(TwoLevelGrid):
         self.name, self.books, self.signs = name, books, signs
         self.adjacent, self.sweeps = (RUN, group), 0
 
+    @property
+    def coarse(self) -> bool:
+        return True
+
     def nearest(self, weight: Tensor) -> Rounded:
         even = weight.new_ones(weight.shape[1], dtype=torch.float32)
         return self.round_on(weight, self.searched(weight, even, final=True))

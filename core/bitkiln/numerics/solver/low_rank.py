@@ -40,6 +40,8 @@ class Feedback:
     """[rank, columns]: the panel's rows of V, transposed."""
     importance: Tensor
     """What a column's error costs after the later ones have made up for it."""
+    diagonal: Tensor
+    """The panel's part of D."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class LowRankGram:
             lower = torch.linalg.cholesky(cost.flip(0, 1)).flip(0, 1).T
             pivots = lower.diagonal()[:, None]
             gain = torch.linalg.solve_triangular(lower.T, reach, upper=True) / pivots
-            parts = (lower / pivots, gain, own.T, pivots[:, 0].square())
+            parts = (lower / pivots, gain, own.T, pivots[:, 0].square(), diagonal)
             panels.append(Feedback(columns, *(part.float().contiguous() for part in parts)))
             later.addmm_(own.T / diagonal, own)
         return panels[::-1]

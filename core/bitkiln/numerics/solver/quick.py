@@ -12,6 +12,8 @@ from bitkiln.numerics.solver.problem import UnusableStatistics
 from bitkiln.numerics.solver.scale_search import search_scales
 from bitkiln.numerics.solver.solution import Solution
 
+_LARGEST_GAIN = 1.5
+
 
 def solve_quickly(weight: Tensor, grid: Grid, panels: Sequence[Feedback]) -> Rounded:
     """For an fp32 weight [outputs, inputs]. Exact zeros stay zeros on a grid that has a zero."""
@@ -36,4 +38,24 @@ def solve_quickly(weight: Tensor, grid: Grid, panels: Sequence[Feedback]) -> Rou
         raise UnusableStatistics
     if rescale:
         solution.rescale(solution.scales.values, solution.scales.offsets)
-    return solution.results()[0]
+    rounded = solution.results()[0]
+    if not grid.coarse:
+        return rounded
+    gains = _gains(target, solution.values(), state, panels)
+    return Rounded(rounded.codes, grid.stretched(rounded.scales, gains[:, None]))
+
+
+def _gains(target: Tensor, values: Tensor, errors: Tensor, panels: Sequence[Feedback]) -> Tensor:
+    """What brings each output back to its size: wᵀHw / wᵀHq. `errors` is Vᵀ (w - q).
+
+    The least error leaves every output a little too small, and the layers multiply that.
+    """
+    leading, whole, lost = torch.zeros_like(errors), *target.new_zeros(2, target.shape[1])
+    for panel in panels:
+        exact = target[panel.columns]
+        add_product(leading, panel.factor, exact)
+        whole += panel.diagonal @ exact.square()
+        lost += panel.diagonal @ (exact * (exact - values[panel.columns]))
+    whole += leading.square().sum(0)
+    lost += (leading * errors).sum(0)
+    return torch.div(whole, whole - lost).nan_to_num_(1).clamp_(1 / _LARGEST_GAIN, _LARGEST_GAIN)
