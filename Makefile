@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint install
+.PHONY: run test lint install benchmarks
 
 run: .venv/.installed
 	$(BIN)/python app.py --open
@@ -17,6 +17,10 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 install: .venv/.installed-dev
+
+benchmarks: .venv/.installed-dev
+	tests/get-tools.sh
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/python benchmarks/held_out.py
 
 # torch goes in first and alone, so that an index with a CPU build can supply that one.
 .venv/.torch:
