@@ -33,8 +33,10 @@ def save_calibration_windows(parts: Sequence[Part], corpus: Corpus | None) -> No
         assert corpus
         plan = part.plan
         if plan.recipe.runs_on_text and not part.is_done("text"):
-            quick = plan.recipe.method == "quick"
-            count = windows.calibration_count(plan.parameters, part.format.more_text, quick)
+            format, quick = part.format, plan.recipe.method == "quick"
+            count = windows.calibration_count(
+                plan.parameters, format.more_text, quick, format.of_codebooks
+            )
             if count not in cut:
                 cut[count] = _cut(part, corpus, count)
             _save(part, "text", TOKENS, *cut[count])

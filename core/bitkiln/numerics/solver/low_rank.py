@@ -16,7 +16,7 @@ from bitkiln.numerics.matmul import linear
 from bitkiln.numerics.solver.problem import UnusableStatistics, rounding_order
 
 PANEL = 128
-_RANK = 512
+_RANKS = (512, 1024)
 _TOKENS_PER_RANK = 8
 _POWER_STEPS = 2
 # A first token's input can be a thousand times the others', and would decide alone.
@@ -64,7 +64,8 @@ class LowRankGram:
         # The diagonal holds each input's size, so the rank is spent on their correlations.
         spread = (energy + _DAMPING).sqrt()
         inputs /= spread * math.sqrt(typical)
-        rank = min(_RANK, len(inputs) // _TOKENS_PER_RANK, inputs.shape[1] // 2)
+        supported = len(inputs) // _TOKENS_PER_RANK
+        rank = min(_RANKS[supported >= _RANKS[1]], supported, inputs.shape[1] // 2)
         factor = _leading(inputs, max(rank, 1)) * spread[:, None]
         rest = (energy - factor.square().sum(1)).clamp(min=0)
         return cls(rest + _OWN_SHARE * energy + _DAMPING, factor)
