@@ -78,7 +78,7 @@ def circumstances():
         "commit": run(["git", "rev-parse", "--short", "HEAD"]).stdout.strip(),
         "processor": machine(),
         "python": platform.python_version(),
-        "llama.cpp": re.search(r"version: (\d+)", version.stdout + version.stderr)[1],
+        "llama.cpp": re.search(r"version: (.+)", version.stdout + version.stderr)[1],
     }
 
 

@@ -1,7 +1,9 @@
 """The manual's examples, run on a loopback Hub that has tiny models under the real names."""
 
+import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -102,3 +104,9 @@ def test_links_and_named_files_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
     for path in re.findall(r"\b(?:core|ui|tests|benchmarks)/[\w/]+\.(?:py|sh)", text):
         assert (ROOT / path).is_file(), path
+
+
+def test_the_readmes_held_out_table_is_its_data_file():
+    tables = runpy.run_path(str(ROOT / "benchmarks/tables.py"))
+    table = tables["table"](json.loads(tables["DATA"].read_text()))
+    assert f"\n\n{table}\n" in (ROOT / "README.md").read_text(encoding="utf-8")
