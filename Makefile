@@ -20,7 +20,7 @@ install: .venv/.installed-dev
 
 benchmarks: .venv/.installed-dev
 	tests/get-tools.sh
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/python benchmarks/held_out.py
+	PATH="$(CURDIR)/.tools/bin:$$PATH" PYTHONPATH=benchmarks $(BIN)/python -m figures
 
 # torch goes in first and alone, so that an index with a CPU build can supply that one.
 .venv/.torch:

@@ -1,0 +1,63 @@
+"""An output's loss: its KL in its runtime, or the figure on its card."""
+
+import json
+import re
+from pydoc_data.topics import topics
+
+import torch
+
+from figures.makers import bitkiln, dense_file, in_windows
+from quality import divergence, load_fp32, log_probabilities, windows
+
+WINDOWS = 12
+
+
+def scored_text(folder):
+    """The openings of the longest topics of Python's help."""
+    longest = sorted(set(topics.values()), key=len)[-WINDOWS:]
+    (text := folder / "scored.txt").write_text("\n".join(t[:2600] for t in longest), "utf-8")
+    return text
+
+
+def in_llama_cpp(model, file, folder):
+    if not (logits := folder / "logits").exists():
+        partial = logits.with_suffix(".partial")
+        options = ("-f", scored_text(folder), "--chunks", WINDOWS, "--kl-divergence-base", partial)
+        in_windows("llama-perplexity", dense_file(model, folder), *options)
+        partial.rename(logits)
+    done = in_windows("llama-perplexity", file, "--kl-divergence", "--kl-divergence-base", logits)
+    mean, error = re.search(r"Mean\s+KLD:\s+(\S+) ±\s+(\S+)", done.stdout + done.stderr).groups()
+    return {"bytes": file.stat().st_size, "loss": float(mean), "error": float(error)}
+
+
+@torch.no_grad()
+def in_transformers(model, out, folder):
+    batches = windows(model, scored_text(folder))
+    expected = list(log_probabilities(load_fp32(model), batches))
+    size = sum(file.stat().st_size for file in out.glob("*.safetensors"))
+    return {"bytes": size, "loss": divergence(expected, log_probabilities(load_fp32(out), batches))}
+
+
+def in_runtime(model, out):
+    if file := next(out.rglob("*.gguf"), None):
+        return in_llama_cpp(model, file, out.parent)
+    return in_transformers(model, out, out.parent)
+
+
+def on_cards(model, kinds, by, out):
+    """By type. One job makes them all, so that they share the original's passes."""
+    method = ("--method", by) * (by != "default")
+    first = json.loads(bitkiln(model, out, "--type", ",".join(kinds), "--measure", *method).stdout)
+    return {
+        report["recipe"]["type"]: {
+            "bytes": report["file_bytes"],
+            "loss": loss_of(report["quality"]),
+        }
+        for report in (first, *first["others"])
+    }
+
+
+def loss_of(quality):
+    if quality["kl"] is not None:
+        return quality["kl"]
+    return 1 - (quality["rank_correlation"] if quality["cosine"] is None else quality["cosine"])
