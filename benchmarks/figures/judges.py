@@ -35,6 +35,9 @@ def in_transformers(model, out, folder):
     batches = windows(model, scored_text(folder))
     expected = list(log_probabilities(load_fp32(model), batches))
     size = sum(file.stat().st_size for file in out.glob("*.safetensors"))
+    if "quantization" in json.loads((out / "config.json").read_text()):
+        # mlx-lm's own dense copy names experts in a way that transformers does not read.
+        bitkiln(out, out := out / "dense", "--type", "none", "--dtype", "fp32", "--no-measure")
     return {"bytes": size, "loss": divergence(expected, log_probabilities(load_fp32(out), batches))}
 
 

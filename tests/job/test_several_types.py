@@ -88,17 +88,6 @@ def test_gguf_reads_more_text_of_a_large_model_and_leaves_its_neighbour_alone(
     assert weight_files(out / "w4a16") == plain
 
 
-def test_quick_reads_more_text_for_codebooks_and_leaves_its_neighbour_alone(
-    talker, make, monkeypatch, few_windows
-):
-    monkeypatch.setattr(windows, "QUICK_WINDOWS", 2)
-    options = {"method": "quick", "measure": False}
-    alone = [ggufs(make(talker, type=kind, **options)) for kind in ("q4_0", "iq3_s")]
-    together = ggufs(make(talker, type="q4_0,iq3_s", **options))
-    tokens = {r.recipe.type: r.calibration.tokens for r in (make.report, *make.report.others)}
-    assert tokens == {"q4_0": 2 * 128, "iq3_s": 4 * 128} and together == alone[0] | alone[1]
-
-
 def test_the_plan_counts_the_text_that_gguf_reads(talker, tmp_path, monkeypatch, few_windows):
     (text := tmp_path / "text.txt").write_text(TEXT * 10)
     options = {"type": "q4_0,w4a16", "method": "calibrated", "calibration": str(text)}

@@ -106,30 +106,24 @@ def _solve_block(replay: Replay, index: int, walks: Sequence[_Walk]) -> Iterator
 
 
 def _solve_quickly(replay: Replay, index: int, walks: Sequence[_Walk]) -> Iterator[None]:
-    firsts = _firsts(walks)
+    blocks, states = (
+        [BlockWeights(replay, walk.encoder) for walk in walks],
+        walks[0].streams.original,
+    )
+    weights = (walk.weights_in(replay.blocks[index]) for walk in walks)
     with replay.loaded(index):
-        for first in dict.fromkeys(firsts):
-            alike = [walk for walk, own in zip(walks, firsts, strict=True) if own is first]
-            blocks = [BlockWeights(replay, walk.encoder) for walk in alike]
-            weights = (walk.weights_in(replay.blocks[index]) for walk in alike)
-            states = first.streams.original
-            yield from solve_block(replay, states, list(zip(blocks, weights, strict=True)))
-            for walk, block in zip(alike, blocks, strict=True):
-                walk.streams.original = list(states)
-                _store(walk.part, str(index), block.solved)
-
-
-def _firsts(walks: Sequence[_Walk]) -> list[_Walk]:
-    """For each, the first walk over the same tokens. Types take different amounts of text."""
-    return [
-        next(other for other in walks if other is walk or other.streams.same_inputs(walk.streams))
-        for walk in walks
-    ]
+        yield from solve_block(replay, states, list(zip(blocks, weights, strict=True)))
+    for walk, block in zip(walks, blocks, strict=True):
+        walk.streams.original = list(states)
+        _store(walk.part, str(index), block.solved)
 
 
 def _shared_passes(walks: Sequence[_Walk]) -> list[LastPass | None]:
-    """Walks over the same tokens share a cache."""
-    firsts = _firsts(walks)
+    """Walks over the same tokens share a cache. Formats take different amounts of text."""
+    firsts = [
+        next(other for other in walks if other is walk or other.streams.same_inputs(walk.streams))
+        for walk in walks
+    ]
     passes: dict[_Walk, LastPass] = {first: {} for first in firsts if firsts.count(first) > 1}
     return list(map(passes.get, firsts))
 

@@ -125,11 +125,6 @@ class Format(ABC, Generic[S]):
         return self.recipe
 
     @property
-    def of_codebooks(self) -> bool:
-        """Whether its type rounds most weights to entries of a codebook."""
-        return False
-
-    @property
     def shares_output(self) -> bool:
         """Whether its types of one source lie in one repo or folder."""
         return self.standalone

@@ -33,10 +33,8 @@ def save_calibration_windows(parts: Sequence[Part], corpus: Corpus | None) -> No
         assert corpus
         plan = part.plan
         if plan.recipe.runs_on_text and not part.is_done("text"):
-            format, quick = part.format, plan.recipe.method == "quick"
-            count = windows.calibration_count(
-                plan.parameters, format.more_text, quick, format.of_codebooks
-            )
+            quick = plan.recipe.method == "quick"
+            count = windows.calibration_count(plan.parameters, part.format.more_text, quick)
             if count not in cut:
                 cut[count] = _cut(part, corpus, count)
             _save(part, "text", TOKENS, *cut[count])

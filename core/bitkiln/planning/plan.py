@@ -121,9 +121,7 @@ def make_plan(
     else:
         notes += (*dense_note(plan, partial(_decide_again, repos, not hosted)),)
     if corpus and recipe.calibration and isinstance(source, Model):
-        count = calibration_count(
-            plan.parameters, format.more_text, size.quick, format.of_codebooks
-        )
+        count = calibration_count(plan.parameters, format.more_text, size.quick)
         notes += (calibration_note(source, runs.task, corpus, count),)
     if imatrix and recipe.imatrix:
         notes += (*imatrix.check(format, weights),)

@@ -74,3 +74,15 @@ def test_under_four_bits_each_output_keeps_its_size(name):
     exact, ours = seen @ weight.T, seen @ grid.values(rounded).T
     gains = (exact * ours).sum(0) / exact.square().sum(0)
     assert abs(gains.mean() - 1) < 0.005 and (gains - 1).abs().max() < 0.02
+
+
+@pytest.mark.parametrize("name", ["IQ2_S", "IQ3_XXS", "Q3_K"])
+def test_a_rare_token_with_huge_inputs_keeps_its_output(name):
+    """A later layer subtracts such an output again, and leaves whatever is missed."""
+    grid = (CODEBOOKS | CODECS)[name].grid(None, None)
+    seeded = torch.Generator().manual_seed(4)
+    weight, seen = (torch.randn(rows, 256, generator=seeded) for rows in (64, 4000))
+    seen[::400, 77] = 3000
+    rounded = solve_quickly(weight, grid, LowRankGram.of(seen.clone()).feedback(grid.adjacent))
+    missed = (grid.values(rounded) - weight) @ seen[0]
+    assert missed.norm() < 0.06 * (weight @ seen[0]).norm()

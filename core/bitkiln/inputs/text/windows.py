@@ -25,15 +25,10 @@ _PASSAGES = 4
 FEWEST_TOKENS = 32
 
 
-def calibration_count(
-    parameters: int, more_text: bool = False, quick: bool = False, codebooks: bool = False
-) -> int:
-    """The number of windows. Small models get more: they lose the most, and run quickly.
-
-    `quick` gives more to a type of `codebooks`, whose search outlasts the forward pass anyway.
-    """
+def calibration_count(parameters: int, more_text: bool = False, quick: bool = False) -> int:
+    """The number of windows. Small models get more: they lose the most, and run quickly."""
     if quick:
-        return min(QUICK_WINDOWS * (2 if codebooks else 1), CALIBRATION_WINDOWS)
+        return min(QUICK_WINDOWS, CALIBRATION_WINDOWS)
     return CALIBRATION_WINDOWS * (2 if more_text or parameters < _SMALL_MODEL else 1)
 
 

@@ -16,11 +16,9 @@ from bitkiln.numerics.matmul import linear
 from bitkiln.numerics.solver.problem import UnusableStatistics, rounding_order
 
 PANEL = 128
-_RANKS = (512, 1024)
+_RANK = 512
 _TOKENS_PER_RANK = 8
 _POWER_STEPS = 2
-# A first token's input can be a thousand times the others', and would decide alone.
-_LARGEST_NORM = 4
 # Shares of the median input's energy, and of each input's own.
 _DAMPING, _OWN_SHARE = 1.0, 0.02
 # Above the error of an fp32 product's entries.
@@ -53,9 +51,11 @@ class LowRankGram:
 
     @classmethod
     def of(cls, inputs: Tensor) -> "LowRankGram":
-        """From fp32 `inputs` [tokens, width], which it overwrites."""
-        norms = inputs.norm(dim=1, keepdim=True)
-        inputs *= (_LARGEST_NORM * norms.median() / norms).nan_to_num_(1).clamp_(max=1)
+        """From fp32 `inputs` [tokens, width], which it overwrites.
+
+        A rare token with a huge input counts in full. One layer makes its huge state and a later one
+        takes it away, so an error of a few percent in either outweighs the state that is left.
+        """
         energy = inputs.norm(dim=0).square()
         typical = torch.where(energy > 0, energy, torch.nan).nanmedian().item()
         if not (0 < typical < math.inf and energy.isfinite().all()):
@@ -64,8 +64,7 @@ class LowRankGram:
         # The diagonal holds each input's size, so the rank is spent on their correlations.
         spread = (energy + _DAMPING).sqrt()
         inputs /= spread * math.sqrt(typical)
-        supported = len(inputs) // _TOKENS_PER_RANK
-        rank = min(_RANKS[supported >= _RANKS[1]], supported, inputs.shape[1] // 2)
+        rank = min(_RANK, len(inputs) // _TOKENS_PER_RANK, inputs.shape[1] // 2)
         factor = _leading(inputs, max(rank, 1)) * spread[:, None]
         rest = (energy - factor.square().sum(1)).clamp(min=0)
         return cls(rest + _OWN_SHARE * energy + _DAMPING, factor)

@@ -59,7 +59,6 @@ class Size:
     in_codebooks: int = 0
     """Weights that are searched in a codebook, whatever the method."""
     more_text: bool = False
-    of_codebooks: bool = False
     experts: int = 0
     """Of one block."""
     quick: bool = False
@@ -67,7 +66,7 @@ class Size:
 
     @property
     def calibration_tokens(self) -> int:
-        return calibration_count(self.total, self.more_text, self.quick, self.of_codebooks) * WINDOW
+        return calibration_count(self.total, self.more_text, self.quick) * WINDOW
 
     @property
     def sensitivity_tokens(self) -> int:
@@ -105,7 +104,6 @@ class Size:
             task_products=task_products,
             reloaded=reloaded,
             more_text=format.more_text,
-            of_codebooks=format.of_codebooks,
             experts=experts * (experts > 1),
             quick=format.recipe.method == "quick",
         )

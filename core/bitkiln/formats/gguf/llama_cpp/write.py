@@ -66,10 +66,6 @@ class LlamaCpp(GgufFile[Model]):
         problem = family.obstacle()
         return problem and f"llama.cpp would not run this model as transformers does: {problem}"
 
-    @property
-    def of_codebooks(self) -> bool:
-        return not self.recipe.size and self.recipe.type.startswith(("iq1", "iq2", "iq3"))
-
     @cached_property
     def family(self) -> Family:
         family = family_of(self.source.skeleton)
