@@ -42,8 +42,8 @@ def results_of(asked, lacking, out):
         seconds = round(makers.make(asked, out))
         return {asked: judges.in_runtime(asked.model, out) | {"cpu_seconds": seconds}}
     kinds = [other.type for other in lacking if other._replace(type=asked.type) == asked]
-    found = judges.on_cards(asked.model, kinds, asked.by, out)
-    return {asked._replace(type=kind): result for kind, result in found.items()}
+    found = judges.OF_MANY_TYPES[asked.judge](asked.model, kinds, asked.by, out)
+    return {asked._replace(type=kind): {"loss": loss} for kind, loss in found.items()}
 
 
 def record(new, work):

@@ -1,21 +1,27 @@
-"""An output's loss: its KL in its runtime, or the figure on its card."""
+"""An output's loss: its KL in its runtime or by `bitkiln compare`, or the figure on its card."""
 
 import json
 import re
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 
-from figures.makers import bitkiln, dense_file, in_windows
+from figures.makers import ONE_THREAD, bitkiln, dense_file, in_windows
+from processes import BITKILN, run
 from quality import divergence, load_fp32, log_probabilities, windows
 
 WINDOWS = 12
+OPENING, SHORT_OPENING = 2600, 430
+
+
+def openings(length):
+    """Of the longest topics of Python's help."""
+    return [topic[:length] for topic in sorted(set(topics.values()), key=len)[-WINDOWS:]]
 
 
 def scored_text(folder):
-    """The openings of the longest topics of Python's help."""
-    longest = sorted(set(topics.values()), key=len)[-WINDOWS:]
-    (text := folder / "scored.txt").write_text("\n".join(t[:2600] for t in longest), "utf-8")
+    (text := folder / "scored.txt").write_text("\n".join(openings(OPENING)), "utf-8")
     return text
 
 
@@ -47,20 +53,31 @@ def in_runtime(model, out):
     return in_transformers(model, out, out.parent)
 
 
-def on_cards(model, kinds, by, out):
-    """By type. One job makes them all, so that they share the original's passes."""
+def together(model, kinds, by, out, measure):
+    """The reports of one job for all of these types, which share the original's passes."""
     method = ("--method", by) * (by != "default")
-    first = json.loads(bitkiln(model, out, "--type", ",".join(kinds), "--measure", *method).stdout)
-    return {
-        report["recipe"]["type"]: {
-            "bytes": report["file_bytes"],
-            "loss": loss_of(report["quality"]),
-        }
-        for report in (first, *first["others"])
-    }
+    first = json.loads(bitkiln(model, out, "--type", ",".join(kinds), measure, *method).stdout)
+    return [first, *first["others"]]
+
+
+def on_cards(*job):
+    return {r["recipe"]["type"]: loss_of(r["quality"]) for r in together(*job, "--measure")}
+
+
+def by_compare(model, kinds, by, out):
+    """On a short text, since there are many types."""
+    reports = together(model, kinds, by, out, "--no-measure")
+    (text := out / "short.txt").write_text("\n".join(openings(SHORT_OPENING)), "utf-8")
+    outputs = [Path(report["path"], report.get("file") or "") for report in reports]
+    done = run([*BITKILN, "compare", model, *outputs, "--text", text, "--json"], ONE_THREAD)
+    pairs = zip(reports, json.loads(done.stdout)["results"], strict=True)
+    return {report["recipe"]["type"]: result["kl"] for report, result in pairs}
 
 
 def loss_of(quality):
     if quality["kl"] is not None:
         return quality["kl"]
     return 1 - (quality["rank_correlation"] if quality["cosine"] is None else quality["cosine"])
+
+
+OF_MANY_TYPES = {"card": on_cards, "compare": by_compare}

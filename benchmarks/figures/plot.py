@@ -8,7 +8,6 @@ from figures.tables import PLOT, PLOTTED, name
 SERIES = {
     "llama.cpp": ("llama.cpp, with an importance matrix", "s--", "#666666"),
     "default": ("bitkiln's default", "o-", "#c2410c"),
-    "mix": ("bitkiln's mix", "D", "#0369a1"),
 }
 
 

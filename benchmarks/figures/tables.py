@@ -24,7 +24,7 @@ class Run(NamedTuple):
     by: str
     """`default`, a method, `mix` for the default at the type's size, or a peer."""
     judge: str = "runtime"
-    """Or `card`, for the figure that the job measures itself."""
+    """Or `compare`, or `card` for the figure that the job measures itself."""
 
     @classmethod
     def of(cls, result):
@@ -54,7 +54,7 @@ def cell_text(cell, results):
         return cell
     result = results[cell]
     loss = f"{result['loss']:#.3g}"
-    if cell.judge == "card":
+    if cell.judge != "runtime":
         return loss
     seconds = result["cpu_seconds"]
     return f"{loss}, " + (f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds} s")
@@ -70,24 +70,14 @@ def against(peer, model, kind, calibrated=False):
 
 
 def both_methods(page, kinds, models):
-    methods = ("nearest", "quick")
-    header = (
-        f"{name(model)}: `nearest`" if by == "nearest" else f"`{by}`"
-        for model in models
-        for by in methods
-    )
-    rows = [
-        (
-            f"`{kind}`",
-            *(
-                Run(model, kind, by, "card") if by == "quick" or kind not in NOT_PLAINLY else ""
-                for model in models
-                for by in methods
-            ),
-        )
-        for kind in kinds
-    ]
+    header = [title for model in models for title in (f"{name(model)}, `nearest`", "`quick`")]
+    rows = [(f"`{kind}`", *(cell for m in models for cell in pair(m, kind))) for kind in kinds]
     return Table(page, ("Type", *header), rows)
+
+
+def pair(model, kind):
+    nearest = "" if kind in NOT_PLAINLY else Run(model, kind, "nearest", "compare")
+    return nearest, Run(model, kind, "quick", "compare")
 
 
 def of_kind(model, loss, kind="nf4"):
@@ -149,7 +139,7 @@ TABLES = (
                 f"`{kind}`",
                 *(Run(model, kind, by) for by in ("llama.cpp", "default", "mix")),
             )
-            for model, kind in [(OLMO, "q3_k_m")]
+            for model, kind in [(DISTILGPT2, "q4_k_s")]
         ],
     ),
     Table(
