@@ -57,7 +57,8 @@ def cell_text(cell, results):
     if cell.judge != "runtime":
         return loss
     seconds = result["cpu_seconds"]
-    return f"{loss}, " + (f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds} s")
+    time = f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds} s"
+    return f"{loss} ({result['bytes'] / 1e6:,.0f} MB, {time})"
 
 
 def name(model):
@@ -132,12 +133,12 @@ TABLES = (
     both_methods("docs/gguf.md", GGUF_TYPES, (DISTILGPT2, SMOL_135)),
     Table(
         "docs/sizes.md",
-        ("Model", "At the size of", "llama.cpp", "That type", "The mix"),
+        ("Model", "At the size of", "That type", "The mix"),
         [
             (
                 name(model),
                 f"`{kind}`",
-                *(Run(model, kind, by) for by in ("llama.cpp", "default", "mix")),
+                *(Run(model, kind, by) for by in ("default", "mix")),
             )
             for model, kind in [(DISTILGPT2, "q4_k_s")]
         ],

@@ -1,15 +1,15 @@
 """The manual's examples, run on a loopback Hub that has tiny models under the real names."""
 
-import json
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from bitkiln.formats.registry import TYPES
+from figures import tables
 from support import adapters, pipelines, tiny
 from support.manual import MODELS, PAGES, REFERENCE, ROOT, blocks, commands
 
@@ -106,7 +106,16 @@ def test_links_and_named_files_exist(page):
         assert (ROOT / path).is_file(), path
 
 
-def test_the_readmes_held_out_table_is_its_data_file():
-    tables = runpy.run_path(str(ROOT / "benchmarks/tables.py"))
-    table = tables["table"](json.loads(tables["DATA"].read_text()))
-    assert f"\n\n{table}\n" in (ROOT / "README.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("table", tables.TABLES, ids=lambda table: table.page)
+def test_a_table_of_losses_is_its_data_file(table):
+    text = (ROOT / table.page).read_text(encoding="utf-8")
+    assert f"\n\n{table.text(tables.recorded())}\n" in text
+
+
+def test_every_type_that_calibrates_is_recorded_as_closer_by_quick_on_two_models():
+    results = {run: r["loss"] for run, r in tables.recorded().items() if run.judge == "compare"}
+    for kind in (kind for kind in TYPES.values() if kind.calibrates):
+        quick = [run for run in results if (run.type, run.by) == (kind.name, "quick")]
+        assert len(quick) == 2, kind.name
+        for run in quick * (not kind.needs_importance):
+            assert results[run] < results[run._replace(by="nearest")], run

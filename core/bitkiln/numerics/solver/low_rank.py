@@ -53,8 +53,8 @@ class LowRankGram:
     def of(cls, inputs: Tensor) -> "LowRankGram":
         """From fp32 `inputs` [tokens, width], which it overwrites.
 
-        A rare token with a huge input counts in full. One layer makes its huge state and a later one
-        takes it away, so an error of a few percent in either outweighs the state that is left.
+        A rare token with a huge input counts in full. One layer makes its huge state and a later
+        one takes it away, so an error of a few percent in either outweighs the state that is left.
         """
         energy = inputs.norm(dim=0).square()
         typical = torch.where(energy > 0, energy, torch.nan).nanmedian().item()
