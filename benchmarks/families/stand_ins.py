@@ -25,6 +25,8 @@ class Family:
     restored: dict = field(default_factory=dict)
     """Settings that shrinking changes, and that a runtime needs as they were."""
     towers: dict = field(default_factory=dict)
+    outer: dict = field(default_factory=dict)
+    """Settings outside the text model that differ from the defaults."""
     task: str | None = None
     renamed: dict = field(default_factory=dict)
     """Parts of keys that the maker's files spell otherwise than `save_pretrained`."""
@@ -81,7 +83,7 @@ FAMILIES = [
     Family("DeepSeek V3.2", "deepseek_v32", published=NO_AUX),
     Family("DeepSeek V4", "deepseek_v4"),
     Family("Kimi Linear", "kimi_linear"),
-    Family("Kimi K2.5", "kimi_k25", published=NO_AUX),
+    Family("Kimi K2.5", "kimi_k25", published=NO_AUX, outer={"tie_word_embeddings": False}),
     Family("GLM-4.5, 4.6", "glm4_moe", {"head_dim": 128}, {"head_dim": "head_dim"}),
     Family("GLM-5", "glm_moe_dsa", published=NO_AUX),
     Family("GLM-4", "glm4"),
@@ -120,7 +122,7 @@ FAMILIES = [
 def full_config(family):
     kind = tf.CONFIG_MAPPING[family.model_type]
     settings = {"text_config": family.text} if "text_config" in kind.sub_configs else family.text
-    config = kind(**(settings if family.text else {}), **family.towers)
+    config = kind(**(settings if family.text else {}), **family.towers, **family.outer)
     tasks = ["IMAGE_TEXT_TO_TEXT", "CAUSAL_LM"] if family.task is None else [family.task]
     name = next(filter(None, (class_for(task, family.model_type) for task in tasks)))
     return json.loads(config.to_json_string(use_diff=False)) | {"architectures": [name]}
