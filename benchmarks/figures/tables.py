@@ -140,7 +140,7 @@ TABLES = (
                 f"`{kind}`",
                 *(Run(model, kind, by) for by in ("default", "mix")),
             )
-            for model, kind in [(DISTILGPT2, "q4_k_s")]
+            for model, kind in [(DISTILGPT2, "q4_k_s"), (OLMO, "q3_k_m")]
         ],
     ),
     Table(
