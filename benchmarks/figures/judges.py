@@ -57,7 +57,7 @@ def together(model, kinds, by, out, measure):
     """The reports of one job for all of these types, which share the original's passes."""
     method = ("--method", by) * (by != "default")
     first = json.loads(bitkiln(model, out, "--type", ",".join(kinds), measure, *method).stdout)
-    return [first, *first["others"]]
+    return [first, *first.get("others", ())]
 
 
 def on_cards(*job):
