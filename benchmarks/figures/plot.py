@@ -8,6 +8,7 @@ from figures.tables import PLOT, PLOTTED, name
 SERIES = {
     "llama.cpp": ("llama.cpp, with an importance matrix", "s--", "#666666"),
     "default": ("bitkiln's default", "o-", "#c2410c"),
+    "mix": ("bitkiln's measured mix", "D", "#1d4ed8"),
 }
 
 
@@ -19,12 +20,12 @@ def draw(results):
         points = sorted((r["bytes"] / 1e6, r["loss"], r["type"]) for r in own)
         sizes, losses, _ = zip(*points, strict=True)
         axes.plot(sizes, losses, style, color=colour, label=label)
-        for size, loss, kind in points if by == "llama.cpp" else ():
-            axes.annotate(kind, (size, loss), (5, 5), textcoords="offset points")
+        for size, loss, kind in points if by == "default" else ():
+            axes.annotate(kind, (size, loss), (0, 12), textcoords="offset points", ha="center")
     axes.set(title=name(PLOTTED), xlabel="File size in MB", ylabel="KL", yscale="log")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.margins(0.12)
+    axes.margins(0.14)
     axes.legend(frameon=False)
     figure.savefig(PLOT, dpi=110)
