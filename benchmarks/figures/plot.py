@@ -21,11 +21,11 @@ def draw(results):
         sizes, losses, _ = zip(*points, strict=True)
         axes.plot(sizes, losses, style, color=colour, label=label)
         for size, loss, kind in points if by == "default" else ():
-            axes.annotate(kind, (size, loss), (0, 12), textcoords="offset points", ha="center")
+            axes.annotate(kind, (size, loss), (8, 8), textcoords="offset points")
     axes.set(title=name(PLOTTED), xlabel="File size in MB", ylabel="KL", yscale="log")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.margins(0.14)
+    axes.margins(0.17)
     axes.legend(frameon=False)
     figure.savefig(PLOT, dpi=110)
