@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 import torch
 
-from figures.makers import ONE_THREAD, bitkiln, dense_file, in_windows
+from figures.makers import ONE_THREAD, bitkiln, dense_file, in_windows, of_types
 from processes import BITKILN, run
 from quality import divergence, load_fp32, log_probabilities, windows
 
@@ -55,8 +55,7 @@ def in_runtime(model, out):
 
 def together(model, kinds, by, out, measure):
     """The reports of one job for all of these types, which share the original's passes."""
-    method = ("--method", by) * (by != "default")
-    first = json.loads(bitkiln(model, out, "--type", ",".join(kinds), measure, *method).stdout)
+    first = json.loads(of_types(model, kinds, by, out, measure).stdout)
     return [first, *first.get("others", ())]
 
 

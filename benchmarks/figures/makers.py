@@ -39,9 +39,13 @@ def calibration_text(folder):
     return text
 
 
+def of_types(model, kinds, by, out, *options):
+    method = ("--method", by) * (by != "default")
+    return bitkiln(model, out, "--type", ",".join(kinds), *method, *options)
+
+
 def by_method(asked, out):
-    method = ("--method", asked.by) * (asked.by != "default")
-    return bitkiln(asked.model, out, "--type", asked.type, *method).cpu_seconds
+    return of_types(asked.model, [asked.type], asked.by, out).cpu_seconds
 
 
 def by_mix(asked, out):
